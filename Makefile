@@ -1,0 +1,37 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install run test test-gpu verify lint docs bench
+
+install: .venv/.installed
+
+.venv/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install
+	$(BIN)/python -m launcher submit jobs/demo.yaml --local --wait
+
+test: install
+	$(BIN)/python -m pytest
+
+# Without a .venv it uses the Python on PATH, such as that of a GPU image.
+test-gpu:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/gpu
+
+verify: install
+	$(BIN)/python -m pytest -m verify -s
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	shellcheck .ci/run $$(git ls-files '*.sh' '*.sbatch')
+
+docs: install
+	$(BIN)/python tools/job_reference.py > docs/job-reference.md
+
+bench: install
+	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done

@@ -1,0 +1,1 @@
+"""The job file: typed options, loading and overrides."""

@@ -1,0 +1,42 @@
+"""What may change between the attempts of one run."""
+
+from launcher.errors import RequestError
+from launcher.spec.job import Job
+
+# With another value for one of these, the checkpoint and the position in it would mean something else.
+FIXED = ("task", "model.name", "model.args", "optimizer.name", "train.batch_size", "train.seed")
+# These say where and for how long a job runs, not which job it is.
+INCIDENTAL = (
+    *("name", "resources", "slurm", "launch", "env", "setup", "runs_dir", "workdir", "checkpoint", "backend"),
+    *("train.epochs", "train.max_steps", "train.micro_batch_size", "train.log_every", "train.compile"),
+    *("data.workers", "data.max_unreadable", "data.node_local"),
+)
+
+
+def differences(stored: Job, given: Job) -> dict[str, str]:
+    before, after = stored.flat(), given.flat()
+    return {key: f"{key} from {before[key]} to {after[key]}" for key in before if before[key] != after[key]}
+
+
+def check_resumable(stored: Job, given: Job, has_checkpoint: bool) -> None:
+    """Refuse the overrides of a `resume` that could not do what they say."""
+    changed = differences(stored, given)
+    if "params" in changed:
+        raise RequestError("params were written into the job when it was submitted. Override the key that uses them.")
+    if (stored.command is None) != (given.command is None):
+        raise RequestError("A run cannot change between a command and the built-in trainer. Submit a new one.")
+    if has_checkpoint and (refused := [changed[key] for key in (*FIXED, "model.weights") if key in changed]):
+        raise RequestError(
+            f"The checkpoint cannot continue after changing {'; '.join(refused)}. "
+            "To start a new run from its weights, submit with model.weights=RUN."
+        )
+
+
+def check_same(stored: Job, given: Job, where: object) -> None:
+    """Refuse a different job aimed at an existing run directory."""
+    changed = differences(stored, given)
+    if refused := [text for key, text in changed.items() if not {key, key.partition(".")[0]}.intersection(INCIDENTAL)]:
+        raise RequestError(
+            f"{where} holds a different job: this one changes {'; '.join(refused)}. "
+            "Choose another --run-dir, or change that run with `launcher resume RUN KEY=VALUE`."
+        )

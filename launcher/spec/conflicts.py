@@ -1,0 +1,80 @@
+"""Options that are each valid, but cannot go together."""
+
+import re
+from collections.abc import Iterator
+
+from launcher.spec.job import TRAINER_KEYS, Job
+
+Conflict = tuple[str, str]  # the dotted key to point at, and the sentence
+
+# sbatch options that the launcher writes itself, and the key to use in their place.
+OWN_OPTIONS = {
+    "account": "slurm.account",
+    "chdir": "workdir",
+    "cpus-per-task": "resources.cpus_per_rank",
+    "gpus": "resources.gpus_per_node",
+    "gpus-per-node": "resources.gpus_per_node",
+    "gpus-per-task": "resources.gpus_per_node",
+    "job-name": "name",
+    "mem": "resources.memory_per_node",
+    "nodes": "resources.nodes",
+    "ntasks": "resources.ranks_per_node",
+    "ntasks-per-node": "resources.ranks_per_node",
+    "partition": "slurm.partition",
+    "time": "resources.time",
+}
+UNUSABLE_OPTIONS = ("array", "error", "no-requeue", "output", "parsable", "quiet", "requeue", "signal", "wait", "wrap")
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
+
+
+def conflicts(job: Job) -> Iterator[Conflict]:
+    yield from _of_slurm(job)
+    for name in job.env:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+            yield f"env.{name}", "is not a variable's name. Use letters, digits and _, and write NAME: value."
+        elif name in RANK_VARIABLES:
+            yield f"env.{name}", "is set for each rank by the launcher. Remove it."
+    yield from _of_trainer(job) if job.command is None else _of_command(job)
+
+
+def _of_slurm(job: Job) -> Iterator[Conflict]:
+    if job.resources.gpu_type and not job.resources.gpus_per_node:
+        yield "resources.gpu_type", "is set, but no GPU is asked for. Set resources.gpus_per_node."
+    for typed in job.slurm.options:
+        key, option = f"slurm.options.{typed}", typed.lower().replace("_", "-")
+        if not re.fullmatch(r"[a-z][a-z0-9-]+", option):
+            yield key, "is not an option's long name. Write it without dashes in front, like mail-type."
+        elif option in OWN_OPTIONS:
+            yield key, f"is written by the launcher. Set {OWN_OPTIONS[option]} instead."
+        elif option in UNUSABLE_OPTIONS:
+            yield key, "would keep the launcher from following the job. Remove it."
+        elif option in ("mem-per-cpu", "mem-per-gpu") and job.resources.memory_per_node is not None:
+            yield key, "cannot go with resources.memory_per_node. Keep one; null clears the other."
+
+
+def _of_command(job: Job) -> Iterator[Conflict]:
+    if not job.command or not job.command[0]:
+        yield "command", "is empty. Give a program, like [python, train.py]."
+    elif re.match(r"\w+=", job.command[0]):
+        yield "command", f"starts with the assignment {job.command[0]}, but no shell runs it. Move that to env."
+    for key in TRAINER_KEYS:
+        if key in job.model_fields_set:
+            yield key, f"is for the built-in trainer, which command replaces. Remove one, or write {key}: null."
+
+
+def _of_trainer(job: Job) -> Iterator[Conflict]:
+    resources = job.resources
+    if job.data.root is None:
+        yield "data.root", "is missing. Give the folder that holds train/ and val/, or a command of your own."
+    if 0 < resources.gpus_per_node < resources.local_ranks:
+        yield "resources.ranks_per_node", f"is more than the {resources.gpus_per_node} GPUs. Each rank needs its own."
+    if job.data.short_side < job.data.image_size:
+        yield "data.val_resize", f"is smaller than the crop of {job.data.image_size}. Raise it, or write null."
+    if job.optimizer.name == "nesterov" and job.optimizer.momentum == 0:
+        yield "optimizer.momentum", "is 0, but nesterov needs momentum. Raise it, or use sgd."
+    if job.train.batch_size < resources.ranks:
+        yield "train.batch_size", too_few_samples(job.train.batch_size, resources.ranks)
+
+
+def too_few_samples(batch_size: int, ranks: int) -> str:
+    return f"is {batch_size} over all ranks, which leaves some of the {ranks} without a sample. Raise it, or use fewer."

@@ -1,0 +1,194 @@
+"""YAML as a tree of text that remembers where each piece was written.
+
+No scalar is interpreted here. YAML 1.1 would read `12:00:00` as 43200, `1e-4` as text and `no` as false; the type
+of the field that receives a scalar decides instead.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from launcher.errors import RequestError
+
+MAX_BYTES = 256 * 1024
+MAX_DEPTH = 32
+MAX_VALUES = 20_000
+NULLS = ("", "~", "null", "Null", "NULL")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """A line of a file, or an argument of the command line."""
+
+    label: str
+    folder: Path  # what a relative path written there is relative to
+
+    def __str__(self) -> str:
+        return self.label
+
+
+class Text(str):
+    """A scalar or a key, as it was typed."""
+
+    origin: Origin
+    quoted: bool
+
+    def __new__(cls, text: str, origin: Origin, quoted: bool = False) -> "Text":
+        self = super().__new__(cls, text)
+        self.origin, self.quoted = origin, quoted
+        return self
+
+
+Tree = Text | None | list["Tree"] | dict[Text, "Tree"]
+KeyPath = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Problem:
+    """One mistake in a job: where it was written, the key that it concerns, and a sentence with the remedy."""
+
+    origin: Origin | str
+    key: KeyPath
+    message: str
+
+    def __str__(self) -> str:
+        return f"{self.origin}: {' '.join(filter(None, ['.'.join(map(str, self.key)), self.message]))}"
+
+
+def read_file(path: Path, problems: list[Problem]) -> Tree:
+    with path.open("rb") as file:
+        content = file.read(MAX_BYTES + 1)
+    if len(content) > MAX_BYTES:
+        raise RequestError(f"{path}: a job file may hold {MAX_BYTES // 1024} KB at most. Is this the right file?")
+    return _Reader(content, str(path), path.absolute().parent, problems, numbered=True).document()
+
+
+def read_value(text: str, origin: Origin, problems: list[Problem]) -> Tree:
+    """The VALUE of a KEY=VALUE."""
+    return _Reader(text, origin.label, origin.folder, problems, numbered=False).document()
+
+
+def merge(earlier: Tree, later: Tree) -> Tree:
+    """Mappings merge; anything else replaces. A key keeps the origin of its last mention."""
+    if not (isinstance(earlier, dict) and isinstance(later, dict)):
+        return later
+    kept = {key: value for key, value in earlier.items() if key not in later}
+    return kept | {key: merge(earlier.get(key), value) for key, value in later.items()}
+
+
+def origin_of(tree: Tree, path: KeyPath) -> Origin | None:
+    """Where the value at `path` was written, or else the nearest key above it."""
+    origin = None
+    for step in path:
+        if isinstance(tree, dict) and (key := next((key for key in tree if key == step), None)) is not None:
+            origin, tree = key.origin, tree[key]
+        elif isinstance(tree, list) and isinstance(step, int) and step < len(tree):
+            tree = tree[step]
+            origin = tree.origin if isinstance(tree, Text) else origin
+        else:
+            break
+    return origin
+
+
+class _Reader:
+    """Builds the tree from the parser's events, so that the limits apply before the work is done."""
+
+    def __init__(self, content: bytes | str, name: str, folder: Path, problems: list[Problem], numbered: bool) -> None:
+        self.events: Iterator[Any] = yaml.parse(content, Loader=yaml.SafeLoader)
+        self.name, self.folder, self.problems, self.numbered = name, folder, problems, numbered
+        self.anchors: dict[str, Tree] = {}
+        self.values = 0
+
+    def document(self) -> Tree:
+        documents = []
+        try:
+            for event in self.events:
+                if isinstance(event, yaml.DocumentStartEvent):
+                    if (tree := self.node(next(self.events), ())) is not None:
+                        documents.append(tree)
+                    if len(documents) > 1:
+                        raise RequestError(f"{self.at(event.start_mark)}: a second document starts here. Keep one.")
+        except yaml.MarkedYAMLError as error:
+            raise RequestError(self.syntax_error(error)) from None
+        except yaml.YAMLError as error:
+            reason = str(error).splitlines()[0]
+            raise RequestError(f"{self.name}: this is not UTF-8 text ({reason}). Save it as UTF-8.") from None
+        return documents[0] if documents else None
+
+    def syntax_error(self, error: yaml.MarkedYAMLError) -> str:
+        remedy = "Check the indentation, and put quotes around text that holds any of : # { } [ ] * & ,"
+        if "'\\t'" in str(error.problem):
+            remedy = "Use spaces, not tabs."
+        elif "but got '{'" in str(error.problem):
+            remedy = 'Inside [ ] or { }, a variable needs quotes: "${NAME}".'
+        begun = error.context_mark and self.numbered
+        context = f" ({error.context} from line {error.context_mark.line + 1})" if begun and error.context_mark else ""
+        return f"{self.at(error.problem_mark)}: not valid YAML: {error.problem}{context}. {remedy}"
+
+    def at(self, mark: Any) -> Origin:
+        return Origin(f"{self.name}:{mark.line + 1}" if self.numbered else self.name, self.folder)
+
+    def count(self, origin: Origin, depth: int) -> None:
+        self.values += 1
+        if depth > MAX_DEPTH or self.values > MAX_VALUES:
+            raise RequestError(f"{origin}: a job may hold {MAX_VALUES} values, nested {MAX_DEPTH} deep. Simplify it.")
+
+    def node(self, event: Any, path: KeyPath) -> Tree:
+        origin = self.at(event.start_mark)
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self.anchors:
+                raise RequestError(
+                    f"{origin}: *{event.anchor} has no &{event.anchor} before it. Quote it if it is text."
+                )
+            return self.copy(self.anchors[str(event.anchor)], origin, len(path))
+        self.count(origin, len(path))
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            self.problems.append(Problem(origin, path, f"has the tag {event.tag}. Remove it, or quote the text."))
+        tree: Tree
+        if isinstance(event, yaml.ScalarEvent):
+            quoted = bool(event.style or event.tag)
+            tree = None if not quoted and event.value in NULLS else Text(event.value, origin, quoted)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            tree = [self.node(item, (*path, index)) for index, item in enumerate(self.children())]
+        else:
+            tree = self.mapping(path)
+        if event.anchor:
+            self.anchors[event.anchor] = tree
+        return tree
+
+    def children(self) -> Iterator[Any]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def mapping(self, path: KeyPath) -> Tree:
+        own: dict[Text, Tree] = {}
+        inherited: dict[Text, Tree] = {}
+        for event in self.children():
+            if not isinstance(event, yaml.ScalarEvent):
+                raise RequestError(f"{self.at(event.start_mark)}: a key must be plain text. Quote it.")
+            key = Text(event.value, self.at(event.start_mark))
+            value = self.node(next(self.events), (*path, key))
+            sources = value if isinstance(value, list) else [value]
+            if key == "<<" and all(isinstance(source, dict) for source in sources):
+                for source in sources:
+                    inherited = source | inherited  # type: ignore[operator]
+            else:
+                add_once(own, key, value, path, self.problems)
+        return {key: value for key, value in inherited.items() if key not in own} | own
+
+    def copy(self, tree: Tree, origin: Origin, depth: int) -> Tree:
+        """What an alias stands for, counted anew: aliases of aliases grow exponentially."""
+        self.count(origin, depth)
+        if isinstance(tree, dict):
+            return {key: self.copy(value, origin, depth + 1) for key, value in tree.items()}
+        return [self.copy(item, origin, depth + 1) for item in tree] if isinstance(tree, list) else tree
+
+
+def add_once(mapping: dict[Text, Tree], key: Text, value: Tree, path: KeyPath, problems: list[Problem]) -> None:
+    if key in mapping:
+        first = origin_of(mapping, (key,))
+        problems.append(Problem(key.origin, (*path, key), f"is given twice, first at {first}. Keep one."))
+    mapping[key] = merge(mapping.get(key), value)

@@ -1,0 +1,69 @@
+"""A job: everything that one run needs to know."""
+
+from typing import Annotated, Any, Literal
+
+from launcher.spec.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
+from launcher.spec.placement import Launch, Resources, Slurm
+from launcher.spec.training import Checkpoint, Data, Model, Optimizer, Schedule, Train
+
+TRAINER_KEYS = ("backend", "task", "data", "model", "train", "optimizer", "schedule", "checkpoint")
+
+
+class Job(Section):
+    """A validated job. Its attributes are the keys of the job file; `load_job` makes one."""
+
+    name: Line
+    """Names the run's folder and the Slurm job. Default: the job file's name."""
+    runs_dir: Location
+    """Where run directories are made. Default: `runs` in the working directory."""
+    workdir: Location
+    """Your code's folder. Default: the job file's, if the script or model is there; else the working directory."""
+    env: Annotated[dict[str, str], NullsCleared] = {}
+    """Environment variables for every rank."""
+    setup: Annotated[list[str], OneOrMany] = []
+    """Shell lines, run once per allocation in a login bash. Ranks inherit what they export. Never expanded."""
+    command: list[str] | None = None
+    """Your own program, run once per rank in place of the trainer: a list, or a string split as a shell would."""
+    params: Arguments = {}
+    """Values of your own, to use elsewhere as `${params.NAME}` and to override as `params.NAME=VALUE`."""
+    backend: Annotated[Literal["ddp"], AnyCase] = "ddp"
+    """How ranks share gradients."""
+    task: Annotated[Literal["classification"], AnyCase] = "classification"
+    """What the built-in trainer learns."""
+
+    resources: Resources = Resources.model_construct()
+    slurm: Slurm = Slurm.model_construct()
+    launch: Launch = Launch.model_construct()
+    data: Data = Data.model_construct()
+    model: Model = Model.model_construct()
+    train: Train = Train.model_construct()
+    optimizer: Optimizer = Optimizer.model_construct()
+    schedule: Schedule = Schedule.model_construct()
+    checkpoint: Checkpoint = Checkpoint.model_construct()
+
+    def changed(self, **changes: Any) -> "Job":
+        """A copy with other values, which are not validated. A dict changes some options of a section."""
+        update = {}
+        for key, value in changes.items():
+            current = getattr(self, key)
+            partial = isinstance(current, Section) and isinstance(value, dict)
+            update[key] = current.model_copy(update=value) if partial else value
+        return self.model_copy(update=update)
+
+    def with_changes_from(self, other: "Job") -> "Job":
+        """Equal to `other`, but an option counts as given only if it was given here or differs."""
+        changes: dict[str, Any] = {}
+        for key, value in other:
+            if value != (current := getattr(self, key)):
+                differing = isinstance(value, Section) and {k: v for k, v in value if v != getattr(current, k)}
+                if differing != {}:
+                    changes[key] = differing or value
+        return self.changed(**changes)
+
+    def flat(self) -> dict[str, Any]:
+        """Every option by its dotted name."""
+        options: dict[str, Any] = {}
+        for key, value in self.model_dump().items():
+            is_section = isinstance(getattr(self, key), Section)
+            options |= {f"{key}.{name}": item for name, item in value.items()} if is_section else {key: value}
+        return options

@@ -1,0 +1,63 @@
+"""The options that say where a job runs."""
+
+from typing import Annotated, Literal
+
+from launcher.spec.fields import (
+    AnyCase,
+    Count,
+    Line,
+    Megabytes,
+    Minutes,
+    NullsCleared,
+    Section,
+    Whole,
+    absolute,
+    from_text,
+)
+
+CPUS_PER_GPU = 4
+
+
+class Resources(Section):
+    nodes: Count = 1
+    """Machines to run on."""
+    gpus_per_node: Whole = 0
+    """GPUs on each."""
+    gpu_type: Line | None = None
+    """The GPU model, by the cluster's name for it, such as `h100`."""
+    ranks_per_node: Count | None = None
+    """Processes on each node. Default: one per GPU, else one."""
+    cpus_per_rank: Count | None = None
+    """CPUs for a rank and its loader. Default on Slurm: 4 with GPUs, else 1. Elsewhere the ranks share the machine."""
+    memory_per_node: Megabytes | None = None
+    """Such as `480G`; `0` is all of it. Default: the cluster's."""
+    time: Minutes | None = None
+    """Slurm's limit for one allocation: `12:00:00`, `2-12`, `90` (minutes), `90m`, `4h`. Default: the partition's."""
+
+    @property
+    def local_ranks(self) -> int:
+        return self.ranks_per_node or self.gpus_per_node or 1
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.local_ranks
+
+    @property
+    def slurm_cpus(self) -> int:
+        return self.cpus_per_rank or (CPUS_PER_GPU if self.gpus_per_node else 1)
+
+
+class Slurm(Section):
+    partition: Line | None = None
+    """The queue. Default: the cluster's."""
+    account: Line | None = None
+    """The account to charge."""
+    options: Annotated[dict[str, Line], NullsCleared] = {}
+    """Any other sbatch option by its long name: `{mail-type: END, exclusive: true}`."""
+
+
+class Launch(Section):
+    executor: Annotated[Literal["auto", "local", "slurm"], AnyCase] = "auto"
+    """`auto` is Slurm where `sbatch` exists, and this machine elsewhere."""
+    python: Annotated[str, from_text(lambda text: absolute(text) if "/" in text else text)] | None = None
+    """The ranks' Python: a path, or a name to find on `PATH` after `setup`. Default: the one that submits."""

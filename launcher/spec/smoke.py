@@ -1,0 +1,43 @@
+"""A job cut down to a rehearsal."""
+
+import os
+import re
+from collections.abc import Iterable
+
+from launcher.errors import RequestError
+from launcher.spec.job import Job
+from launcher.spec.load import load_job
+from launcher.spec.training import GENERATED
+
+STEPS = 3
+BATCH = 8
+IMAGE_SIZE = 64
+VAL_SAMPLES = 16
+# Convolutional families take any size. A transformer or a user's own model may work at one size only.
+ANY_SIZE = re.compile(
+    r"(timm/\w*?|wide_)?(res(net|next|nest)|(reg|dense|mobile|efficient|shuffle|mnas)net|convnext|vgg)"
+)
+
+
+def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str]) -> Job:
+    """Load a job with generated data in place of its own, which need not exist here."""
+    try:
+        job = load_job(path, overrides)
+        if job.command:
+            return job
+    except RequestError as error:
+        if not re.search(r": data\.(root|classes) needs the variable", str(error)):
+            raise
+    return load_job(path, [*overrides, f"data.root={GENERATED}", "data.classes=null"])
+
+
+def shrunk(job: Job) -> Job:
+    """A few small steps, a validation and a checkpoint. `job` is already fitted to this machine."""
+    job = job.changed(name=f"{job.name}-smoke")
+    if job.command:
+        return job
+    data: dict[str, int | None] = {"max_val_samples": VAL_SAMPLES}
+    if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and ":" not in job.model.name:
+        data |= {"image_size": IMAGE_SIZE, "val_resize": None}
+    batch = min(job.train.batch_size, max(BATCH, 2 * job.resources.ranks))
+    return job.changed(data=data, train={"batch_size": batch, "max_steps": STEPS, "log_every": 1})

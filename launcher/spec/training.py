@@ -1,0 +1,119 @@
+"""The options of the built-in trainer."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from launcher.spec.fields import (
+    AnyCase,
+    Arguments,
+    AutoOrCount,
+    AutoOrSwitch,
+    Count,
+    Line,
+    Location,
+    OneOrMany,
+    Rate,
+    Seconds,
+    Section,
+    Whole,
+    word_or_path,
+)
+
+GENERATED = "generated"
+PRETRAINED = "pretrained"
+
+
+class Data(Section):
+    root: Annotated[str, word_or_path(GENERATED)] | None = None
+    """A folder with `train/` and `val/`, each a folder of images per class; or `generated`, for made-up JPEGs."""
+    classes: Location | None = None
+    """A file of class folder names, one a line, in label order. Default: the sorted folders of `train/`."""
+    image_size: Count = 224
+    """The side of the square that the model sees."""
+    val_resize: Count | None = None
+    """Validation scales the short side to this, then crops the centre. Default: `image_size / 0.875`."""
+    mean: Annotated[list[float], Field(min_length=3, max_length=3)] = [0.485, 0.456, 0.406]
+    """Subtracted from red, green and blue, which run from 0 to 1."""
+    std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=3, max_length=3)] = [0.229, 0.224, 0.225]
+    """What they are then divided by."""
+    workers: Annotated[Literal["auto"] | int, AutoOrCount] = "auto"
+    """Loader processes for each rank. `auto` follows the CPUs that the rank has."""
+    max_unreadable: Whole = 100
+    """The run fails once more files than this have been unreadable."""
+    max_val_samples: Count | None = None
+    """Validate on an evenly spaced subset of this size. Default: on everything."""
+    node_local: bool = False
+    """`root` exists only on the compute nodes, so `submit` does not look for it."""
+
+    @property
+    def short_side(self) -> int:
+        return self.val_resize or int(self.image_size / 0.875)
+
+
+class Model(Section):
+    name: Line = "resnet50"
+    """torchvision's name, `timm/NAME`, or `package.module:factory`, which is called with `num_classes` and `args`."""
+    args: Arguments = {}
+    """Keyword arguments for the model."""
+    weights: Annotated[str, word_or_path(PRETRAINED)] | None = None
+    """Start from `pretrained`, a run's folder (its `best`), a checkpoint or a `.safetensors` file. Weights only."""
+
+
+class Train(Section):
+    epochs: Count = 90
+    """Passes over the training set. The schedule spans them."""
+    max_steps: Count | None = None
+    """End early, with a validation and a checkpoint. The schedule is not shortened."""
+    batch_size: Count = 256
+    """Samples in one optimizer step, over all ranks."""
+    micro_batch_size: Count | None = None
+    """The most samples in one forward pass; a rank with more accumulates. Default: its whole share."""
+    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp16-master"], AnyCase] = "auto"
+    """`auto` is the fastest that the hardware does natively."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    """Decides the initial weights, the sample order, the augmentation and dropout."""
+    compile: Annotated[Literal["auto"] | bool, AutoOrSwitch] = "auto"
+    """Use `torch.compile`. `auto` does not."""
+    channels_last: bool = True
+    """Keep images and filters channels-last, which is faster. Turn it off for a model that calls `view` on them."""
+    log_every: Count = 50
+    """Steps between lines of metrics. The first step and the end of each epoch also have one."""
+
+
+class Optimizer(Section):
+    name: Annotated[Literal["sgd", "nesterov", "adamw"], AnyCase] = "sgd"
+    """`nesterov` is SGD with Nesterov momentum."""
+    lr: Rate = 0.1
+    """The peak learning rate, for the global batch. With `adamw` the default is 0.001."""
+    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    """SGD's momentum, or AdamW's first beta."""
+    weight_decay: Rate = 1e-4
+    """Applied to every parameter."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _rate_for_adamw(cls, given: Any) -> Any:
+        if isinstance(given, dict) and str(given.get("name")).lower() == "adamw" and given.get("lr") is None:
+            return given | {"lr": 1e-3}
+        return given
+
+
+class Schedule(Section):
+    name: Annotated[Literal["cosine", "multistep"], AnyCase] = "cosine"
+    """`cosine` falls to zero over the steps after the warm-up."""
+    warmup_epochs: Rate = 0
+    """The rate rises linearly to its peak over these, step by step."""
+    milestones: Annotated[list[Rate], OneOrMany] = [30, 60]
+    """The epochs at which `multistep` multiplies the rate by `gamma`."""
+    gamma: Rate = 0.1
+    """That factor."""
+
+
+class Checkpoint(Section):
+    every: Seconds | None = 900
+    """Save when this long has passed since the last checkpoint. A new best score and the end always save."""
+    every_steps: Count | None = None
+    """Also save at each multiple of this many steps."""
+    keep: Count = 3
+    """How many of the newest to keep. `best` is never dropped."""

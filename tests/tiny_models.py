@@ -1,0 +1,35 @@
+"""Models that train in milliseconds."""
+
+import os
+
+from torch import nn
+
+
+def plain(num_classes, width=8):
+    return nn.Sequential(
+        nn.Conv2d(3, width, 3, 2),
+        nn.Tanh(),
+        nn.Conv2d(width, width, 3),
+        nn.AdaptiveAvgPool2d(2),
+        nn.Flatten(),
+        nn.Linear(4 * width, num_classes),
+    )
+
+
+def stateful(num_classes):
+    """With batch norm and dropout, which a resumed run has to get right too."""
+    first, *middle, last = plain(num_classes)
+    return nn.Sequential(first, nn.BatchNorm2d(8), *middle, nn.Dropout(0.2), last)
+
+
+def different_on_each_rank(num_classes):
+    model = plain(num_classes)
+    model[0].weight.data += int(os.environ.get("RANK", 0))
+    return model
+
+
+def failing_on_rank_1(num_classes):
+    model = plain(num_classes)
+    if os.environ["RANK"] == "1":
+        model.register_forward_hook(lambda *_: 1 / 0)
+    return model
