@@ -1,0 +1,37 @@
+"""A command as a value. This is the one place where values become shell text."""
+
+import shlex
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: tuple[str, ...]
+    cwd: Path
+    env: dict[str, str] = field(default_factory=dict)  # on top of the environment that it inherits
+
+    def __str__(self) -> str:
+        assignments = [f"{name}={shlex.quote(value)}" for name, value in self.env.items()]
+        return " \\\n  ".join([f"cd {shlex.quote(str(self.cwd))} &&", *assignments, shlex.join(self.argv)])
+
+
+def supervisor_lines(setup: list[str], workdir: Path, supervisor: Command) -> list[str]:
+    """The body of a bash script that runs the user's `setup` lines in `workdir`, then becomes the supervisor."""
+    lines = []
+    if setup:
+        lines += [
+            # A login shell may reset PATH, and with it the environment that was active at submission.
+            f'export PATH={shlex.quote(str(Path(supervisor.argv[0]).parent))}:"$PATH"',
+            # Unlike `set -e`, this does not reach into the functions of `module` or `conda`.
+            """trap 'echo "setup failed with status $?: $BASH_COMMAND" >&2; exit 1' ERR""",
+            f"cd {shlex.quote(str(workdir))}",
+            *setup,
+        ]
+    return [
+        *lines,
+        # `python -m` imports from the working directory first, so this runs the snapshot.
+        f"cd {shlex.quote(str(supervisor.cwd))} || exit",
+        *(f"export {name}={shlex.quote(value)}" for name, value in supervisor.env.items()),
+        f"exec {shlex.join(supervisor.argv)}",
+    ]

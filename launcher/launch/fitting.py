@@ -1,0 +1,57 @@
+"""Choosing where a job runs, and fitting it to what is there."""
+
+from typing import Any
+
+from launcher.errors import RequestError
+from launcher.launch.allocation import Allocation
+from launcher.launch.machine import Machine
+from launcher.spec.conflicts import too_few_samples
+from launcher.spec.job import Job
+
+
+def cluster_needs(job: Job) -> str | None:
+    """Why this job was written for a cluster, if it was."""
+    if job.resources.nodes > 1:
+        return f"asks for {job.resources.nodes} nodes"
+    if job.launch.executor == "slurm":
+        return "has launch.executor: slurm"
+    if job.launch.executor == "auto" and (job.slurm.partition or job.slurm.account or job.slurm.options):
+        return "has slurm settings"
+    return None
+
+
+def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
+    """The job as it will run, whose executor is no longer `auto`, and what was changed."""
+    if not local and job.launch.executor != "local" and machine.has_slurm:
+        return job.changed(launch={"executor": "slurm"}), []
+    if not local and (needs := cluster_needs(job)):
+        but = "launch.executor is local" if job.launch.executor == "local" else "there is no sbatch here"
+        raise RequestError(
+            f"This job {needs}, but {but}. On a cluster, load its Slurm module. "
+            "To fit the job to this machine and run it here, submit it with --local."
+        )
+    fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
+    if local and job.setup:
+        return fitted.changed(setup=[]), [*notices, "Skipping the job's setup lines."]
+    return fitted, notices
+
+
+def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
+    asked = job.resources
+    changes: dict[str, Any] = {"nodes": allocation.nodes}
+    if allocation.gpus_per_node < asked.gpus_per_node:
+        changes["gpus_per_node"] = gpus = allocation.gpus_per_node
+        if not gpus:
+            changes["gpu_type"] = None
+        elif asked.ranks_per_node and asked.ranks_per_node > gpus:
+            changes["ranks_per_node"] = gpus
+    local_ranks = job.changed(resources=changes).resources.local_ranks
+    if asked.cpus_per_rank:
+        changes["cpus_per_rank"] = min(asked.cpus_per_rank, max(1, allocation.cpus_per_node // local_ranks))
+    fitted = job.changed(resources=changes)
+    if not job.command and job.train.batch_size < fitted.resources.ranks:
+        raise RequestError(f"train.batch_size {too_few_samples(job.train.batch_size, fitted.resources.ranks)}")
+    changed = [f"{key} {getattr(asked, key)} -> {new}" for key, new in changes.items() if getattr(asked, key) != new]
+    where = "this allocation" if allocation.job_id else "this machine"
+    cpu = " There is no GPU, so it runs on the CPU." if asked.gpus_per_node and not allocation.gpus_per_node else ""
+    return fitted, [f"Fitted to {where}: {', '.join(changed)}.{cpu}"] if changed else []

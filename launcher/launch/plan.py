@@ -1,0 +1,56 @@
+"""What is handed to an executor, as a pure function of the job. `--dry-run` prints these very values."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.launch.command import Command, supervisor_lines
+from launcher.runs.directory import Submission
+from launcher.spec.job import Job
+from launcher.spec.units import format_memory
+
+SUBMISSION = "LAUNCHER_SUBMISSION"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A bash script that becomes the supervisor."""
+
+    login: bool
+    lines: list[str]
+    options: dict[str, str | bool]  # for sbatch; True is an option without a value
+
+    @property
+    def shebang(self) -> str:
+        return "#!/bin/bash -l" if self.login else "#!/bin/bash"
+
+
+def plan(job: Job, submission: Submission, python: str) -> Plan:
+    run = submission.run
+    argv = (python, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
+    supervisor = Command(argv, run.code, {SUBMISSION: str(submission.number)})
+    options = sbatch_options(job, submission) if job.launch.executor == "slurm" else {}
+    return Plan(bool(job.setup), supervisor_lines(job.setup, Path(job.workdir), supervisor), options)
+
+
+def sbatch_options(job: Job, submission: Submission) -> dict[str, str | bool]:
+    resources = job.resources
+    extra = {name.lower().replace("_", "-"): value for name, value in job.slurm.options.items()}
+    # Some sites take only --gres. Not --gpus-per-task: that hides a node's other GPUs from NCCL.
+    wants_gpus = resources.gpus_per_node and "gpu" not in extra.get("gres", "")
+    options = {
+        "job-name": job.name,
+        "nodes": resources.nodes,
+        "ntasks-per-node": resources.local_ranks,
+        "cpus-per-task": resources.slurm_cpus,
+        "gpus-per-node": f"{resources.gpu_type or ''}:{resources.gpus_per_node}".lstrip(":") if wants_gpus else None,
+        "mem": None if resources.memory_per_node is None else format_memory(resources.memory_per_node),
+        "time": resources.time,
+        "partition": job.slurm.partition,
+        "account": job.slurm.account,
+        "output": str(submission.log).replace("%", "%%"),
+    }
+    switches = {name: value.lower() == "true" for name, value in extra.items() if value.lower() in ("true", "false")}
+    # The trainer continues from its checkpoint. A command would start over, on top of its own output.
+    switches["no-requeue" if job.command else "requeue"] = True
+    values = {name: str(value) for name, value in (options | extra).items() if value is not None}
+    return {name: value for name, value in (values | switches).items() if value is not False}

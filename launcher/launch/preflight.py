@@ -1,0 +1,76 @@
+"""Mistakes that can be seen from the login node, and so need not cost a wait in the queue."""
+
+import importlib.util
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+from launcher.errors import RequestError
+from launcher.runs.checkpoints import locate_weights
+from launcher.spec.class_file import read_classes
+from launcher.spec.job import Job
+from launcher.spec.training import GENERATED, PRETRAINED
+
+
+def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
+    """`fresh`: the run has no checkpoint, so its initial weights will be read."""
+    problems = list(_of_programs(job))
+    if job.command:
+        return problems
+    if job.data.root != GENERATED and not job.data.node_local:
+        problems += _of_data(Path(str(job.data.root)), splits)
+    try:
+        if job.data.classes and not job.data.node_local:
+            read_classes(Path(job.data.classes))
+    except RequestError as error:
+        problems.append(str(error))
+    try:
+        if fresh and job.model.weights not in (None, PRETRAINED):
+            locate_weights(Path(str(job.model.weights)))
+    except RequestError as error:
+        problems.append(str(error))
+    return problems
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise RequestError("\n".join(problems))
+
+
+def _of_data(root: Path, splits: tuple[str, ...]) -> Iterator[str]:
+    if not root.is_dir():
+        yield (
+            f"data.root: {root} is not a folder. Point it at the one that holds train/ and val/. "
+            "If that exists only on the compute nodes, set data.node_local=true."
+        )
+        return
+    for split in splits:
+        folder = root / split
+        if not folder.is_dir():
+            yield f"data.root: {root} has no {split}/ folder. It needs train/ and val/, each with a folder per class."
+            continue
+        with os.scandir(folder) as entries:
+            if not any(entry.is_dir() for entry in entries):
+                yield f"data.root: {folder} has no folders. Put each image in one named for its class."
+
+
+def _of_programs(job: Job) -> Iterator[str]:
+    workdir = Path(job.workdir)
+    if not workdir.is_dir():
+        yield f"workdir: {workdir} is not a folder. Point it at your code."
+    if not job.command and not job.launch.python and importlib.util.find_spec("torch") is None:
+        yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
+    if job.setup:
+        return  # it may provide any program
+    if job.launch.python and not shutil.which(job.launch.python):
+        yield f"launch.python: {job.launch.python} is not a program that can be run. Check the path."
+    if not job.command:
+        return
+    program, *arguments = job.command
+    if Path(program).name.startswith("python") or program in ("bash", "sh"):
+        if arguments and arguments[0].endswith((".py", ".sh")) and not (workdir / arguments[0]).is_file():
+            yield f"command: {arguments[0]} is not in {workdir}. Check the name, or set workdir to its folder."
+    elif not shutil.which(workdir / program if "/" in program else program, path=job.env.get("PATH")):
+        remedy = f"Write [python, {program}, ...]." if program.endswith(".py") else "Check it, or provide it in setup."
+        yield f"command: {program} is not a program that can be run. {remedy}"

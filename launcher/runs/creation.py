@@ -1,0 +1,53 @@
+"""Making a new run directory."""
+
+import shutil
+from pathlib import Path
+
+from launcher.errors import RequestError
+from launcher.runs.directory import RunDirectory
+from launcher.runs.snapshot import borrow_snapshot, take_snapshot
+from launcher.spec.job import Job
+
+
+def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
+    """Where a new run would go. Nothing is made."""
+    run = RunDirectory(run_dir.resolve()) if run_dir else RunDirectory.unused(job)
+    if not str(run.path).isprintable() or "\\" in str(run.path):
+        raise RequestError(f"{str(run.path)!r} holds a backslash or a control character. Choose another --run-dir.")
+    if run.exists():
+        raise RequestError(
+            f"{run_dir} already holds a run. Continue it with `launcher resume {run_dir}`, or choose another --run-dir."
+        )
+    if run_dir and run.path.exists() and (not run.path.is_dir() or any(run.path.iterdir())):
+        raise RequestError(f"{run_dir} is not an empty folder, nor a run that `resume` could continue. Choose another.")
+    return run
+
+
+def create_run(
+    job: Job, run_dir: Path | None, purpose: str = "train", code_of: RunDirectory | None = None
+) -> tuple[RunDirectory, list[str]]:
+    """The new run, and what the user should know about its snapshot."""
+    run = _claim(job, run_dir)
+    try:
+        notices = []
+        if code_of:
+            borrow_snapshot(code_of, run)
+        else:
+            notices = take_snapshot(job, run)
+        run.describe(job, purpose)
+    except BaseException:
+        shutil.rmtree(run.path, ignore_errors=True)
+        raise
+    return run, notices
+
+
+def _claim(job: Job, run_dir: Path | None) -> RunDirectory:
+    while True:
+        run = place_for(job, run_dir)
+        try:
+            run.claim()
+        except OSError as error:
+            if isinstance(error, FileExistsError) and run.path.is_dir():
+                continue  # another submit took this name in the same second
+            raise RequestError(f"{run.path} cannot be made: {error.strerror}. Set runs_dir or --run-dir.") from None
+        return run

@@ -1,0 +1,139 @@
+"""The copy of the code that a run executes, so that an edit made while it queues changes nothing."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.runs import files
+from launcher.runs.directory import RunDirectory
+from launcher.spec.job import Job
+
+PACKAGE = Path(__file__).parents[1]
+MAX_FILE_BYTES = 10 * 2**20
+MAX_BYTES = 100 * 2**20
+MAX_FILES = 10_000
+
+
+@dataclass(frozen=True)
+class Code:
+    """Where a run's code is."""
+
+    root: Path  # first on PYTHONPATH
+    start: Path  # the job's workdir: its copy under `root`, or outside git the original
+
+    @classmethod
+    def planned(cls, job: Job, run: RunDirectory) -> "Code":
+        workdir = Path(job.workdir).resolve()
+        checkout = checkout_of(workdir)
+        return cls(run.code, run.code / workdir.relative_to(checkout) if checkout else workdir)
+
+    @classmethod
+    def of(cls, run: RunDirectory) -> "Code":
+        return cls(run.code, run.code / files.read_record(run.code / ".snapshot.json")["start"])
+
+
+def checkout_of(folder: Path) -> Path | None:
+    top = _git(folder, "rev-parse", "--show-toplevel").removesuffix("\n")
+    # A folder that git ignores has no files to copy, whatever is above it.
+    return Path(top) if top and not _git(folder, "check-ignore", ".") else None
+
+
+def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
+    """Make or replace `code/`. Returns what the user should know."""
+    copy = files.scratch_beside(run.code)
+    code, workdir = Code.planned(job, run), Path(job.workdir).resolve()
+    _copy_launcher(copy)
+    notices = []
+    if checkout := checkout_of(workdir):
+        notices += _copy_checkout(checkout, copy, workdir, _left_out(job, run, workdir))
+    elif job.command or ":" in job.model.name:
+        notices.append(f"{workdir} is not tracked by git, so your code runs in place: later edits will reach this run.")
+    start = code.start.relative_to(run.code) if checkout else code.start
+    files.replace_records(copy / ".snapshot.json", [{"start": str(start)}])
+    if run.code.exists():
+        # A command's relative output lands in its copy, so an old copy is kept.
+        run.code.rename(run.last_submission().path / "earlier-code")
+    copy.rename(run.code)
+    return notices
+
+
+def borrow_snapshot(source: RunDirectory, run: RunDirectory) -> None:
+    """This release's launcher, with links to the user's code as `source` ran it."""
+    _copy_launcher(run.code)
+    for entry in source.code.iterdir():
+        if entry.name != PACKAGE.name:
+            (run.code / entry.name).symlink_to(entry)
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    if not shutil.which("git"):
+        return ""
+    return os.fsdecode(subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False).stdout)
+
+
+def _copy_launcher(copy: Path) -> None:
+    # Times and bytecode are kept, so that a thousand ranks do not each compile the package. Modes are not: an
+    # installed package may be read-only.
+    for source in PACKAGE.rglob("*"):
+        relative = source.relative_to(PACKAGE)
+        if source.is_file() and relative.parts[0] != "shipped" and source.suffix in (".py", ".pyc", ".sh"):
+            _copy_file(source, copy / PACKAGE.name / relative, executable=source.suffix == ".sh")
+
+
+def _copy_file(source: Path, target: Path, executable: bool) -> None:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(source, target)
+    times = source.stat()
+    os.utime(target, ns=(times.st_atime_ns, times.st_mtime_ns))
+    if executable:
+        mode = target.stat().st_mode
+        target.chmod(mode | (mode & 0o444) >> 2)
+
+
+def _left_out(job: Job, run: RunDirectory, workdir: Path) -> set[Path]:
+    """Runs and data, which are neither copied nor linked."""
+    folders = [run.path, Path(job.runs_dir)]
+    if job.data.root and Path(job.data.root).is_absolute():
+        folders += [Path(job.data.root, split) for split in ("", "train", "val")]
+    return {folder.resolve() for folder in folders} - {workdir, *workdir.parents}
+
+
+def _unignored(checkout: Path, left_out: set[Path]) -> Iterator[Path]:
+    prefixes = tuple(f"{folder}/" for folder in left_out)
+    for name in _git(checkout, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")[:-1]:
+        if f"{checkout}/{name}/".startswith(prefixes):
+            continue
+        path = checkout / name
+        if path.is_file():
+            yield path
+        elif not path.is_symlink() and (path / ".git").exists():
+            yield from _unignored(path, left_out)
+
+
+def _copy_checkout(checkout: Path, copy: Path, workdir: Path, left_out: set[Path]) -> list[str]:
+    sizes = {path: path.stat().st_size for path in _unignored(checkout, left_out | {checkout / PACKAGE.name})}
+    folders = {workdir, *workdir.parents}
+    (copy / workdir.relative_to(checkout)).mkdir(parents=True, exist_ok=True)
+    linked, total = [], 0
+    # Scripts first, then the smallest: if something must stay behind, let it be data.
+    for count, path in enumerate(sorted(sizes, key=lambda path: (path.suffix not in (".py", ".sh"), sizes[path]))):
+        if sizes[path] > MAX_FILE_BYTES or total + sizes[path] > MAX_BYTES or count >= MAX_FILES:
+            linked.append(path)
+            continue
+        total += sizes[path]
+        _copy_file(path, copy / path.relative_to(checkout), os.access(path, os.X_OK))
+        folders.update(path.parents)
+    for folder in folders - set(checkout.parents):
+        for entry in folder.iterdir():
+            twin = copy / entry.relative_to(checkout)
+            if entry.name not in (".git", "__pycache__") and entry not in left_out and not os.path.lexists(twin):
+                twin.symlink_to(entry)
+    if not linked:
+        return []
+    return [
+        f"{len(linked)} file(s), such as {linked[-1].relative_to(checkout)}, are linked and not copied: a snapshot "
+        f"holds {MAX_FILES} files and {MAX_BYTES >> 20} MB, at most {MAX_FILE_BYTES >> 20} MB each."
+    ]

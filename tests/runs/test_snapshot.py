@@ -1,0 +1,47 @@
+from pathlib import Path
+
+from driving import commit_all, launcher, notices, script_job, submit, write_job
+
+from launcher import Run, load_job
+from launcher.runs import snapshot
+from launcher.runs.creation import create_run
+
+
+def log(run, attempt=1):
+    return (run / "logs" / f"attempt-{attempt}.rank-0.log").read_text().strip()
+
+
+def test_a_run_keeps_its_code_until_it_is_told_to_update(tmp_path):
+    job = script_job("import word; print(word.WORD, open('ignored/input.txt').read())", "project/sub/job.yaml")
+    Path("project/sub/ignored").mkdir()
+    Path("project/sub/ignored/input.txt").write_text("linked")
+    Path("project/.gitignore").write_text("ignored/\n")
+    commit_all("project")
+    Path("project/word.py").write_text("WORD = 'before'")
+    run = submit(job, "setup=['while [ ! -e go ]; do sleep 0.1; done']", wait=False)
+    Path("project/word.py").write_text("WORD = 'afterwards'")
+    Path("project/sub/go").touch()
+
+    assert Run(run).wait().state == "completed"
+    launcher("resume", run, "--wait")
+    launcher("resume", run, "--update-code", "--wait")
+    assert [log(run, attempt) for attempt in (1, 2, 3)] == ["before linked", "before linked", "afterwards linked"]
+
+
+def test_outside_git_a_command_starts_in_place_and_says_so(tmp_path):
+    run = submit(script_job("print(os.getcwd())"))
+    assert log(run) == str(tmp_path)
+    assert "in place" in notices(run)
+
+
+def test_runs_data_and_large_files_are_not_copied(photos, monkeypatch):
+    monkeypatch.setattr(snapshot, "MAX_FILE_BYTES", 1000)
+    Path("large.bin").write_bytes(bytes(1001))
+    job = load_job(write_job("job.yaml", data={"root": "photos"}))
+    commit_all(".")
+    create_run(job, Path("elsewhere/earlier"))
+    run, told = create_run(job, None)
+    copied = {path.name for path in run.code.iterdir() if not path.is_symlink()}
+    assert copied == {"job.yaml", "launcher", ".snapshot.json"}
+    assert not (run.code / "photos").exists() and not (run.code / "runs").exists()
+    assert (run.code / "large.bin").stat().st_size == 1001 and "large.bin" in told[0]
