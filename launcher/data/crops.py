@@ -1,0 +1,54 @@
+"""The random crop of training, and the centre crop of validation."""
+
+import math
+from collections.abc import Sequence
+
+import cv2
+import numpy as np
+from PIL import Image
+
+from launcher.data.decode import Encoded, Pixels
+
+AREA = (0.08, 1.0)
+RATIO = 4 / 3
+TRIES = 10
+DRAWS = 3 + 2 * TRIES  # left, top, flip; then an area and a shape for each try
+
+
+def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, int, int, int]:
+    """Left, top, width and height, distributed as in torchvision's RandomResizedCrop."""
+    for area_draw, ratio_draw in zip(draws[3::2], draws[4::2], strict=True):
+        area = width * height * (AREA[0] + area_draw * (AREA[1] - AREA[0]))
+        ratio = RATIO ** (2 * ratio_draw - 1)
+        w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
+        if 0 < w <= width and 0 < h <= height:
+            return int(draws[0] * (width - w + 1)), int(draws[1] * (height - h + 1)), w, h
+    w, h = min(width, round(height * RATIO)), min(height, round(width * RATIO))
+    return (width - w) // 2, (height - h) // 2, w, h
+
+
+def random_crop(image: Encoded, draws: Sequence[float], out: Pixels) -> None:
+    size = len(out)
+    left, top, width, height = random_box(image.width, image.height, draws)
+    # OpenCV's linear resize does not antialias. The decoder's reduction does, and leaves it a factor under 2.
+    pixels = image.pixels(next((by for by in (8, 4, 2) if min(width, height) >= by * size), 1))
+    x, y = pixels.shape[1] / image.width, pixels.shape[0] / image.height
+    crop = pixels[int(top * y) : math.ceil((top + height) * y), int(left * x) : math.ceil((left + width) * x)]
+    far = min(crop.shape[:2]) > 2 * size
+    cv2.resize(crop, (size, size), dst=out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
+    if draws[2] < 0.5:
+        cv2.flip(out, 1, dst=out)
+
+
+def centre_crop(image: Encoded, short_side: int, out: Pixels) -> None:
+    """torchvision's Resize and CenterCrop, on which published scores rest. Only what the crop keeps is resized."""
+    size, shorter = len(out), min(image.width, image.height)
+    width, height = int(short_side * image.width / shorter), int(short_side * image.height / shorter)
+    left, top = round((width - size) / 2), round((height - size) / 2)
+    box = (
+        left * image.width / width,
+        top * image.height / height,
+        (left + size) * image.width / width,
+        (top + size) * image.height / height,
+    )
+    out[:] = np.asarray(Image.fromarray(image.pixels()).resize((size, size), Image.Resampling.BILINEAR, box))

@@ -1,0 +1,95 @@
+"""Images in a folder per class, as ImageNet is laid out."""
+
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+
+from launcher.errors import RequestError
+
+SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+STRAY = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
+MAX_DEPTH = 8
+LISTING_THREADS = 16  # on a network file system, listing is all waiting
+
+
+class FolderImages:
+    """The names are one block of bytes: a million Python strings would be copied into each forked worker."""
+
+    def __init__(self, folder: Path, names: list[str], labels: list[int]) -> None:
+        encoded = [os.fsencode(name) for name in names]
+        self._prefix = os.fsencode(folder) + b"/"
+        self._names = b"".join(encoded)
+        self._ends = np.cumsum([0, *map(len, encoded)])
+        self.labels = np.array(labels, np.int32)
+
+    def name(self, index: int) -> str:
+        return os.fsdecode(self._prefix + self._names[self._ends[index] : self._ends[index + 1]])
+
+    def read(self, index: int) -> bytes:
+        with open(self.name(index), "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
+            return file.readall()
+
+
+def class_folders(folder: Path) -> list[str]:
+    return [entry.name for entry in _entries(folder) if entry.is_dir()]
+
+
+def list_images(folder: Path, classes: list[str], listed_in: str, notice: Callable[[str], None]) -> FolderImages:
+    """`listed_in` says where `classes` came from."""
+    folders = class_folders(folder)
+    label_of = _labels(folders, classes)
+    if unknown := [name for name in folders if name not in label_of]:
+        raise RequestError(
+            f"{folder / unknown[0]} is not among the {len(classes)} classes of {listed_in}"
+            f"{f', nor are {len(unknown) - 1} more folders' if unknown[1:] else ''}. Add it there, or move the folder."
+        )
+    with ThreadPoolExecutor(LISTING_THREADS) as pool:
+        found = dict(zip(folders, pool.map(lambda name: list(_images(folder, name)), folders), strict=True))
+    if not any(found.values()):
+        raise RequestError(f"{folder} has no images in class folders. These count: {', '.join(SUFFIXES)}.")
+    if empty := [name for name, images in found.items() if not images]:
+        notice(f"{len(empty)} class folder(s) hold no image, such as {folder / empty[0]}.")
+    if loose := [entry.path for entry in _entries(folder) if _is_image(entry) and not entry.is_dir()]:
+        notice(f"{len(loose)} image(s) are in no class folder, and are left out, such as {loose[0]}.")
+    labels = [label_of[name] for name, images in found.items() for _ in images]
+    return FolderImages(folder, [image for images in found.values() for image in images], labels)
+
+
+def _labels(folders: list[str], classes: list[str]) -> dict[str, int]:
+    """Match by the whole name; else, where only one class fits, in any letter case or by its first word.
+
+    The first word is for lines like `n01440764 tench, Tinca tinca`, as ImageNet's own list has them.
+    """
+    loosely: dict[str, set[int]] = {}
+    for label, name in enumerate(classes):
+        for spelling in (name, *name.replace(",", " ").split()[:1]) if name not in folders else ():
+            loosely.setdefault(spelling.casefold(), set()).add(label)
+    labels = {name: min(fits) for name in folders if len(fits := loosely.get(name.casefold(), ())) == 1}
+    return labels | {name: label for label, name in enumerate(classes)}
+
+
+def _entries(folder: Path) -> list[os.DirEntry[str]]:
+    try:
+        with os.scandir(folder) as entries:
+            kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in STRAY]
+    except OSError as error:
+        raise RequestError(f"data.root: {folder}: {error.strerror}. Every node must be able to read it.") from None
+    return sorted(kept, key=lambda entry: entry.name)
+
+
+def _is_image(entry: os.DirEntry[str]) -> bool:
+    return entry.name.lower().endswith(SUFFIXES)
+
+
+def _images(root: Path, relative: str) -> Iterator[str]:
+    if relative.count("/") > MAX_DEPTH:
+        raise RequestError(f"{root / relative} is over {MAX_DEPTH} folders deep. Is one of them a link to its parent?")
+    for entry in _entries(root / relative):
+        # By name first: asking whether a link is a folder costs a call for each image.
+        if _is_image(entry) and not entry.is_dir(follow_symlinks=False):
+            yield f"{relative}/{entry.name}"
+        elif entry.is_dir():
+            yield from _images(root, f"{relative}/{entry.name}")

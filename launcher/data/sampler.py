@@ -1,0 +1,72 @@
+"""Which samples a rank loads for each step: arithmetic on the step, whatever the number of ranks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from launcher.data import draws
+
+SHUFFLE, AUGMENT = range(2)  # separate streams of draws
+
+
+class Order(NamedTuple):
+    """One forward pass's worth of samples to load."""
+
+    indices: NDArray[np.int64]
+    keys: draws.Keys  # a sample's augmentation is a function of its key
+    size: int
+
+
+def even_parts(total: int, parts: int) -> list[slice]:
+    """Consecutive slices whose lengths differ by one at most, the longer ones first."""
+    size, longer = divmod(total, parts)
+    return [slice(*ends) for ends in pairwise(part * size + min(part, longer) for part in range(parts + 1))]
+
+
+@dataclass(frozen=True)
+class TrainSampler:
+    """Every batch is full: the few samples that an epoch's shuffle puts after the last one sit that epoch out."""
+
+    samples: int
+    batch_size: int
+    micro_batch_size: int | None
+    image_size: int
+    seed: int
+    rank: int
+    ranks: int
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.samples // self.batch_size
+
+    def micro_batches(self) -> list[slice]:
+        """This rank's forward passes, as slices of the global batch."""
+        share = even_parts(self.batch_size, self.ranks)[self.rank]
+        size = share.stop - share.start
+        parts = even_parts(size, -(-size // (self.micro_batch_size or size)))
+        return [slice(share.start + part.start, share.start + part.stop) for part in parts]
+
+    def orders(self, steps: range) -> Iterator[Order]:
+        """`steps` count from 0."""
+        positions, parts = np.arange(self.samples, dtype=np.uint64), self.micro_batches()
+        shuffled_for = None
+        for step in steps:
+            epoch, batch = divmod(step, self.steps_per_epoch)
+            if epoch != shuffled_for:
+                shuffled, shuffled_for = np.argsort(draws.mix(draws.key(self.seed, SHUFFLE, epoch), positions)), epoch
+                epoch_key = draws.key(self.seed, AUGMENT, epoch)
+            for part in parts:
+                taken = slice(batch * self.batch_size + part.start, batch * self.batch_size + part.stop)
+                yield Order(shuffled[taken], draws.mix(epoch_key, positions[taken]), self.image_size)
+
+
+def validation_orders(samples: int, limit: int | None, batch: int, size: int, rank: int, ranks: int) -> list[Order]:
+    """Each sample goes to exactly one rank. A rank may get none."""
+    count = min(samples, limit or samples)
+    mine = (np.arange(count) * samples // count)[even_parts(count, ranks)[rank]]
+    batches = (mine[start : start + batch] for start in range(0, len(mine), batch))
+    return [Order(indices, indices.astype(np.uint64), size) for indices in batches]

@@ -1,0 +1,86 @@
+"""What is inside a checkpoint: a safetensors file for each part with tensors, and a manifest. Nothing is pickled."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import safetensors.torch
+import torch
+
+from launcher.errors import RequestError
+from launcher.runs.checkpoints import MANIFEST
+from launcher.runs.files import write_file
+
+FORMAT = 1
+State = dict[str, Any]  # flat: each value is a tensor, or something that JSON holds
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> State: ...
+
+    def load_state_dict(self, state: State) -> None: ...
+
+
+class DamagedCheckpoint(RequestError):
+    pass
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    phase: str  # which call of the loop
+    position: dict[str, Any]  # step, epoch and steps_per_epoch
+    architecture: dict[str, Any]  # enough to build the model, with no data at hand
+    parts: dict[str, State]
+
+
+def serialized(tensors: Mapping[str, torch.Tensor]) -> bytes:
+    # Copied, because safetensors takes neither channels-last tensors nor tied ones.
+    dense = {
+        name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
+    }
+    return safetensors.torch.save(dense, {"format": "pt"})
+
+
+def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+    entries: dict[str, dict[str, Any]] = {}
+    for name, state in checkpoint.parts.items():
+        tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
+        entries[name] = {"values": {key: value for key, value in state.items() if key not in tensors}}
+        if tensors:
+            content, file = serialized(tensors), f"{name}.safetensors"
+            write_file(folder / file, content)
+            entries[name] |= {"file": file, "sha256": hashlib.sha256(content).hexdigest()}
+    manifest = {"format": FORMAT} | vars(checkpoint) | {"parts": entries}
+    write_file(folder / MANIFEST, json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode())
+
+
+def read_checkpoint(folder: Path, only: Iterable[str] | None = None) -> Checkpoint:
+    folder = folder.resolve()  # a link may move on while we read
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest["format"] > FORMAT:
+            raise RequestError(
+                f"{folder} has format {manifest['format']}, but this release reads {FORMAT}. Upgrade it."
+            )
+        if manifest.pop("sha256") != _digest(manifest):
+            raise ValueError(f"{MANIFEST} does not match its checksum")
+        parts = {name: _part(folder, manifest["parts"][name]) for name in only or manifest["parts"]}
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {error}.") from None
+    return Checkpoint(manifest["phase"], manifest["position"], manifest["architecture"], parts)
+
+
+def _digest(manifest: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+def _part(folder: Path, entry: dict[str, Any]) -> State:
+    if "file" not in entry:
+        return entry["values"]
+    content = (folder / entry["file"]).read_bytes()
+    if hashlib.sha256(content).hexdigest() != entry["sha256"]:
+        raise ValueError(f"{entry['file']} does not match its checksum")
+    return entry["values"] | safetensors.torch.load(content)

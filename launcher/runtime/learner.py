@@ -1,0 +1,47 @@
+"""One optimizer step."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from launcher.runtime.backend import Backend
+from launcher.runtime.hooks import Hook
+from launcher.runtime.precision import Precision
+
+Batch = dict[str, torch.Tensor]
+
+
+@dataclass(frozen=True)
+class Learner:
+    model: nn.Module  # as the backend wrapped it
+    loss: Callable[[nn.Module, Batch], torch.Tensor]  # the mean over the batch that it is given
+    shares: list[float]  # of the global batch, for each of this rank's forward passes
+    optimizer: torch.optim.Optimizer
+    precision: Precision
+    backend: Backend
+    hooks: list[Hook]
+
+    def learn(self, step: int, batches: Iterator[Batch]) -> torch.Tensor:
+        """Returns this rank's term of the global batch's mean loss, still on the device."""
+        for hook in self.hooks:
+            hook.before_step(step)
+        terms = []
+        for number, share in enumerate(self.shares, 1):
+            batch = next(batches)
+            with self.backend.passing(last=number == len(self.shares)):
+                with self.precision.autocast():
+                    term = self.loss(self.model, batch).float() * share
+                # The backend takes the mean over the ranks, where the terms need a sum.
+                self.precision.backward(term * self.backend.world.size)
+            terms.append(term.detach())
+        self.backend.finish_gradients()
+        self.precision.unscale(self.optimizer)
+        for hook in self.hooks:
+            hook.before_update(step)
+        self.precision.update(self.optimizer)
+        self.backend.zero_gradients()
+        for hook in self.hooks:
+            hook.after_update(step)
+        return torch.stack(terms).sum()

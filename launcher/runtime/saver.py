@@ -1,0 +1,78 @@
+"""When checkpoints are written, and which one a run continues from."""
+
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from launcher.errors import RequestError
+from launcher.runs import checkpoints
+from launcher.runs.directory import Attempt, RunDirectory
+from launcher.runtime.checkpoint import Checkpoint, DamagedCheckpoint, Stateful, read_checkpoint, write_checkpoint
+from launcher.runtime.journal import Journal
+from launcher.spec import training
+
+PHASE = "train"
+
+
+class Saver:
+    """Every rank has one. Only the first is given the `attempt`, and writes."""
+
+    def __init__(
+        self,
+        parts: Mapping[str, Stateful],
+        architecture: dict[str, Any],
+        score: str,
+        steps_per_epoch: int,
+        options: training.Checkpoint,
+        attempt: Attempt | None,
+        journal: Journal,
+    ) -> None:
+        self._parts, self._architecture, self._score = parts, architecture, score
+        self._steps_per_epoch, self._options, self._attempt, self._journal = steps_per_epoch, options, attempt, journal
+        self._best: float | None = None
+        self._saved_at = time.monotonic()
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """A part that the checkpoint does not have keeps its initial state."""
+        self._best = checkpoint.parts["best"]["score"]
+        for name, part in self._parts.items():
+            if name in checkpoint.parts:
+                part.load_state_dict(checkpoint.parts[name])
+
+    def is_due(self, step: int) -> bool:
+        every, every_steps = self._options.every, self._options.every_steps
+        overdue = self._attempt is not None and every is not None and time.monotonic() - self._saved_at >= every
+        return overdue or (every_steps is not None and step % every_steps == 0)
+
+    def note_scores(self, scores: Mapping[str, float]) -> bool:
+        """Whether they are the best so far."""
+        if improved := self._best is None or scores[self._score] > self._best:
+            self._best = scores[self._score]
+        return improved
+
+    def save(self, step: int, best: bool) -> None:
+        if self._attempt is None:
+            return
+        position = {"step": step, "epoch": step / self._steps_per_epoch, "steps_per_epoch": self._steps_per_epoch}
+        parts = {name: part.state_dict() for name, part in self._parts.items()} | {"best": {"score": self._best}}
+        with checkpoints.new_checkpoint(self._attempt, step, best, self._options.keep) as folder:
+            write_checkpoint(Checkpoint(PHASE, position, self._architecture, parts), folder)
+        self._journal.event("checkpoint", step=step, best=best)
+        self._saved_at = time.monotonic()
+
+
+def newest_whole(run: RunDirectory, notice: Callable[[str], None]) -> Checkpoint | None:
+    """The checkpoint to continue from: `latest`, or if that is damaged, the one before."""
+    checkpoints.remove_partial(run)
+    latest = run.checkpoints / "latest"
+    folders = checkpoints.oldest_first(run)
+    if latest.resolve() in folders:
+        del folders[folders.index(latest.resolve()) + 1 :]
+    for folder in reversed(folders):
+        try:
+            return read_checkpoint(folder)
+        except DamagedCheckpoint as error:
+            notice(f"{error} Trying the one before.")
+    if folders:
+        raise RequestError(f"Every checkpoint in {run.checkpoints} is damaged. To start over, move them away.")
+    return None

@@ -1,0 +1,1 @@
+"""Assembles one rank to train, evaluate or export."""

@@ -1,0 +1,99 @@
+"""The parts that training and evaluation share, put together in order: data, model, weights, precision."""
+
+from contextlib import closing
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from launcher.data.loader import Dataset
+from launcher.data.sampler import validation_orders
+from launcher.errors import RequestError
+from launcher.models.weights import load_weights
+from launcher.runtime.backend import Backend, from_first
+from launcher.runtime.device import choose_device
+from launcher.runtime.journal import Journal
+from launcher.runtime.precision import Precision, choose_precision
+from launcher.spec.job import Job
+from launcher.spec.training import PRETRAINED
+from launcher.tasks import TASKS
+from launcher.tasks.task import Facts, Task
+from launcher.trainer.feed import Feed
+from launcher.trainer.initial import StoredWeights
+
+MAX_VAL_BATCH = 256
+
+
+@dataclass(frozen=True)
+class Assembly:
+    job: Job
+    backend: Backend
+    device: torch.device
+    task: Task
+    facts: Facts
+    datasets: dict[str, Dataset]
+    feed: Feed
+    model: nn.Module
+    precision: Precision
+
+    def validate(self) -> dict[str, float]:
+        world, data, train = self.backend.world, self.job.data, self.job.train
+        # No larger than a training pass, which is known to fit in memory.
+        batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
+        dataset = self.datasets["val"]
+        orders = validation_orders(len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size)
+        self.backend.broadcast(self.model.buffers())  # rank 0's are the ones that a checkpoint holds
+        evaluator = self.task.evaluator()
+        self.model.eval()
+        with torch.no_grad(), self.precision.autocast(), closing(self.feed.batches(dataset, orders)) as batches:
+            for tensors in batches:
+                evaluator.update(self.model, tensors)
+        self.model.train()
+        unreadable = self.feed.count_unreadable()
+        return evaluator.result(self.backend) | ({"unreadable": unreadable} if unreadable else {})
+
+
+def assemble(
+    job: Job,
+    backend: Backend,
+    journal: Journal,
+    splits: tuple[str, ...],
+    known: Facts | None,
+    stored: StoredWeights | None,
+) -> Assembly:
+    """`known` and `stored` matter on rank 0 only. Without `stored`, `model.weights` is `pretrained` or nothing."""
+    world = backend.world
+    device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
+    facts, datasets = from_first(backend, lambda: TASKS[job.task].survey(job, splits, known, journal.notice))
+    task = TASKS[job.task](job, facts, device)
+
+    torch.manual_seed(job.train.seed)
+    model = task.model()
+
+    def load_initial_weights() -> None:
+        if stored is None and job.model.weights != PRETRAINED:
+            return
+        tensors = stored.tensors if stored else task.pretrained_weights()
+        if head := load_weights(model, tensors, str(job.model.weights), task.outputs):
+            sizes = f"{len(tensors[head[0]])} outputs, but the data has {task.outputs} classes"
+            if "train" not in splits:
+                raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
+            journal.notice(f"The weights have {sizes}, so the head starts afresh: {', '.join(head)}.")
+
+    from_first(backend, load_initial_weights)
+    model.to(device)
+    backend.broadcast([*model.parameters(), *model.buffers()])
+    if job.train.channels_last:
+        _to_channels_last(model)
+
+    precision = Precision(choose_precision(job.train.precision, device, backend, journal.notice), model, device)
+    feed = Feed(job.data, device, backend, journal)
+    journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
+    return Assembly(job, backend, device, task, facts, datasets, feed, model.train(), precision)
+
+
+def _to_channels_last(model: nn.Module) -> None:
+    # Module.to would refuse a model that also has 3D convolutions.
+    for weight in model.parameters():
+        if weight.dim() == 4:
+            weight.data = weight.data.to(memory_format=torch.channels_last)

@@ -1,0 +1,14 @@
+"""A run whose whole work is one validation."""
+
+from launcher.runtime.backend import Backend
+from launcher.runtime.journal import Journal
+from launcher.spec.job import Job
+from launcher.trainer.assembly import assemble
+from launcher.trainer.initial import initial_weights
+
+
+def evaluate(job: Job, backend: Backend, journal: Journal) -> None:
+    stored = initial_weights(job.model, backend)
+    rank = assemble(job, backend, journal, ("val",), stored.facts if stored else None, stored)
+    position = stored.position if stored else {}
+    journal.metrics("val", position.get("step", 0), position.get("epoch", 0.0), rank.validate())

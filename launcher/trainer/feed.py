@@ -1,0 +1,58 @@
+"""A rank's batches, and the count of the files that could not be read."""
+
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from launcher.data.loader import Dataset, auto_workers, load
+from launcher.data.sampler import Order
+from launcher.runtime.backend import Backend
+from launcher.runtime.hooks import Hook
+from launcher.runtime.journal import Journal
+from launcher.runtime.learner import Batch
+from launcher.spec.training import Data
+
+
+class TooManyUnreadable(Exception):
+    pass
+
+
+class Feed(Hook):
+    def __init__(self, data: Data, device: torch.device, backend: Backend, journal: Journal) -> None:
+        self.workers = auto_workers(backend.world.cpus, device) if data.workers == "auto" else data.workers
+        self._limit, self._device, self._backend, self._journal = data.max_unreadable, device, backend, journal
+        self._known: set[str] = set()
+        self._news: dict[str, str] = {}
+
+    def batches(self, dataset: Dataset, orders: Iterable[Order]) -> Generator[Batch, None, None]:
+        with closing(load(dataset, orders, self.workers, self._device)) as loaded:
+            for tensors, unreadable in loaded:
+                self._news |= {name: why for name, why in unreadable.items() if name not in self._known}
+                yield tensors
+
+    def before_update(self, step: int) -> None:
+        self.count_unreadable()
+
+    def count_unreadable(self) -> int:
+        """Over all ranks, each file once. Raises past the limit."""
+        if self._backend.any([bool(self._news)])[0]:
+            news = {name: why for found in self._backend.gather(self._news) for name, why in found.items()}
+            for name, why in sorted(news.items()):
+                self._known.add(name)
+                count = f"{len(self._known)} so far, of {self._limit} allowed"
+                self._journal.notice(f"{name} is unreadable ({why}), and was replaced: {count}.")
+                if len(self._known) > self._limit:
+                    raise TooManyUnreadable(
+                        f"More than {self._limit} images are unreadable; the last is {name} ({why}). "
+                        "Repair or remove them, or resume with a higher data.max_unreadable."
+                    )
+            self._news = {}
+        return len(self._known)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"unreadable": sorted(self._known)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._known = set(state["unreadable"])

@@ -1,0 +1,41 @@
+"""The weights that `model.weights` names."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from safetensors import SafetensorError
+
+from launcher.errors import RequestError
+from launcher.runs.checkpoints import locate_weights
+from launcher.runtime.backend import Backend, from_first
+from launcher.runtime.checkpoint import read_checkpoint
+from launcher.spec.training import PRETRAINED, Model
+from launcher.tasks.task import Facts
+
+
+@dataclass(frozen=True)
+class StoredWeights:
+    tensors: dict[str, Any]
+    facts: Facts | None = None
+    position: dict[str, Any] = field(default_factory=dict)
+
+
+def initial_weights(options: Model, backend: Backend) -> StoredWeights | None:
+    """On rank 0, the weights that are in a file or a run. The others get them when the model is broadcast."""
+    found: list[StoredWeights] = []
+    if options.weights not in (None, PRETRAINED):
+        from_first(backend, lambda: found.append(_read(str(options.weights))))
+    return found[0] if found else None
+
+
+def _read(weights: str) -> StoredWeights:
+    path = locate_weights(Path(weights))
+    if path.is_dir():
+        checkpoint = read_checkpoint(path, only=["model"])
+        return StoredWeights(checkpoint.parts["model"], checkpoint.architecture["facts"], checkpoint.position)
+    try:
+        return StoredWeights(safetensors.torch.load(path.read_bytes()))
+    except SafetensorError as error:
+        raise RequestError(f"model.weights: {path} is not a whole safetensors file ({error}). Copy it again.") from None

@@ -1,0 +1,95 @@
+"""A rank's process, from joining the others to its exit status."""
+
+import contextlib
+import io
+import os
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn, TextIO
+
+import torch
+
+from launcher.errors import RequestError
+from launcher.runs.directory import STOPPED, Attempt, Submission
+from launcher.runtime.backend import Backend, connect, from_first
+from launcher.runtime.journal import Journal
+from launcher.runtime.stopping import StopRequest
+from launcher.runtime.world import World
+from launcher.spec.job import Job
+from launcher.trainer.evaluation import evaluate
+from launcher.trainer.feed import TooManyUnreadable
+from launcher.trainer.training import train
+
+
+def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
+    backend = connect(job.backend, World.from_environment())
+    submission = from_first(backend, attempt.run.last_submission)
+    _leave(_work(job, submission, attempt, backend)[0], backend)
+
+
+def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
+    """Rank 0 does a supervisor's bookkeeping: `enter` gives it the run."""
+    world = World.from_environment()
+    if "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(world.cpus)
+    sys.path.append(job.workdir)
+    backend = connect(job.backend, world)
+    submission = from_first(backend, enter)
+    attempt = from_first(backend, submission.claim_attempt)
+    if world.is_first:
+        print(attempt.run.path, flush=True)
+        details = {"host": socket.gethostname(), "job_id": submission.owner().job_id, "ranks": world.size}
+        submission.record("attempt_started", attempt=attempt.number, **details)
+        for event in submission.events():
+            if event["event"] == "notice":
+                print(event["message"], file=sys.stderr)
+    log = attempt.log(world.rank).open("a", buffering=1)
+    sys.stdout = sys.stderr = _Both(log, sys.stderr)
+    status, reason = _work(job, submission, attempt, backend)
+    if world.is_first:
+        submission.record("ended", state={0: "completed", STOPPED: "cancelled"}.get(status, "failed"), reason=reason)
+    _leave(status, backend, stopped=1)
+
+
+def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) -> tuple[int, str | None]:
+    """The exit status, and for a failure its reason."""
+    first = backend.world.is_first
+    try:
+        with contextlib.closing(Journal(submission, attempt, writes=first)) as journal:
+            if from_first(backend, attempt.run.about)["purpose"] == "eval":
+                evaluate(job, backend, journal)
+                return 0, None
+            stop = StopRequest([attempt.stop_file, submission.cancel_file] if first else [])
+            return 0 if train(job, attempt, backend, journal, stop) else STOPPED, None
+    except (RequestError, TooManyUnreadable) as error:
+        print(error, file=sys.stderr)
+        return 2 if isinstance(error, RequestError) else 1, str(error)
+    except Exception as error:
+        traceback.print_exc()
+        if "view size is not compatible" in str(error) and job.train.channels_last:
+            print("The model calls view on a channels-last tensor. Use reshape, or set train.channels_last=false.")
+        return 1, f"{type(error).__name__}: {error}"
+
+
+def _leave(status: int, backend: Backend, stopped: int = STOPPED) -> NoReturn:
+    """At once: after a failure, Python's own exit would wait on collectives and workers that will never finish."""
+    if status in (0, STOPPED):
+        backend.close()  # nobody leaves before rank 0 has saved
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(stopped if status == STOPPED else status)
+
+
+class _Both(io.TextIOBase):
+    def __init__(self, log: TextIO, terminal: TextIO) -> None:
+        self._log, self._terminal = log, terminal
+
+    def write(self, text: Any) -> int:
+        self._log.write(text)
+        return self._terminal.write(text)
+
+    def flush(self) -> None:
+        self._log.flush()
+        self._terminal.flush()

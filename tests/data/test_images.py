@@ -1,0 +1,100 @@
+import io
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from launcher.data import crops
+from launcher.data.decode import Encoded
+from launcher.data.folder import list_images
+from launcher.data.images import NO_LABEL, TrainingImages, ValidationImages
+from launcher.data.loader import load
+from launcher.data.normalize import Normalize
+from launcher.data.sampler import Order, TrainSampler
+
+CLASSES = ["ant", "bee", "cat"]
+
+
+def picture(width, height):
+    coarse = np.random.default_rng(width).integers(0, 256, (6, 8, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind="JPEG", **options):
+    image.save(content := io.BytesIO(), kind, **options)
+    return content.getvalue()
+
+
+@pytest.mark.parametrize(
+    ("mode", "kind", "options"),
+    [
+        ("RGB", "JPEG", {}),
+        ("RGB", "JPEG", {"progressive": True}),
+        ("CMYK", "JPEG", {}),
+        ("L", "JPEG", {}),
+        ("RGBA", "PNG", {}),
+    ],
+)
+def test_imagenets_odd_files_decode_as_pillow_has_them(mode, kind, options):
+    content = encoded(picture(61, 47).convert(mode), kind, **options)
+    expected = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), int)
+    assert np.abs(Encoded(content).pixels() - expected).max() <= 2
+
+
+@pytest.mark.parametrize("size", [(500, 375), (333, 500), (224, 224), (97, 1013), (3, 2)])
+def test_the_centre_crop_is_torchvisions(size):
+    content, ours = encoded(picture(*size)), np.zeros((224, 224, 3), np.uint8)
+    crops.centre_crop(Encoded(content), 256, ours)
+    theirs = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(io.BytesIO(content))))
+    assert np.abs(ours - np.asarray(theirs, int)).max() <= 2
+
+
+@pytest.mark.parametrize("size", [(500, 375), (40, 900)])
+def test_random_boxes_are_distributed_as_torchvisions(size):
+    torch.manual_seed(0)
+    image = Image.new("L", size)
+    theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
+    ours = np.array([crops.random_box(*size, row) for row in np.random.default_rng(0).random((3000, crops.DRAWS))])
+    for statistic in (np.mean, np.std):
+        assert np.allclose(statistic(ours[:, [1, 0, 3, 2]], 0), statistic(theirs, 0), rtol=0.1, atol=5)
+
+
+@pytest.mark.parametrize("size", [(90, 70), (500, 375), (1601, 1203)])
+def test_a_random_crop_shows_its_box_at_any_reduction(size):
+    image = picture(*size)
+    for draws in np.random.default_rng(0).random((10, crops.DRAWS)):
+        ours = np.zeros((64, 64, 3), np.uint8)
+        crops.random_crop(Encoded(encoded(image, quality=95)), draws, ours)
+        left, top, width, height = crops.random_box(*size, draws)
+        theirs = np.asarray(image.crop((left, top, left + width, top + height)).resize((64, 64)), int)
+        assert np.abs(ours - (theirs[:, ::-1] if draws[2] < 0.5 else theirs)).mean() < 5
+
+
+def test_normalising_is_torchvisions():
+    mean, std, image = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4], picture(9, 7)
+    ours = Normalize(mean, std, True, torch.device("cpu"))(torch.tensor(np.asarray(image))[None])
+    assert ours.is_contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(ours[0], transforms.Normalize(mean, std)(transforms.ToTensor()(image)))
+
+
+def test_an_unreadable_image_is_named_and_replaced(photos):
+    cut = photos / "val/ant/2.JPEG"
+    cut.write_bytes(cut.read_bytes()[:-200])
+    source = list_images(photos / "val", CLASSES, "", print)
+    order = Order(np.array([2, 3]), np.zeros(2, np.uint64), 16)
+    training, validation = TrainingImages(source, 5)[order], ValidationImages(source, 18)[order]
+    assert list(training.unreadable) == list(validation.unreadable) == [str(cut)]
+    assert training.tensors["label"].tolist() == [1, 1] and torch.equal(*training.tensors["image"])
+    assert validation.tensors["label"].tolist() == [NO_LABEL, 1]
+
+
+def test_batches_do_not_depend_on_the_workers(photos):
+    dataset = TrainingImages(list_images(photos / "train", CLASSES, "", print), 0)
+    sampler = TrainSampler(24, 8, 3, 16, 0, 0, 1)
+    alone, helped = (
+        torch.cat([batch.tensors["image"] for batch in load(dataset, sampler.orders(range(7)), n, torch.device("cpu"))])
+        for n in (0, 2)
+    )
+    assert alone.dtype == torch.uint8 and len(alone) == 56 and torch.equal(alone, helped)

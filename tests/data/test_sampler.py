@@ -1,0 +1,53 @@
+import random
+
+import numpy as np
+
+from launcher.data.draws import key, mix, uniforms
+from launcher.data.sampler import TrainSampler, validation_orders
+
+
+def global_batch(samples, batch, micro, ranks, step, seed=0):
+    samplers = [TrainSampler(samples, batch, micro, 8, seed, rank, ranks) for rank in range(ranks)]
+    orders = [order for sampler in samplers for order in sampler.orders(range(step, step + 1))]
+    assert all(0 < len(order.indices) <= (micro or batch) for order in orders)
+    return [pair for order in orders for pair in zip(order.indices.tolist(), order.keys.tolist(), strict=True)]
+
+
+def test_a_step_has_the_same_samples_and_draws_however_it_is_split():
+    rng = random.Random(0)
+    for _ in range(200):
+        batch = rng.randrange(1, 40)
+        samples, ranks, step = rng.randrange(batch, 200), rng.randrange(1, batch + 1), rng.randrange(50)
+        micro = rng.choice([None, 1, 3, 7])
+        assert global_batch(samples, batch, micro, ranks, step) == global_batch(samples, batch, None, 1, step)
+
+
+def test_an_epoch_repeats_no_sample_and_each_epoch_and_seed_has_its_own_order():
+    epochs = [
+        [index for step in range(first, first + 10) for index, _ in global_batch(103, 10, None, 3, step, seed)]
+        for first, seed in ((0, 0), (10, 0), (0, 1))
+    ]
+    assert [len(set(epoch)) for epoch in epochs] == [100] * 3
+    assert len({tuple(epoch) for epoch in epochs}) == 3
+
+
+def test_validation_gives_each_sample_to_one_rank():
+    rng = random.Random(0)
+    for _ in range(200):
+        samples, batch, ranks, limit = (
+            rng.randrange(1, 60),
+            rng.randrange(1, 9),
+            rng.randrange(1, 9),
+            rng.choice([None, 9]),
+        )
+        orders = [order for rank in range(ranks) for order in validation_orders(samples, limit, batch, 8, rank, ranks)]
+        seen = np.concatenate([order.indices for order in orders]).tolist()
+        assert len(seen) == len(set(seen)) == min(samples, limit or samples) and max(seen) < samples
+
+
+def test_the_draws_are_splitmix64s_and_uniform():
+    # The first outputs of the reference generator from a state of 0. A stored run continues on these numbers.
+    assert mix(key(), np.arange(2, dtype=np.uint64)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
+    drawn = uniforms(mix(key(1), np.arange(20_000, dtype=np.uint64)), 4)
+    assert np.abs(drawn.mean(0) - 0.5).max() < 0.01
+    assert np.abs(np.corrcoef(drawn.T) - np.eye(4)).max() < 0.03
