@@ -1,0 +1,28 @@
+"""`python -m launcher`."""
+
+import gc
+import sys
+
+
+def main() -> None:
+    # Imports make many objects and no garbage. Collecting during them is a tenth of a short command's time.
+    gc.disable()
+    from launcher.cli.app import app
+    from launcher.errors import RequestError
+
+    gc.freeze()
+    gc.enable()
+    try:
+        app(prog_name="launcher")
+    except RequestError as error:
+        print(error, file=sys.stderr)
+        sys.exit(2)
+    except OSError as error:
+        if error.filename is None:
+            raise
+        print(f"{error.filename}: {error.strerror}.", file=sys.stderr)
+        sys.exit(2)
+
+
+if __name__ == "__main__":
+    main()

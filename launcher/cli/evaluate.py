@@ -1,0 +1,73 @@
+"""`launcher eval`."""
+
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.arguments import Json, Overrides, Which
+from launcher.cli.follow import announce, conclude, follow
+from launcher.cli.printing import failure_log, say
+from launcher.errors import RequestError
+from launcher.launch.fitting import place
+from launcher.launch.submit import machine_for, submit_new
+from launcher.runs import checkpoints, files
+from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.lookup import find_run
+from launcher.runs.metrics import summary
+from launcher.spec.job import Job
+from launcher.spec.load import load_job
+
+
+def evaluate(
+    target: Annotated[str, typer.Argument(metavar="JOB|RUN", help="A job file, or a run.", show_default=False)],
+    overrides: Overrides = None,
+    checkpoint: Which = None,
+    json: Json = False,
+    submit: Annotated[bool, typer.Option("--submit", help="Queue it as a run of its own, like `submit`.")] = False,
+) -> None:
+    """Score a run's checkpoint, or a job's `model.weights`, on the validation set."""
+    job, source = _what_to_score(target, overrides or [], checkpoint)
+    job, notices = place(job.changed(name=f"{job.name}-eval"), machine_for(job), local=not submit)
+    if submit:
+        submission = submit_new(job, notices, None, "eval", source)
+        return _print_score(submission, json) if json else announce(submission, wait=False)
+    scratch = Path(tempfile.mkdtemp(prefix="launcher-eval-"))
+    try:
+        _print_score(submit_new(job, notices, scratch, "eval", source), json)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _what_to_score(target: str, overrides: list[str], checkpoint: str | None) -> tuple[Job, RunDirectory | None]:
+    is_job = Path(target).is_file() or target.lower().endswith((".yaml", ".yml"))
+    run = None if is_job else find_run(target)
+    job = run.job(overrides) if run else load_job(target, overrides)
+    if job.command:
+        raise RequestError(f"{target} runs a command of its own. Only the built-in trainer's models can be scored.")
+    if run and (checkpoint or job.model.weights == run.job().model.weights):
+        weights = checkpoints.choose(run, checkpoint or "best")
+    elif checkpoint not in (None, "best", "latest"):
+        weights = Path(str(checkpoint)).absolute()
+    elif checkpoint and job.model.weights and RunDirectory(Path(job.model.weights)).exists():
+        weights = checkpoints.choose(RunDirectory.open(Path(job.model.weights)), checkpoint)
+    elif job.model.weights and not checkpoint:
+        return job, run
+    else:
+        raise RequestError(
+            f"{target} has no weights to score. Give a run, --checkpoint PATH or model.weights=pretrained."
+        )
+    return job.changed(model={"weights": str(weights)}), run
+
+
+def _print_score(submission: Submission, json: bool) -> None:
+    status = follow(submission, metrics=False)
+    if status.state == "failed" and any(event.get("status") == 2 for event in submission.events()):
+        say("\n".join(failure_log(submission.run)))
+        raise typer.Exit(2)
+    if status.state != "completed":
+        conclude(submission, status)
+    record = files.read_records(submission.run.metrics)[-1]
+    print(files.as_json(record) if json else summary(record))

@@ -1,0 +1,30 @@
+"""`launcher train`."""
+
+import os
+from pathlib import Path
+
+from launcher.cli.arguments import JobFile, Overrides, RunDir
+from launcher.cli.torch_needed import require_torch
+from launcher.errors import RequestError
+from launcher.launch.preflight import problems_with, refuse
+from launcher.launch.takeover import take_over
+from launcher.runs.directory import Attempt, RunDirectory, Submission
+from launcher.spec.load import load_job
+
+
+def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) -> None:
+    """Be one rank of the built-in trainer: alone, or under torchrun."""
+    job = load_job(job_file, overrides or [])
+    if job.command:
+        raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
+    require_torch("train")
+    from launcher.trainer.rank import be_supervised_rank, be_unsupervised_rank
+
+    if run_dir and Path(os.environ.get("LAUNCHER_RUN_DIR", "/")) == run_dir:
+        be_supervised_rank(job, Attempt(RunDirectory.open(run_dir), int(os.environ["LAUNCHER_ATTEMPT"])))
+
+    def enter() -> Submission:
+        refuse(problems_with(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
+        return take_over(job, run_dir, [])
+
+    be_unsupervised_rank(job, enter)

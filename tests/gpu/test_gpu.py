@@ -1,0 +1,83 @@
+"""`make test-gpu` runs these. They need no data and no network."""
+
+import json
+
+import pytest
+import torch
+from driving import largest_difference, launcher, metrics, notices, submit, weights, write_job
+from learning import backend_on, batches, learn, learner_for, plainly_trained
+
+from launcher.data.generated import GeneratedImages
+from launcher.data.images import TrainingImages
+from launcher.data.loader import load
+from launcher.data.sampler import TrainSampler
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+GPU = "cuda:0"
+PRECISIONS = ["fp32", "bf16", "fp16", "fp16-master"]
+NO_TF32 = {"NVIDIA_TF32_OVERRIDE": "0"}
+
+
+@pytest.fixture(scope="module")
+def backend():
+    with backend_on(GPU) as backend:
+        yield backend
+
+
+def test_tensors_on_the_gpu_go_through_nccl(backend):
+    assert torch.distributed.get_backend(backend._devices) == "nccl"
+    assert backend.sum(torch.ones(3, device=GPU)).tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_each_precision_follows_a_textbook_loop(precision, backend):
+    learner, parts = learner_for(backend, precision, GPU)
+    learn(learner, batches(GPU))
+    exact = plainly_trained(lambda weights: torch.optim.SGD(weights, 0.1, 0.9, weight_decay=1e-4), GPU)
+    assert largest_difference(parts["model"].state_dict(), exact) < (2e-2 if precision == "bf16" else 5e-3)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("name", ["sgd", "adamw"])
+def test_a_step_never_waits_for_the_gpu(precision, name, backend):
+    learner, _ = learner_for(backend, precision, GPU, name=name)
+    given = batches(GPU)
+    learn(learner, given[:3])
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        learn(learner, given[3:])
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(weight.isfinite().all() for weight in learner.precision.parameters.values())
+
+
+def test_the_loader_delivers_the_cpus_bytes_to_a_busy_gpu():
+    dataset, sampler = TrainingImages(GeneratedImages("train"), 0), TrainSampler(2000, 64, None, 224, 0, 0, 1)
+    busy, sums = torch.randn(4096, 4096, device=GPU), []
+    for batch in load(dataset, sampler.orders(range(20)), 4, torch.device(GPU)):
+        assert batch.tensors["image"].dtype == torch.uint8 and batch.tensors["image"].is_cuda
+        busy @ busy
+        sums.append(batch.tensors["image"].sum())
+    on_cpu = load(dataset, sampler.orders(range(20)), 0, torch.device("cpu"))
+    assert [total.item() for total in sums] == [batch.tensors["image"].sum().item() for batch in on_cpu]
+
+
+@pytest.mark.parametrize("precision", ["auto", "fp16-master"])
+def test_a_resnet_learns_resumes_and_is_scored(precision):
+    job = write_job("job.yaml", resources={"gpus_per_node": 1}, data={"root": "generated", "image_size": 32})
+    options = ["model.name=resnet18", f"train={{precision: {precision}, batch_size: 64, epochs: 4, max_steps: 40}}"]
+    run = submit(job, *options, "optimizer.lr=0.02")
+    launcher("resume", run, "train.max_steps=null", "--wait")
+    assert "1 GPU rank" in notices(run) and metrics(run, "val")[-1]["top1"] > 80
+    scored = json.loads(launcher("eval", run, "--checkpoint", "latest", "--json").stdout)
+    assert scored["top1"] == pytest.approx(metrics(run, "val")[-1]["top1"], abs=1)
+
+
+@pytest.mark.parametrize("gpus", [1, 2])
+def test_gpus_reach_the_weights_of_a_cpu(gpus):
+    if torch.cuda.device_count() < gpus:
+        pytest.skip(f"needs {gpus} GPUs")
+    job = write_job("job.yaml", env=NO_TF32)
+    on_cpu, on_gpus = (submit(job, "train.max_steps=10", f"resources.gpus_per_node={count}") for count in (0, gpus))
+    assert f"{gpus} GPU rank" in notices(on_gpus)
+    assert largest_difference(weights(on_cpu), weights(on_gpus)) < 1e-4

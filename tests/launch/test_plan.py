@@ -1,0 +1,77 @@
+import random
+import subprocess
+from pathlib import Path
+
+import pytest
+from driving import write_job
+
+from launcher import RequestError, load_job
+from launcher.launch import sbatch
+from launcher.launch.command import Command, supervisor_lines
+from launcher.launch.environment import hidden_from_sbatch
+from launcher.launch.fitting import place
+from launcher.launch.machine import Machine
+from launcher.launch.plan import plan
+from launcher.runs.directory import RunDirectory, Submission
+
+
+def job_with(*overrides):
+    return load_job(write_job("job.yaml"), overrides)
+
+
+def script(*overrides):
+    job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
+    return sbatch.render(plan(job, Submission(RunDirectory(Path("/scratch/it's 100%/run")), 1), "/env/bin/python"))
+
+
+def test_the_script_is_the_golden_one():
+    rendered = script(
+        "resources={nodes: 4, gpus_per_node: 8, gpu_type: h100, cpus_per_rank: 12, memory_per_node: 480GB, time: 12h}",
+        "slurm={partition: gpu, account: vision, options: {mail-type: END, exclusive: true, contiguous: false}}",
+        "setup=['module load cuda', 'export SCRATCH=${TMPDIR}']",
+    )
+    assert rendered == Path(__file__).with_name("golden-script.txt").read_text()
+
+
+def test_a_site_that_takes_only_gres_gets_only_that():
+    assert "--gpus-per-node" not in script("resources.gpus_per_node=2", "slurm.options.gres=gpu:2")
+
+
+def test_any_text_survives_the_shell(tmp_path):
+    rng = random.Random(0)
+    pieces = [" ", "'", '"', "$HOME", "`id`", "$(id)", "\\", "\n", ";", "*", "!", "#", "é", "~", "-"]
+    for _ in range(40):
+        word, value = ("".join(rng.choices(pieces, k=5)) for _ in range(2))
+        command = Command(("/bin/sh", "-c", 'printf "%s|%s" "$0" "$VALUE"', word), tmp_path, {"VALUE": value})
+        for text in (str(command), "\n".join(supervisor_lines(["true"], tmp_path, command))):
+            assert subprocess.check_output(["bash", "-c", text], text=True) == f"{word}|{value}"
+
+
+def test_a_new_job_inherits_the_site_but_not_the_enclosing_job():
+    names = ["SLURM_CONF", "SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "RANK", "PATH", "SBATCH_ACCOUNT", "SBATCH_TIMELIMIT"]
+    assert set(names) - set(hidden_from_sbatch(names, ["time"])) == {"SLURM_CONF", "PATH", "SBATCH_ACCOUNT"}
+
+
+@pytest.mark.parametrize(
+    ("resources", "gpus_here", "ranks", "gpus"),
+    [
+        ("{gpus_per_node: 8}", 0, 1, 0),
+        ("{gpus_per_node: 8}", 2, 2, 2),
+        ("{gpus_per_node: 8, ranks_per_node: 8}", 2, 2, 2),
+        ("{gpus_per_node: 8, ranks_per_node: 3}", 0, 3, 0),
+        ("{ranks_per_node: 5}", 2, 5, 0),
+    ],
+)
+def test_a_job_runs_on_the_devices_that_there_are(resources, gpus_here, ranks, gpus):
+    job, notices = place(job_with(f"resources={resources}"), Machine(False, gpus_here, 2), local=False)
+    assert (job.launch.executor, job.resources.ranks, job.resources.gpus_per_node) == ("local", ranks, gpus)
+    assert bool(notices) == ("gpus" in resources)
+
+
+@pytest.mark.parametrize("override", ["resources.nodes=2", "slurm.partition=gpu", "launch.executor=slurm"])
+def test_a_cluster_job_runs_here_only_when_asked_to(override):
+    job, laptop = job_with(override, "setup=['module load x']"), Machine(False, 0, 2)
+    with pytest.raises(RequestError, match="--local"):
+        place(job, laptop, local=False)
+    fitted, _ = place(job, laptop, local=True)
+    assert (fitted.launch.executor, fitted.resources.nodes, fitted.setup) == ("local", 1, [])

@@ -1,0 +1,108 @@
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from driving import ENV, eventually, launcher, processes_of, records, script_job, status, submit
+
+TWO = {"resources": {"ranks_per_node": 2}}
+# A child that stays in the rank's process group without its environment, and one that does the opposite.
+STRAYS = """
+subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", os.environ["LAUNCHER_RUN_DIR"]], env={})
+subprocess.Popen(["sleep", "600"], start_new_session=True)
+open(f"ready-{os.environ['RANK']}", "w")
+"""
+
+
+def both_ready():
+    return Path("ready-0").exists() and Path("ready-1").exists()
+
+
+def test_a_command_gets_torchruns_variables_and_its_own_byte_for_byte():
+    text = "a 'b' \"c\" $HOME `id`,\n\\é"
+    job = script_job(
+        "print(json.dumps(dict(os.environ)))", env={"TEXT": text}, setup=["export FROM_SETUP=$((1+2))"], **TWO
+    )
+    run = submit(job, "--run-dir", 'it\'s a: "run" $HOME', env={"RANK": "7", "WORLD_SIZE": "9"})
+    for rank in "01":
+        seen = json.loads((run / "logs" / f"attempt-1.rank-{rank}.log").read_text())
+        expected = {
+            "RANK": rank,
+            "LOCAL_RANK": rank,
+            "WORLD_SIZE": "2",
+            "LOCAL_WORLD_SIZE": "2",
+            "LAUNCHER_ATTEMPT": "1",
+        }
+        assert (expected | {"TEXT": text, "FROM_SETUP": "3", "LAUNCHER_RUN_DIR": str(run)}).items() <= seen.items()
+        assert {"MASTER_ADDR", "MASTER_PORT", "LAUNCHER_STOP_FILE"} <= seen.keys()
+
+
+def test_a_failing_rank_fails_the_run_and_nothing_is_left(tmp_path):
+    job = script_job(STRAYS + "os.environ['RANK'] == '1' and sys.exit('it broke'); time.sleep(600)", **TWO)
+    told = launcher("submit", job, "--local", "--wait", "--run-dir", "run", status=1).stderr
+    assert "rank 1 exited with status 1" in told and "it broke" in told
+    assert status("run")["state"] == "failed"
+    eventually(lambda: not processes_of(tmp_path / "run"), 10)
+
+
+def test_a_killed_supervisor_takes_its_ranks_with_it():
+    run = submit(script_job(STRAYS + "time.sleep(600)", **TWO), wait=False)
+    eventually(both_ready)
+    assert status(run)["state"] == "running"
+    os.kill(records(run / "submissions/1/owner.json")[0]["pid"], signal.SIGKILL)
+    eventually(lambda: not processes_of(run), 20)
+    assert status(run)["state"] == "failed"
+
+
+def test_cancel_shows_the_stop_file_first_and_then_insists():
+    source = """
+import signal
+signal.signal(signal.SIGTERM, signal.SIG_IGN)
+while os.environ["RANK"] == "1" or not os.path.exists(os.environ["LAUNCHER_STOP_FILE"]):
+    time.sleep(0.05)
+open("saved", "w")
+"""
+    run = submit(script_job(STRAYS + source, **TWO), wait=False)
+    eventually(both_ready)
+    assert "still running" in launcher("resume", run, status=2).stderr
+    launcher("cancel", run)
+    assert status(run)["state"] == "cancelled" and Path("saved").exists()
+    eventually(lambda: not processes_of(run), 10)
+
+
+def test_cancel_during_setup_ends_the_setup():
+    run = submit(script_job("", setup=["touch ready", "sleep 600"]), wait=False)
+    eventually(Path("ready").exists)
+    launcher("cancel", run)
+    assert (status(run)["state"], status(run)["attempts"]) == ("cancelled", 0)
+
+
+@pytest.mark.parametrize("command", [["submit", "--local", "--wait"], ["run"]])
+def test_ctrl_c_stops_a_local_run(command, tmp_path):
+    job = script_job(STRAYS + "while not os.path.exists(os.environ['LAUNCHER_STOP_FILE']): time.sleep(0.05)", **TWO)
+    argv = [sys.executable, "-m", "launcher", *command, job, "--run-dir", "run"]
+    waiting = subprocess.Popen(
+        argv, env=os.environ | ENV, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
+    )
+    eventually(both_ready)
+    waiting.send_signal(signal.SIGINT)
+    assert waiting.wait(60) == 1
+    assert status("run")["state"] == "cancelled"
+    eventually(lambda: not processes_of(tmp_path / "run"), 10)
+
+
+def test_a_failing_setup_line_is_named():
+    job = script_job("", setup=["true", "no-such-module load cuda", "touch reached"])
+    told = launcher("submit", job, "launch.executor=local", "--wait", status=1).stderr
+    assert "setup failed with status 127: no-such-module load cuda" in told and not Path("reached").exists()
+
+
+def test_run_continues_its_own_job_and_refuses_another():
+    job = script_job("print('attempt', os.environ['LAUNCHER_ATTEMPT'])")
+    for _ in range(2):
+        told = launcher("run", job, "--run-dir", "run").stderr
+    assert "attempt 2" in told
+    assert "different job" in launcher("run", job, "command=['true']", "--run-dir", "run", status=2).stderr

@@ -1,0 +1,64 @@
+"""On real photos. Each prints the figure that docs/measurements.md quotes."""
+
+import json
+
+import pytest
+import timm
+import torch
+from driving import PROJECT, largest_difference, launcher, metrics, submit, weights, write_job
+from torchvision import datasets, transforms
+
+pytestmark = pytest.mark.verify
+
+
+def test_two_ranks_learn_imagenette(samples):
+    job = {
+        "resources": {"ranks_per_node": 2},
+        "data": {"root": str(samples / "imagenette"), "image_size": 64},
+        "model": {"name": "resnet18"},
+        "train": {"epochs": 10, "batch_size": 64},
+        "optimizer": {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-4},
+    }
+    last = metrics(submit(write_job("job.yaml", job)), "val")[-1]
+    print(f"\nImagenette on two ranks: {last['top1']}% top-1")
+    assert last["top1"] >= 50
+
+
+@pytest.fixture(scope="module")
+def right_by_torchvision(samples):
+    names = (samples / "imagenet-classes.txt").read_text().split()
+    steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
+    prepare = transforms.Compose([*steps, transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
+    photos = datasets.ImageFolder(samples / "imagenette/val", prepare)
+    label_of = torch.tensor([names.index(name) for name in photos.classes])
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
+    with torch.no_grad():
+        loader = torch.utils.data.DataLoader(photos, 50)
+        hits = torch.cat([model(images).topk(5).indices == label_of[labels, None] for images, labels in loader])
+    return hits[:, 0].sum().item(), hits.sum().item()
+
+
+@pytest.mark.parametrize("ranks", [1, 2, 3])
+def test_a_published_model_scores_as_with_torchvisions_transforms(ranks, samples, right_by_torchvision):
+    job = {
+        "resources": {"ranks_per_node": ranks},
+        "data": {"root": str(samples / "imagenette"), "classes": str(samples / "imagenet-classes.txt")},
+        "model": {"name": "timm/resnet18.a1_in1k", "weights": "pretrained"},
+        "train": {"precision": "fp32"},
+    }
+    line = json.loads(launcher("eval", write_job("job.yaml", job), "--json").stdout)
+    right = round(line["top1"] * 5), round(line["top5"] * 5)
+    print(f"\n{ranks} rank(s): {right} of {line['samples']} right; torchvision's transforms: {right_by_torchvision}")
+    assert line["samples"] == 500 and right == pytest.approx(right_by_torchvision, abs=2)
+
+
+def test_the_main_job_takes_a_full_size_step_on_real_photos(samples):
+    arguments = ["train.max_steps=1", "data.max_val_samples=32"]
+    run = submit(PROJECT / "jobs/imagenet.yaml", *arguments, env={"IMAGENET_DIR": str(samples / "imagenette")})
+    assert metrics(run, "train")[0]["loss"] == pytest.approx(2.3, abs=0.5)
+
+
+def test_a_compiled_model_reaches_the_same_weights():
+    job = write_job("job.yaml", resources={"ranks_per_node": 2})
+    eager, compiled = (submit(job, "train.max_steps=10", f"train.compile={switch}") for switch in (False, True))
+    assert largest_difference(weights(eager), weights(compiled)) < 1e-5
