@@ -27,7 +27,7 @@ class _Executor(SlurmExecutor):
         options = {key: v.replace("\\", "\\\\") if isinstance(v, str) else v for key, v in plan.options.items()}
         # None removes a default: many sites reject submitit's wckey, and its five minutes are no one's time limit.
         self.update_parameters(
-            **dict.fromkeys(("job_name", "nodes", "time", "wckey")),
+            **dict.fromkeys(("job_name", "time", "wckey")),
             use_srun=False,
             stderr_to_stdout=True,
             additional_parameters=options,

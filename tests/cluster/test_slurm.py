@@ -28,7 +28,7 @@ REPORT = "import socket; print(json.dumps(dict(os.environ, host=socket.gethostna
 
 
 def reports(run):
-    return [json.loads(log.read_text()) for log in sorted((run / "logs").iterdir())]
+    return [json.loads(log.read_text().splitlines()[-1]) for log in sorted((run / "logs").iterdir())]
 
 
 def test_two_nodes_train_from_an_awkward_folder_to_the_weights_of_one_rank(cluster):
