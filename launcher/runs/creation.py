@@ -1,5 +1,6 @@
 """Making a new run directory."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from launcher.spec.job import Job
 def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
     """Where a new run would go. Nothing is made."""
     run = RunDirectory(run_dir.resolve()) if run_dir else RunDirectory.unused(job)
-    if not str(run.path).isprintable() or "\\" in str(run.path):
+    if re.search(r"[\x00-\x1f\\]", str(run.path)):
         raise RequestError(f"{str(run.path)!r} holds a backslash or a control character. Choose another --run-dir.")
     if run.exists():
         raise RequestError(

@@ -122,6 +122,8 @@ class _Reader:
         remedy = "Check the indentation, and put quotes around text that holds any of : # { } [ ] * & ,"
         if "'\\t'" in str(error.problem):
             remedy = "Use spaces, not tabs."
+        elif error.problem_mark and "\xa0" in (error.problem_mark.buffer or ""):
+            remedy = "The file holds no-break spaces, as text copied from a web page can. Replace them with spaces."
         elif "but got '{'" in str(error.problem):
             remedy = 'Inside [ ] or { }, a variable needs quotes: "${NAME}".'
         begun = error.context_mark and self.numbered

@@ -21,7 +21,7 @@ def dump_job(job: Job, defaults: bool = True) -> str:
     """Without `defaults`, only the options that were given: all that an older release's snapshot can know."""
     options = job.model_dump(exclude=set(TRAINER_KEYS) if job.command else None, exclude_unset=not defaults)
     escaped = {key: value if key == "setup" else _escaped(value) for key, value in options.items()}
-    return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, width=1000)
+    return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)
 
 
 def _escaped(value: Any) -> Any:

@@ -50,7 +50,7 @@ def word_or_path(word: str) -> BeforeValidator:
 
 
 def _one_line(text: str) -> str:
-    if not text.strip() or not text.isprintable():
+    if not text.strip() or re.search(r"[\x00-\x1f]", text):
         raise ValueError("must be one line of text, and not empty.")
     return text
 
