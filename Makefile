@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 install: .venv/.installed
 
-.venv/.installed: setup.cfg constraints.txt
+.venv/.installed: setup.cfg constraints.txt containers/requirements.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
 	touch $@

@@ -51,7 +51,7 @@ def learner_for(backend, precision="fp32", device="cpu", hooks=(), **options):
         "optimizer": OptimizerState(optimizer, arithmetic.parameters),
         "precision": arithmetic,
     }
-    return Learner(backend.wrap(model), loss, [1.0], optimizer, arithmetic, backend, list(hooks)), parts
+    return Learner(backend.wrap(model, compress=False), loss, [1.0], optimizer, arithmetic, backend, list(hooks)), parts
 
 
 def learn(learner, given):

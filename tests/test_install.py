@@ -1,6 +1,5 @@
 """The package as users install it. Its dependencies are borrowed from the environment that runs the tests."""
 
-import configparser
 import importlib.metadata
 import shutil
 import subprocess
@@ -78,6 +77,4 @@ def test_the_light_install_submits_and_supervises_without_torch(wheel):
 
 
 def test_the_light_requirements_are_among_the_packages_own():
-    setup = configparser.ConfigParser()
-    setup.read(PROJECT / "setup.cfg")
-    assert setup["options"]["install_requires"].split()[: len(LOGIN)] == LOGIN
+    assert set(LOGIN) < set((PROJECT / "containers/requirements.txt").read_text().split())

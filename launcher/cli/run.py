@@ -1,32 +1,41 @@
 """`launcher run`."""
 
 import os
+import sys
 import threading
+from pathlib import Path
+from typing import NoReturn
 
 from launcher.cli.arguments import JobFile, Overrides, RunDir
 from launcher.cli.follow import conclude, follow
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch.allocation import Allocation
+from launcher.launch.command import Command, supervisor_lines
 from launcher.launch.fitting import fit
 from launcher.launch.plan import SUBMISSION
 from launcher.launch.preflight import problems_with, refuse
 from launcher.launch.supervisor import Supervisor
 from launcher.launch.takeover import take_over
 from launcher.runs.directory import RunDirectory, Submission
+from launcher.spec.job import Job
 from launcher.spec.load import load_job
+
+SET_UP = "LAUNCHER_SET_UP"
 
 
 def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) -> None:
     """Supervise a job in the allocation that this command finds, or on this machine. For your own sbatch scripts."""
     given = load_job(job_file, overrides or [])
+    if given.setup and SUBMISSION not in os.environ and not os.environ.pop(SET_UP, None):
+        _start_again_after_setup(given)
     allocation = Allocation.found(given)
     if allocation.job_id is None and given.resources.nodes > 1:
         raise RequestError(
             f"This job asks for {given.resources.nodes} nodes, but this is not a Slurm allocation. "
             "Use `launcher submit`, or add resources.nodes=1."
         )
-    job, notices = fit(given, allocation)
+    job, notices = fit(given.changed(launch={"executor": "slurm" if allocation.job_id else "local"}), allocation)
     if (number := os.environ.pop(SUBMISSION, None)) and run_dir:
         submission = Submission(RunDirectory.open(run_dir), int(number))
         for message in notices:
@@ -42,3 +51,8 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) 
         Supervisor(job, allocation, submission).run()
         shown.join(3)
     conclude(submission, control.status(submission.run))
+
+
+def _start_again_after_setup(job: Job) -> NoReturn:
+    again = Command((sys.executable, "-m", "launcher", *sys.argv[1:]), Path.cwd(), {SET_UP: "1"})
+    os.execvp("bash", ["bash", "-lc", "\n".join(supervisor_lines(job.setup, Path(job.workdir), again))])

@@ -6,14 +6,14 @@ from pathlib import Path
 from launcher.cli.arguments import JobFile, Overrides, RunDir
 from launcher.cli.torch_needed import require_torch
 from launcher.errors import RequestError
-from launcher.launch.preflight import problems_with, refuse
+from launcher.launch.preflight import problems_with_data, refuse
 from launcher.launch.takeover import take_over
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.spec.load import load_job
 
 
 def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) -> None:
-    """Be one rank of the built-in trainer: alone, or under torchrun."""
+    """Be one rank of the built-in trainer: alone, or under mpirun, srun or torchrun."""
     job = load_job(job_file, overrides or [])
     if job.command:
         raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
@@ -24,7 +24,8 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
         be_supervised_rank(job, Attempt(RunDirectory.open(run_dir), int(os.environ["LAUNCHER_ATTEMPT"])))
 
     def enter() -> Submission:
-        refuse(problems_with(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
+        # Whatever the job says of starting its ranks, they have been started.
+        refuse(problems_with_data(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
         return take_over(job, run_dir, [])
 
     be_unsupervised_rank(job, enter)

@@ -1,4 +1,4 @@
-"""The commands that start the ranks of one attempt, as a pure function of the job and the allocation."""
+"""The commands that start the ranks of one attempt. `--dry-run` prints these very values."""
 
 import os
 import sys
@@ -7,50 +7,89 @@ from pathlib import Path
 
 from launcher.launch.allocation import Allocation
 from launcher.launch.command import Command
-from launcher.launch.starters import starter_for
+from launcher.launch.containers import RUNTIMES
+from launcher.launch.containers.mounts import mounts_for
+from launcher.launch.containers.runtime import Entrance, Request
+from launcher.launch.starters import STARTERS, starter_for
 from launcher.runs.directory import Attempt
 from launcher.runs.snapshot import Code
 from launcher.spec.job import Job
+
+IN_AN_IMAGE = {
+    "PYTHONNOUSERSITE": "1",  # or ~/.local would shadow the image's packages
+    # Ranks in separate user namespaces cannot read each other's memory, and a large Allreduce that tries hangs.
+    "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
+}
 
 
 def attempt_commands(
     job: Job, allocation: Allocation, attempt: Attempt, code: Code, port: int, inherited: Mapping[str, str]
 ) -> list[Command]:
-    resources = job.resources
-    cpus = resources.cpus_per_rank or max(1, allocation.cpus_per_node // resources.local_ranks)
     # Outside git, a working directory that holds a `launcher` folder would shadow the snapshot's.
     cwd = code.start if job.command else code.root
-    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": str(cpus)}
-    if allocation.job_id is None:
-        # The host's own name may resolve to an address that a firewall or a VPN blocks.
-        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    env = {name: inherited.get(name, value) for name, value in defaults.items()}
-    env |= {"MASTER_ADDR": allocation.first_host, "MASTER_PORT": str(port)} | job.env
-    env |= {
-        "PYTHONPATH": _python_path(code, cwd, job.env.get("PYTHONPATH", inherited.get("PYTHONPATH", ""))),
+    ours = _variables(job, allocation, attempt, port)
+    env = {name: inherited.get(name, value) for name, value in _defaults(ours, allocation).items()} | ours | job.env
+    program, entrance = _program(job, attempt), Entrance()
+    if job.container.runtime:
+        entrance = _entrance(job, attempt, code, cwd)
+        assignments = [f"{name}={value}" for name, value in (IN_AN_IMAGE | env).items()]
+        program = [
+            "/bin/sh",
+            str(code.scripts / "containers/inside.sh"),
+            _path(code, cwd),
+            *assignments,
+            "--",
+            *program,
+        ]
+        # The job's variables are for the image: a PATH among them would hide the runtime. Nor is our Python's for it.
+        env = ours | {"PYTHONPATH": "", "PYTHONHOME": ""}
+    else:
+        env["PYTHONPATH"] = f"{_path(code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(":")
+    rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *entrance.prefix, *program), cwd, env)
+    return STARTERS[starter_for(job, allocation.job_id is not None)](rank, job, allocation, entrance.srun_flags)
+
+
+def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
+    resources = job.resources
+    return {
+        "MASTER_ADDR": allocation.first_host,
+        "MASTER_PORT": str(port),
         "WORLD_SIZE": str(resources.ranks),
         "LOCAL_WORLD_SIZE": str(resources.local_ranks),
         "LAUNCHER_RUN_DIR": str(attempt.run.path),
         "LAUNCHER_ATTEMPT": str(attempt.number),
         "LAUNCHER_STOP_FILE": str(attempt.stop_file),
-        "LAUNCHER_CPUS": str(cpus),
+        "LAUNCHER_CPUS": str(resources.cpus_per_rank or max(1, allocation.cpus_per_node // resources.local_ranks)),
     }
-    scripts = code.root / "launcher" / "launch"
-    rank = Command(("/bin/sh", str(scripts / "rank.sh"), *_program(job, attempt)), cwd, env)
-    return starter_for(allocation).commands(rank, resources, allocation, scripts)
+
+
+def _defaults(ours: Mapping[str, str], allocation: Allocation) -> dict[str, str]:
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": ours["LAUNCHER_CPUS"]}
+    if allocation.job_id is None:
+        # The host's own name may resolve to an address that a firewall or a VPN blocks.
+        defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    return defaults
+
+
+def _entrance(job: Job, attempt: Attempt, code: Code, cwd: Path) -> Entrance:
+    runtime = RUNTIMES[str(job.container.runtime)]
+    image = runtime.stored(str(job.container.image), Path(job.runs_dir))
+    gpus = job.resources.gpus_per_node > 0
+    return runtime.entrance(Request(image, mounts_for(job, attempt.run), cwd, gpus, job.container.args, code.scripts))
 
 
 def _program(job: Job, attempt: Attempt) -> list[str]:
-    python = job.launch.python or sys.executable
+    python = job.launch.python or ("python" if job.container.runtime else sys.executable)
     if not job.command:
         return [python, "-m", "launcher", "train", str(attempt.run.job_file), "--run-dir", str(attempt.run.path)]
-    # Someone who activates an environment in `setup` means its python.
-    if job.command[0] in ("python", "python3") and (job.launch.python or not (job.setup or "PATH" in job.env)):
+    # Someone who names an image, or activates an environment in `setup`, means its python.
+    has_own = job.container.runtime or job.setup or "PATH" in job.env
+    if job.command[0] in ("python", "python3") and (job.launch.python or not has_own):
         return [python, *job.command[1:]]
     return job.command
 
 
-def _python_path(code: Code, cwd: Path, rest: str) -> str:
+def _path(code: Code, cwd: Path) -> str:
     # PYTHONPATH has no way to quote a colon. Python makes a relative entry absolute as it starts.
     folders = [os.path.relpath(path, cwd) if ":" in str(path) else str(path) for path in (code.root, code.start)]
-    return ":".join(filter(None, dict.fromkeys([*folders, rest])))
+    return ":".join(dict.fromkeys(folders))

@@ -15,6 +15,8 @@ def cluster_needs(job: Job) -> str | None:
         return f"asks for {job.resources.nodes} nodes"
     if job.launch.executor == "slurm":
         return "has launch.executor: slurm"
+    if job.container.runtime == "pyxis":
+        return "runs in Pyxis"
     if job.launch.executor == "auto" and (job.slurm.partition or job.slurm.account or job.slurm.options):
         return "has slurm settings"
     return None
@@ -30,6 +32,8 @@ def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
             f"This job {needs}, but {but}. On a cluster, load its Slurm module. "
             "To fit the job to this machine and run it here, submit it with --local."
         )
+    if job.container.runtime == "pyxis":
+        raise RequestError("Pyxis runs only on Slurm. Here, choose another container.runtime, or container=null.")
     fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
     if local and job.setup:
         return fitted.changed(setup=[]), [*notices, "Skipping the job's setup lines."]
@@ -54,4 +58,9 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
     changed = [f"{key} {getattr(asked, key)} -> {new}" for key, new in changes.items() if getattr(asked, key) != new]
     where = "this allocation" if allocation.job_id else "this machine"
     cpu = " There is no GPU, so it runs on the CPU." if asked.gpus_per_node and not allocation.gpus_per_node else ""
-    return fitted, [f"Fitted to {where}: {', '.join(changed)}.{cpu}"] if changed else []
+    notices = [f"Fitted to {where}: {', '.join(changed)}.{cpu}"] if changed else []
+    if allocation.job_id and (idle := allocation.gpus_per_node - asked.gpus_per_node) > 0:
+        notices.append(f"{idle} GPU(s) on each node will be idle: resources.gpus_per_node is {asked.gpus_per_node}.")
+    if job.launch.via == "srun" and not allocation.job_id:
+        notices.append("This is no Slurm allocation, so the ranks are started without srun.")
+    return fitted, notices

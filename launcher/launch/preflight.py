@@ -2,11 +2,16 @@
 
 import importlib.util
 import os
+import re
 import shutil
+import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
 from launcher.errors import RequestError
+from launcher.launch.containers import RUNTIMES
+from launcher.launch.containers.mounts import Mount
+from launcher.launch.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
@@ -14,10 +19,12 @@ from launcher.spec.training import GENERATED, PRETRAINED
 
 
 def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
+    return [*_of_programs(job), *(() if job.command else problems_with_data(job, splits, fresh))]
+
+
+def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
     """`fresh`: the run has no checkpoint, so its initial weights will be read."""
-    problems = list(_of_programs(job))
-    if job.command:
-        return problems
+    problems: list[str] = []
     if job.data.root != GENERATED and not job.data.node_local:
         problems += _of_data(Path(str(job.data.root)), splits)
     try:
@@ -55,14 +62,36 @@ def _of_data(root: Path, splits: tuple[str, ...]) -> Iterator[str]:
                 yield f"data.root: {folder} has no folders. Put each image in one named for its class."
 
 
+def _of_starter(job: Job) -> Iterator[str]:
+    starter = starter_for(job, on_slurm=job.launch.executor == "slurm")
+    if starter == "mpirun" and not shutil.which("mpirun"):
+        yield "The ranks would be started by mpirun, which is not installed. Install an MPI, or load one in setup."
+    if starter == "srun" and (mpi := srun_mpi(job)) and shutil.which("srun"):
+        offered = subprocess.getoutput("srun --mpi=list")
+        if "none" in offered and mpi not in re.findall(r"\w+", offered):
+            yield f"launch.mpi: this Slurm has no {mpi}. See `srun --mpi=list`, or use launch.via: mpirun."
+
+
 def _of_programs(job: Job) -> Iterator[str]:
     workdir = Path(job.workdir)
     if not workdir.is_dir():
         yield f"workdir: {workdir} is not a folder. Point it at your code."
-    if not job.command and not job.launch.python and importlib.util.find_spec("torch") is None:
-        yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
+    runtime = job.container.runtime
+    for mount in map(Mount.parse, job.container.mounts):
+        if job.launch.executor == "local" and not job.setup and not Path(mount.source).exists():
+            yield f"container.mounts: {mount.source} does not exist. Make it, or remove the mount."
+    if not (job.command or job.launch.python or runtime):
+        if importlib.util.find_spec("torch") is None:
+            yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
+        elif job.backend == "horovod" and importlib.util.find_spec("horovod") is None:
+            yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
     if job.setup:
         return  # it may provide any program
+    yield from _of_starter(job)
+    if runtime and not RUNTIMES[runtime].is_installed():
+        yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
+    if runtime:
+        return  # the other programs are in the image
     if job.launch.python and not shutil.which(job.launch.python):
         yield f"launch.python: {job.launch.python} is not a program that can be run. Check the path."
     if not job.command:

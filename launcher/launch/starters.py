@@ -1,45 +1,45 @@
-"""The ways of starting one command on every rank."""
+"""The ways of starting one command on every rank. Each tells rank.sh, in LAUNCHER_VIA, where to find its number."""
 
-import re
-import signal
+import os
+import shlex
+import shutil
+import subprocess
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from pathlib import Path
+from dataclasses import replace
 
 from launcher.launch.allocation import Allocation
 from launcher.launch.command import Command
-from launcher.spec.placement import Resources
+from launcher.spec.job import Job
 
 
-@dataclass(frozen=True)
-class Exit:
-    """How the ranks ended: all with status 0, or with the first that did not."""
-
-    status: int  # negative for a signal
-    rank: int | None = None
-    host: str | None = None
-
-    def __str__(self) -> str:
-        who = "the starter of the ranks" if self.rank is None else f"rank {self.rank}"
-        how = f"exited with status {self.status}" if self.status >= 0 else f"was killed by signal {-self.status}"
-        name = f" ({signal.strsignal(-self.status)})" if self.status < 0 else ""
-        return f"{who}{f' on {self.host}' if self.host else ''} {how}{name}"
+def starter_for(job: Job, on_slurm: bool) -> str:
+    """`local`, `srun` or `mpirun`."""
+    if job.launch.via == "mpirun":
+        return "mpirun"
+    if on_slurm:
+        return "srun"
+    return "mpirun" if job.backend == "horovod" and job.resources.ranks > 1 else "local"
 
 
-@dataclass(frozen=True)
-class Starter:
-    commands: Callable[[Command, Resources, Allocation, Path], list[Command]]
-    # Given the index and status of the first of those commands to fail, and what they printed.
-    explain: Callable[[int, int, str], Exit]
+def srun_mpi(job: Job) -> str | None:
+    return job.launch.mpi or ("pmix" if job.backend == "horovod" else None)
 
 
-def _here(rank: Command, resources: Resources, allocation: Allocation, scripts: Path) -> list[Command]:
-    numbers = map(str, range(resources.ranks))
+def mpirun_kind() -> str:
+    """`openmpi`, or `mpich` for all that start with Hydra. A dry run without an mpirun is shown Open MPI's flags."""
+    version = subprocess.getoutput("mpirun --version") if shutil.which("mpirun") else ""
+    return "mpich" if "HYDRA" in version or "Intel" in version else "openmpi"
+
+
+def _here(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -> list[Command]:
+    numbers = map(str, range(job.resources.ranks))
     return [replace(rank, env=rank.env | {"LAUNCHER_VIA": "local", "RANK": n, "LOCAL_RANK": n}) for n in numbers]
 
 
-def _srun(rank: Command, resources: Resources, allocation: Allocation, scripts: Path) -> list[Command]:
-    flags = [
+def _srun(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -> list[Command]:
+    resources = job.resources
+    mpi = srun_mpi(job)
+    own = [
         f"--nodes={resources.nodes}",
         f"--ntasks={resources.ranks}",
         f"--ntasks-per-node={resources.local_ranks}",
@@ -51,27 +51,28 @@ def _srun(rank: Command, resources: Resources, allocation: Allocation, scripts: 
         "--kill-on-bad-exit=1",
         "--wait=0",  # a site's WaitTime would kill the ranks that outlast the first
         "--export=ALL",
-        f"--task-epilog={scripts / 'sweep.sh'}",
+        *([f"--mpi={mpi}"] if mpi else []),
     ]
-    return [replace(rank, argv=("srun", *flags, *rank.argv), env=rank.env | {"LAUNCHER_VIA": "srun"})]
+    return [replace(rank, argv=("srun", *own, *flags, *rank.argv), env=rank.env | {"LAUNCHER_VIA": "srun"})]
 
 
-def _srun_exit(index: int, status: int, output: str) -> Exit:
-    """srun's own status is the highest of its tasks', but it reports each as it ends."""
-    signals = {signal.strsignal(number): number for number in signal.valid_signals()}
-    for host, task, how in re.findall(r"^srun: error: (\S+): tasks? (\d+)\S*: (.+)$", output, re.MULTILINE):
-        if code := re.fullmatch(r"Exited with exit code (\d+)", how):
-            return Exit(int(code[1]), int(task), host)
-        number = signals.get(how.removesuffix(" (core dumped)"), signal.SIGKILL)
-        return Exit(-int(number), int(task), host)
-    return Exit(status)
+def _mpirun(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -> list[Command]:
+    kind, resources = mpirun_kind(), job.resources
+    env = rank.env | {"LAUNCHER_VIA": kind}
+    if kind == "mpich":
+        own = ["-ppn", str(resources.local_ranks)]
+    else:
+        # By default Open MPI binds a rank to one core, with all its loader workers.
+        own = ["--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
+        own += ["--allow-run-as-root"] * (os.getuid() == 0) + [word for name in env for word in ("-x", name)]
+    # As one word, because mpirun takes a `:` or an `--mca` among the program's arguments as its own.
+    argv = ("mpirun", "-np", str(resources.ranks), *own, "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
+    return [replace(rank, argv=argv, env=env)]
 
 
-STARTERS = {
-    "local": Starter(_here, lambda index, status, output: Exit(status, index)),
-    "srun": Starter(_srun, _srun_exit),
+# Given one rank's command, and the flags that a container runtime has for srun.
+STARTERS: dict[str, Callable[[Command, Job, Allocation, list[str]], list[Command]]] = {
+    "local": _here,
+    "srun": _srun,
+    "mpirun": _mpirun,
 }
-
-
-def starter_for(allocation: Allocation) -> Starter:
-    return STARTERS["srun" if allocation.job_id else "local"]

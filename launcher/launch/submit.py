@@ -11,6 +11,7 @@ from typing import Protocol, cast
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
+from launcher.launch.containers.pulling import fetch_before_queueing
 from launcher.launch.control import following_submission
 from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
@@ -48,6 +49,8 @@ def submit_new(
 ) -> Submission:
     """`job` has been placed, and `notices` say what that changed."""
     refuse(problems_with(job, ("val",) if purpose == "eval" else ("train", "val")))
+    place_for(job, run_dir)  # an occupied directory is refused before a long pull
+    fetch_before_queueing(job)
     run, about_code = create_run(job, run_dir, purpose, code_of)
     try:
         submission = Submission(run, 1)
@@ -70,6 +73,7 @@ def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool) -> Su
     refuse(
         problems_with(job if update_code else job.changed(workdir=str(Code.of(run).start)), splits, not has_checkpoint)
     )
+    fetch_before_queueing(job)
     submission.claim(Owner.process(os.getpid()))
     before = run.job_file.read_bytes()
     try:

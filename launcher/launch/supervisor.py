@@ -6,11 +6,14 @@ import socket
 import subprocess
 import time
 
+from launcher.errors import RequestError
 from launcher.launch import processes, scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
-from launcher.launch.starters import Exit, Starter, starter_for
+from launcher.launch.containers.pulling import fetch_in_allocation
+from launcher.launch.exits import Exit, reported
 from launcher.runs.directory import STOPPED, Attempt, Submission
+from launcher.runs.files import Tail
 from launcher.runs.snapshot import Code
 from launcher.runs.state import State
 from launcher.spec.job import Job
@@ -33,7 +36,11 @@ class Supervisor:
                 signal.signal(number, lambda number, frame: setattr(self, "signal", number))
         if self.submission.cancel_file.exists() or self.submission != self.submission.run.last_submission():
             return self._end("cancelled")
-        return self._conclude(self._attempt())
+        try:
+            fetch_in_allocation(self.job, self.allocation, Code.of(self.submission.run).scripts)
+            return self._conclude(self._attempt())
+        except (RequestError, FileNotFoundError) as error:  # such as an mpirun that `setup` was to provide
+            return self._end("cancelled" if self.submission.cancel_file.exists() else "failed", str(error))
 
     def _attempt(self) -> Exit:
         attempt = self.submission.claim_attempt()
@@ -42,27 +49,27 @@ class Supervisor:
         details = {"host": socket.gethostname(), "job_id": self.allocation.job_id, "ranks": self.job.resources.ranks}
         self.submission.record("attempt_started", attempt=attempt.number, **details)
         with processes.started(commands, attempt.starter_log) as running:
-            ending = self._watch(running, attempt, starter_for(self.allocation))
+            ending = self._watch(running, attempt)
         self.submission.record("attempt_ended", attempt=attempt.number, **vars(ending))
         return ending
 
-    def _watch(self, running: list[subprocess.Popen[bytes]], attempt: Attempt, starter: Starter) -> Exit:
+    def _watch(self, running: list[subprocess.Popen[bytes]], attempt: Attempt) -> Exit:
         grace = COMMAND_GRACE_SECONDS if self.job.command else TRAINER_GRACE_SECONDS
         give_up_at, look_at = None, 0.0
+        output, exits = Tail(attempt.starter_log), list[Exit]()
         while True:
             statuses = [process.poll() for process in running]
-            failed = [(index, status) for index, status in enumerate(statuses) if status]
+            exits += reported(output.new_lines())
+            failures = [ending for ending in exits if ending.status != STOPPED] or [Exit(s) for s in statuses if s]
             # While stopping, one rank's exit must not cut short another's saving.
-            if failed and (None not in statuses or give_up_at is None):
-                # A rank that was killed takes its peers with it, and they leave with an ordinary error.
-                index, status = min(failed, key=lambda pair: pair[1] > 0)
-                return starter.explain(index, status, attempt.starter_log.read_text(errors="replace"))
-            if None not in statuses:
-                return Exit(0)
+            if None not in statuses or (failures and give_up_at is None):
+                # A rank that was killed takes its peers with it, and they leave with an ordinary error, or by TERM.
+                killed = [ending for ending in failures if ending.status < 0 and ending.status != -signal.SIGTERM]
+                return (killed or failures or exits or [Exit(0)])[0]
             now = time.monotonic()
-            if give_up_at is None and (self.signal or now >= look_at):
+            if give_up_at is None and (self.signal or exits or now >= look_at):
                 look_at = now + 1
-                if self.signal or self.submission.cancel_file.exists():
+                if self.signal or exits or self.submission.cancel_file.exists():
                     attempt.stop_file.touch()
                     give_up_at = now + grace
             if give_up_at is not None and now > give_up_at:

@@ -24,6 +24,10 @@ class Code:
     root: Path  # first on PYTHONPATH
     start: Path  # the job's workdir: its copy under `root`, or outside git the original
 
+    @property
+    def scripts(self) -> Path:
+        return self.root / PACKAGE.name / "launch"
+
     @classmethod
     def planned(cls, job: Job, run: RunDirectory) -> "Code":
         workdir = Path(job.workdir).resolve()
@@ -80,7 +84,7 @@ def _copy_launcher(copy: Path) -> None:
     for source in PACKAGE.rglob("*"):
         relative = source.relative_to(PACKAGE)
         if source.is_file() and relative.parts[0] != "shipped" and source.suffix in (".py", ".pyc", ".sh"):
-            _copy_file(source, copy / PACKAGE.name / relative, executable=source.suffix == ".sh")
+            _copy_file(source, copy / PACKAGE.name / relative, executable=False)
 
 
 def _copy_file(source: Path, target: Path, executable: bool) -> None:

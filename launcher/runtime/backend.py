@@ -14,7 +14,7 @@ from launcher.runtime.world import World
 T = TypeVar("T")
 
 # By name, because a backend's library need not be installed.
-BACKENDS = {"ddp": "launcher.runtime.ddp:DDP"}
+BACKENDS = {"ddp": "launcher.runtime.ddp:DDP", "horovod": "launcher.runtime.horovod:Horovod"}
 
 
 class Backend(Protocol):
@@ -45,8 +45,8 @@ class Backend(Protocol):
 
     # Gradients, which end as the mean over the ranks.
 
-    def wrap(self, model: nn.Module) -> nn.Module:
-        """The module to train through."""
+    def wrap(self, model: nn.Module, compress: bool) -> nn.Module:
+        """The module to train through. `compress` sends gradients as fp16."""
 
     def passing(self, last: bool) -> AbstractContextManager[None]:
         """Around a forward and backward pass. Those before a step's `last` only accumulate."""

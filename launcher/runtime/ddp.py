@@ -1,6 +1,7 @@
 """The `ddp` backend: gloo between the hosts' processes, and NCCL between GPUs."""
 
 import inspect
+import os
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -8,8 +9,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.runtime.mpi import agree_on_master
 from launcher.runtime.world import World
 
 T = TypeVar("T")
@@ -18,8 +21,13 @@ T = TypeVar("T")
 class DDP:
     def __init__(self, world: World) -> None:
         self.world = world
-        store = dist.HashStore() if world.size == 1 else None
-        dist.init_process_group("gloo", rank=world.rank, world_size=world.size, store=store)
+        if world.size == 1:
+            dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
+        else:
+            host, port = world.master or agree_on_master(world)
+            # Through the environment, because only then does torch use the store that torchrun has already opened.
+            os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+            dist.init_process_group("gloo", rank=world.rank, world_size=world.size)
         self._devices: Any = None  # the group for tensors on the device
 
     def share(self, value: T) -> T:
@@ -54,13 +62,15 @@ class DDP:
             dist.broadcast(dense, src=0, group=self._devices)
             tensor.detach().copy_(dense)
 
-    def wrap(self, model: nn.Module) -> nn.Module:
+    def wrap(self, model: nn.Module, compress: bool) -> nn.Module:
         # The weights have been broadcast, and training never reads batch norm's running statistics.
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
         no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         self._wrapped = DistributedDataParallel(
             model, process_group=self._devices, init_sync=False, gradient_as_bucket_view=True, **no_buffers
         )
+        if compress:
+            self._wrapped.register_comm_hook(self._devices, fp16_compress_hook)
         return self._wrapped
 
     def passing(self, last: bool) -> AbstractContextManager[None]:

@@ -7,8 +7,27 @@ from launcher.spec.job import Job
 FIXED = ("task", "model.name", "model.args", "optimizer.name", "train.batch_size", "train.seed")
 # These say where and for how long a job runs, not which job it is.
 INCIDENTAL = (
-    *("name", "resources", "slurm", "launch", "env", "setup", "runs_dir", "workdir", "checkpoint", "backend"),
-    *("train.epochs", "train.max_steps", "train.micro_batch_size", "train.log_every", "train.compile"),
+    *(
+        "name",
+        "resources",
+        "slurm",
+        "launch",
+        "container",
+        "env",
+        "setup",
+        "runs_dir",
+        "workdir",
+        "checkpoint",
+        "backend",
+    ),
+    *(
+        "train.epochs",
+        "train.max_steps",
+        "train.micro_batch_size",
+        "train.log_every",
+        "train.compile",
+        "train.gradient_compression",
+    ),
     *("data.workers", "data.max_unreadable", "data.node_local"),
 )
 

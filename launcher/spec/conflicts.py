@@ -29,6 +29,7 @@ RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")
 
 def conflicts(job: Job) -> Iterator[Conflict]:
     yield from _of_slurm(job)
+    yield from _of_starting(job)
     for name in job.env:
         if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
             yield f"env.{name}", "is not a variable's name. Use letters, digits and _, and write NAME: value."
@@ -50,6 +51,20 @@ def _of_slurm(job: Job) -> Iterator[Conflict]:
             yield key, "would keep the launcher from following the job. Remove it."
         elif option in ("mem-per-cpu", "mem-per-gpu") and job.resources.memory_per_node is not None:
             yield key, "cannot go with resources.memory_per_node. Keep one; null clears the other."
+
+
+def _of_starting(job: Job) -> Iterator[Conflict]:
+    container, launch = job.container, job.launch
+    if container.runtime == "pyxis" and launch.via == "mpirun":
+        yield "launch.via", "is mpirun, but Pyxis works only through srun. Use srun, with launch.mpi: pmix."
+    if launch.mpi and launch.via == "mpirun":
+        yield "launch.mpi", "is a flag of srun, but launch.via is mpirun. Remove one."
+    elif launch.mpi == "none" and job.backend == "horovod":
+        yield "launch.mpi", "is none, but Horovod's ranks meet through MPI. Use pmix, or launch.via: mpirun."
+    if container.runtime in ("docker", "podman") and str(container.image).endswith((".sif", ".sqsh")):
+        yield "container.image", f"is a file that {container.runtime} cannot run. Give a name, or docker://NAME."
+    if container.runtime is None and (container.mounts or container.args):
+        yield "container", "has no runtime and no image. Give one, or write container: null."
 
 
 def _of_command(job: Job) -> Iterator[Conflict]:

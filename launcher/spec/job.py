@@ -2,6 +2,7 @@
 
 from typing import Annotated, Any, Literal
 
+from launcher.spec.container import Container
 from launcher.spec.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
 from launcher.spec.placement import Launch, Resources, Slurm
 from launcher.spec.training import Checkpoint, Data, Model, Optimizer, Schedule, Train
@@ -26,7 +27,7 @@ class Job(Section):
     """Your own program, run once per rank in place of the trainer: a list, or a string split as a shell would."""
     params: Arguments = {}
     """Values of your own, to use elsewhere as `${params.NAME}` and to override as `params.NAME=VALUE`."""
-    backend: Annotated[Literal["ddp"], AnyCase] = "ddp"
+    backend: Annotated[Literal["ddp", "horovod"], AnyCase] = "ddp"
     """How ranks share gradients."""
     task: Annotated[Literal["classification"], AnyCase] = "classification"
     """What the built-in trainer learns."""
@@ -34,6 +35,7 @@ class Job(Section):
     resources: Resources = Resources.model_construct()
     slurm: Slurm = Slurm.model_construct()
     launch: Launch = Launch.model_construct()
+    container: Container = Container.model_construct()
     data: Data = Data.model_construct()
     model: Model = Model.model_construct()
     train: Train = Train.model_construct()

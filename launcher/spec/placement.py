@@ -59,5 +59,9 @@ class Slurm(Section):
 class Launch(Section):
     executor: Annotated[Literal["auto", "local", "slurm"], AnyCase] = "auto"
     """`auto` is Slurm where `sbatch` exists, and this machine elsewhere."""
+    via: Annotated[Literal["auto", "srun", "mpirun"], AnyCase] = "auto"
+    """What starts the ranks. `auto` is `srun` on Slurm; elsewhere the supervisor itself, or `mpirun` for Horovod."""
+    mpi: Line | None = None
+    """srun's `--mpi`, such as `pmix`. Default: `pmix` for Horovod, else the site's."""
     python: Annotated[str, from_text(lambda text: absolute(text) if "/" in text else text)] | None = None
-    """The ranks' Python: a path, or a name to find on `PATH` after `setup`. Default: the one that submits."""
+    """The ranks' Python: a path, or a name on `PATH` after `setup`. Default: the image's, else the one that submits."""

@@ -77,6 +77,8 @@ class Train(Section):
     """Use `torch.compile`. `auto` does not."""
     channels_last: bool = True
     """Keep images and filters channels-last, which is faster. Turn it off for a model that calls `view` on them."""
+    gradient_compression: Annotated[Literal["none", "fp16"], AnyCase] = "none"
+    """`fp16` halves what the ranks send each other, and rounds the gradients."""
     log_every: Count = 50
     """Steps between lines of metrics. The first step and the end of each epoch also have one."""
 

@@ -16,7 +16,7 @@ from launcher.runs.directory import STOPPED, Attempt, Submission
 from launcher.runtime.backend import Backend, connect, from_first
 from launcher.runtime.journal import Journal
 from launcher.runtime.stopping import StopRequest
-from launcher.runtime.world import World
+from launcher.runtime.world import find_world
 from launcher.spec.job import Job
 from launcher.trainer.evaluation import evaluate
 from launcher.trainer.feed import TooManyUnreadable
@@ -24,14 +24,14 @@ from launcher.trainer.training import train
 
 
 def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
-    backend = connect(job.backend, World.from_environment())
+    backend = connect(job.backend, find_world(os.environ))
     submission = from_first(backend, attempt.run.last_submission)
     _leave(_work(job, submission, attempt, backend)[0], backend)
 
 
 def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
     """Rank 0 does a supervisor's bookkeeping: `enter` gives it the run."""
-    world = World.from_environment()
+    world = find_world(os.environ)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(world.cpus)
     sys.path.append(job.workdir)

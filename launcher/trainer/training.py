@@ -53,7 +53,7 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     if restored:
         saver.restore(restored)
 
-    model = backend.wrap(rank.model)
+    model = backend.wrap(rank.model, compress=job.train.gradient_compression == "fp16")
     if job.train.compile is True:
         model = cast(nn.Module, torch.compile(model))
     sizes = [part.stop - part.start for part in sampler.micro_batches()]

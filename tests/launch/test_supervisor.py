@@ -43,7 +43,7 @@ def test_a_command_gets_torchruns_variables_and_its_own_byte_for_byte():
 def test_a_failing_rank_fails_the_run_and_nothing_is_left(tmp_path):
     job = script_job(STRAYS + "os.environ['RANK'] == '1' and sys.exit('it broke'); time.sleep(600)", **TWO)
     told = launcher("submit", job, "--local", "--wait", "--run-dir", "run", status=1).stderr
-    assert "rank 1 exited with status 1" in told and "it broke" in told
+    assert "failed: rank 1 on" in told and "exited with status 1" in told and "it broke" in told
     assert status("run")["state"] == "failed"
     eventually(lambda: not processes_of(tmp_path / "run"), 10)
 

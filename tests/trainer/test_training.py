@@ -136,7 +136,7 @@ def test_unreadable_images_are_named_and_counted_up_to_the_limit(job, photos):
 
 def test_the_rank_that_raised_is_the_one_that_is_shown(job):
     done = launcher("submit", job, *STATEFUL, "model.name=tiny_models:failing_on_rank_1", "--local", "--wait", status=1)
-    assert "rank 1 exited" in done.stderr and "ZeroDivisionError" in done.stderr
+    assert ": rank 1 on" in done.stderr and "ZeroDivisionError" in done.stderr
 
 
 def test_a_diverged_run_logs_null_and_scores_nothing(job):

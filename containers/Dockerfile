@@ -1,0 +1,16 @@
+# The built-in trainer's dependencies. Its code is not here: each run brings its own snapshot.
+#
+#   python -m launcher image build docker [--cpu] [--horovod] [--base IMAGE]
+#
+# The default base needs no CUDA toolkit, because torch's wheels bring their own libraries.
+ARG BASE_IMAGE=python:3.12-slim
+FROM ${BASE_IMAGE}
+
+# cuda or cpu
+ARG DEVICE=cuda
+COPY requirements.txt install.sh build-horovod.sh /opt/launcher/
+RUN sh /opt/launcher/install.sh dependencies ${DEVICE}
+
+# yes or no
+ARG HOROVOD=no
+RUN [ ${HOROVOD} = no ] || sh /opt/launcher/install.sh horovod ${DEVICE}

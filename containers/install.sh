@@ -1,0 +1,32 @@
+#!/bin/sh
+# Usage: install.sh dependencies cuda|cpu
+#        install.sh horovod cuda|cpu
+# The steps of both recipes. They run as root, on any base that is Debian or Ubuntu.
+set -eu
+here=$(dirname "$0")
+export DEBIAN_FRONTEND=noninteractive PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
+
+debian() {
+  apt-get update -qq
+  apt-get install -y -qq --no-install-recommends "$@"
+  rm -rf /var/lib/apt/lists/*
+}
+
+case $1 in
+  dependencies)
+    python3 -m pip --version || debian python3-pip python3-dev ca-certificates
+    # A base that brings its own torch keeps it, and with it whatever was built against it, such as apex.
+    if [ "$2" = cpu ] && ! python3 -c 'import torch' 2>/dev/null; then
+      export PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
+    fi
+    python3 -m pip install --requirement "$here/requirements.txt"
+    ;;
+  horovod)
+    debian g++ cmake make
+    command -v mpicc || debian libopenmpi-dev openmpi-bin
+    [ "$2" = cpu ] || export HOROVOD_GPU_OPERATIONS=NCCL
+    wheel=$(sh "$here/build-horovod.sh" "$here/wheels")
+    python3 -m pip install "$wheel" mpi4py
+    rm -r "$here/wheels"
+    ;;
+esac

@@ -1,0 +1,51 @@
+#!/bin/sh
+# Usage: engine.sh docker|podman fetch IMAGE
+#        engine.sh docker|podman gpu|cpu IMAGE FLAG... IMAGE PROGRAM...
+# Runs a container, with the flags that only its node can know.
+set -eu
+engine=$1 mode=$2 image=$3
+shift 3
+
+if [ "$mode" = fetch ]; then
+  "$engine" image inspect "$image" >/dev/null 2>&1 || exec "$engine" pull "$image"
+  exit
+fi
+
+# The environment goes in by name, as under Apptainer: but for what the image sets, and what describes the host.
+of_image=$("$engine" image inspect --format '{{range .Config.Env}} {{index (split . "=") 0}} {{end}}' "$image")
+names=$(awk 'BEGIN { for (name in ENVIRON) if (name ~ /^[A-Za-z_][A-Za-z_0-9]*$/) print name }')
+for name in $names; do
+  case $of_image in *" $name "*) continue ;; esac
+  case $name in
+    PATH | LD_* | HOME | PWD | OLDPWD | TMPDIR | XDG_* | BASH_ENV | ENV | AWK* | _ | CUDA_VISIBLE_DEVICES) ;;
+    *) set -- "--env=$name" "$@" ;;
+  esac
+done
+
+# The user has no home in the image, but keeps the cache of pretrained weights.
+cache=${XDG_CACHE_HOME:-${HOME-}/.cache}
+[ ! -d "$cache" ] || set -- "--volume=$cache:/tmp/.cache" "$@"
+set -- --env=HOME=/tmp "--env=USER=${USER:-$(id -u)}" "$@"
+
+# Where an MPI inside finds the PMIx server of srun or mpirun.
+[ ! -d "${PMIX_SERVER_TMPDIR-}" ] || set -- "--volume=$PMIX_SERVER_TMPDIR:$PMIX_SERVER_TMPDIR" "$@"
+
+# Without these, NCCL falls back to sockets in silence.
+[ ! -d /dev/infiniband ] || set -- --device=/dev/infiniband --cap-add=IPC_LOCK --ulimit=memlock=-1:-1 "$@"
+
+if [ "$mode" = gpu ] && command -v nvidia-smi >/dev/null; then
+  # By UUID: the daemon is outside the job's cgroup, where the same numbers mean other people's GPUs.
+  gpus=$(nvidia-smi --query-gpu=uuid --format=csv,noheader ${CUDA_VISIBLE_DEVICES:+"--id=$CUDA_VISIBLE_DEVICES"})
+  if [ "$engine" = docker ]; then
+    set -- "--gpus=\"device=$(echo "$gpus" | paste -sd, -)\"" "$@"
+  else
+    for gpu in $gpus; do set -- "--device=nvidia.com/gpu=$gpu" "$@"; done
+  fi
+fi
+
+# An input that ends only when the client does: see lifeline.sh.
+folder=$(mktemp -d)
+mkfifo "$folder/lifeline"
+exec 0<>"$folder/lifeline"
+rm -r "$folder"
+exec "$engine" run --rm --interactive --pull=never "--label=launcher.run=$LAUNCHER_RUN_DIR" "$@"

@@ -1,0 +1,19 @@
+#!/bin/sh
+# Usage: inside.sh CODE_PATH [NAME=VALUE...] -- PROGRAM [ARGUMENT...]
+# Runs in the image. The job's variables come as arguments: no runtime splits or evaluates those, and the image's own
+# variables cannot replace them.
+set -eu
+LAUNCHER_CODE=$1
+shift
+while [ "$1" != -- ]; do
+  export "${1?}"
+  shift
+done
+shift
+export PYTHONPATH="$LAUNCHER_CODE${PYTHONPATH:+:$PYTHONPATH}"
+
+if [ "$1" = python ] && ! command -v python >/dev/null; then
+  shift
+  set -- python3 "$@"
+fi
+exec "$@"

@@ -1,0 +1,48 @@
+"""Pyxis, which is flags of srun. Enroot's hooks, as the site has set them up, pass in GPUs and InfiniBand."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+from launcher.errors import RequestError
+from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
+from launcher.launch.containers.runtime import Entrance, Request
+
+
+class Pyxis:
+    def is_installed(self) -> bool:
+        return bool(shutil.which("srun")) and b"--container-image" in subprocess.check_output(["srun", "--help"])
+
+    def stored(self, image: str, runs_dir: Path) -> str:
+        return image if image.startswith("/") else str(pulled_file(image, runs_dir, ".sqsh"))
+
+    def fetch(self, image: str, runs_dir: Path) -> None:
+        file = Path(self.stored(image, runs_dir))
+        if image.startswith("/"):
+            require_file(image)
+        elif shutil.which("enroot"):  # if only the nodes have it, the supervisor pulls
+            pull_once(
+                image, file, lambda scratch: ["enroot", "import", "--output", str(scratch), enroot_address(image)]
+            )
+
+    def fetch_on_each_node(self, image: str, scripts: Path) -> None:
+        return None
+
+    def entrance(self, request: Request) -> Entrance:
+        if odd := [path for m in request.mounts for path in (m.source, m.target) if set(path) & set(",: ")]:
+            raise RequestError(f"Pyxis cannot mount {odd[0]}, which holds a comma, a colon or a space. Move it.")
+        mounts = ",".join(f"{mount.source}:{mount.target}{':ro' * mount.read_only}" for mount in request.mounts)
+        flags = [
+            f"--container-image={request.image}",
+            f"--container-mounts={mounts}",
+            f"--container-workdir={request.cwd}",
+        ]
+        return Entrance(srun_flags=[*flags, "--no-container-remap-root", "--no-container-entrypoint", *request.args])
+
+
+def enroot_address(image: str) -> str:
+    """Enroot sets a registry off with #, where Docker tells it by a dot or a port."""
+    name = image.removeprefix("docker://")
+    first, slash, rest = name.partition("/")
+    is_registry = slash and "#" not in name and (set(first) & set(".:") or first == "localhost")
+    return f"docker://{first}#{rest}" if is_registry else f"docker://{name}"
