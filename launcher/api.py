@@ -9,7 +9,8 @@ from typing import Any
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch.fitting import place
-from launcher.launch.submit import machine_for, submit_new
+from launcher.launch.machine import Machine
+from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.lookup import find_run
 from launcher.runs.state import ACTIVE, Status
@@ -53,7 +54,7 @@ class Run:
 
 def submit(job: Job, *, run_dir: str | os.PathLike[str] | None = None, local: bool = False) -> Run:
     """Start `job` as `launcher submit` does, and return at once. What had to be changed is given as warnings."""
-    placed, notices = place(job, machine_for(job), local)
+    placed, notices = place(job, Machine.here(job), local)
     submission = submit_new(placed, notices, None if run_dir is None else Path(run_dir))
     for event in submission.events():
         if event["event"] == "notice":

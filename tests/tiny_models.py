@@ -1,6 +1,8 @@
 """Models that train in milliseconds."""
 
 import os
+import time
+from pathlib import Path
 
 from torch import nn
 
@@ -32,4 +34,17 @@ def failing_on_rank_1(num_classes):
     model = plain(num_classes)
     if os.environ["RANK"] == "1":
         model.register_forward_hook(lambda *_: 1 / 0)
+    return model
+
+
+def slow_to_validate(num_classes):
+    """While the file `slow` exists in the run directory."""
+    model, flag = stateful(num_classes), Path(os.environ["LAUNCHER_RUN_DIR"], "slow")
+
+    def dawdle(*_):
+        if not model.training and flag.exists():
+            flag.with_name("validating").touch()
+            time.sleep(1)
+
+    model.register_forward_hook(dawdle)
     return model

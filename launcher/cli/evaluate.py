@@ -1,6 +1,7 @@
 """`launcher eval`."""
 
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 from typing import Annotated
@@ -12,7 +13,8 @@ from launcher.cli.follow import announce, conclude, follow
 from launcher.cli.printing import failure_log, say
 from launcher.errors import RequestError
 from launcher.launch.fitting import place
-from launcher.launch.submit import machine_for, submit_new
+from launcher.launch.machine import Machine
+from launcher.launch.submit import submit_new
 from launcher.runs import checkpoints, files
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.lookup import find_run
@@ -30,10 +32,12 @@ def evaluate(
 ) -> None:
     """Score a run's checkpoint, or a job's `model.weights`, on the validation set."""
     job, source = _what_to_score(target, overrides or [], checkpoint)
-    job, notices = place(job.changed(name=f"{job.name}-eval"), machine_for(job), local=not submit)
+    job, notices = place(job.changed(name=f"{job.name}-eval"), Machine.here(job), local=not submit)
     if submit:
         submission = submit_new(job, notices, None, "eval", source)
         return _print_score(submission, json) if json else announce(submission, wait=False)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # as Ctrl-C: stop the ranks, and tidy up
     scratch = Path(tempfile.mkdtemp(prefix="launcher-eval-"))
     try:
         _print_score(submit_new(job, notices, scratch, "eval", source), json)

@@ -22,6 +22,8 @@ def export(
         raise RequestError(f"{out}: the name must end in .safetensors (weights) or .pt2 (the whole model).")
     directory = find_run(run)
     source = checkpoints.choose(directory, checkpoint or "best")
+    if not (source / checkpoints.MANIFEST).is_file():
+        raise RequestError(f"--checkpoint: {source} is no checkpoint. Give best, latest, or a folder in checkpoints/.")
     require_torch("export")
     from launcher.trainer.export import export_model
 

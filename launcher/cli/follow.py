@@ -53,7 +53,7 @@ def follow(submission: Submission, seconds: float | None = None, metrics: bool =
         if job_id := submission.owner().job_id:
             say(f"Slurm job {job_id} goes on. To end it: {command_for('cancel', run)}")
             raise
-        say("Saving and stopping.")
+        say("Stopping cleanly.")
         return control.cancel(run)
     return status
 

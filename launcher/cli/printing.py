@@ -32,10 +32,13 @@ def headline(status: Status) -> str:
 def failure_log(run: RunDirectory) -> list[str]:
     """The end of the log that most likely explains a failed run."""
     submission = run.last_submission()
-    log = submission.log
+    logs = [submission.log]
     for event in submission.events():
-        if event["event"] in ("attempt_started", "attempt_ended"):
-            attempt, rank = Attempt(run, event["attempt"]), event.get("rank", 0)
-            log = attempt.starter_log if rank is None else attempt.log(rank)
-    lines = files.last_lines(log, LOG_LINES)
-    return [f"The end of {log}:", *(f"  {line}" for line in lines)] if lines else []
+        if event["event"] == "attempt_started":
+            logs[1:] = [Attempt(run, event["attempt"]).starter_log, Attempt(run, event["attempt"]).log(0)]
+        elif event["event"] == "attempt_ended":
+            logs[2:] = [] if event["rank"] is None else [Attempt(run, event["attempt"]).log(event["rank"])]
+    for log in reversed(logs):
+        if lines := files.last_lines(log, LOG_LINES):
+            return [f"The end of {log}:", *(f"  {line}" for line in lines)]
+    return []

@@ -11,6 +11,7 @@ from launcher.cli.printing import say
 from launcher.launch import control
 from launcher.launch import submit as submitting
 from launcher.launch.fitting import cluster_needs, place
+from launcher.launch.machine import Machine
 from launcher.launch.preflight import problems_with
 from launcher.runs.directory import Submission
 from launcher.runs.state import ACTIVE
@@ -31,7 +32,7 @@ def submit(
 ) -> None:
     """Start a job on Slurm, or on this machine, and print its run directory."""
     job = (load_for_smoke if smoke else load_job)(job_file, overrides or [])
-    machine = submitting.machine_for(job)
+    machine = Machine.here(job)
     if dry_run and cluster_needs(job):
         machine = replace(machine, has_slurm=True)
     job, notices = place(job, machine, local or smoke)

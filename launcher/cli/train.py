@@ -18,6 +18,8 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
     if job.command:
         raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
     require_torch("train")
+    if "LAUNCHER_ATTEMPT" not in os.environ:
+        os.environ.update(job.env)  # before torch reads its own
     from launcher.trainer.rank import be_supervised_rank, be_unsupervised_rank
 
     if run_dir and Path(os.environ.get("LAUNCHER_RUN_DIR", "/")) == run_dir:

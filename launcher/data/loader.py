@@ -1,5 +1,6 @@
 """Filling orders in worker processes, and moving the batches to the device."""
 
+import functools
 import os
 import signal
 import threading
@@ -51,7 +52,7 @@ def load(
         yield from batches
         return
     # The host runs ahead of the GPU, so on a stream of its own a copy overlaps the step before it.
-    copying, computing = torch.cuda.Stream(device), torch.cuda.current_stream(device)
+    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
     for batch in batches:
         with torch.cuda.stream(copying):
             tensors = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.tensors.items()}
@@ -59,6 +60,12 @@ def load(
         for tensor in tensors.values():
             tensor.record_stream(computing)
         yield Loaded(tensors, batch.unreadable)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    """Only one, because the allocator keeps a pool of memory for each stream."""
+    return torch.cuda.Stream(device)
 
 
 def _serve_only_the_rank(worker: int) -> None:

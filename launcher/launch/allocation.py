@@ -31,7 +31,7 @@ class Allocation:
     def found(cls, job: Job) -> "Allocation":
         job_id = os.environ.get("SLURM_JOB_ID")
         if job_id is None or job.launch.executor == "local":
-            return cls.local(Machine.here(count_gpus=job.resources.gpus_per_node > 0))
+            return cls.local(Machine.here(job))
         hosts = scheduler.host_names(os.environ["SLURM_JOB_NODELIST"])
         cpus = min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ["SLURM_JOB_CPUS_PER_NODE"])))  # like 72(x2),36
         # The shell of an salloc is not on a node, and is not told about GPUs: there the job is believed.

@@ -29,7 +29,7 @@ def attempt_commands(
     cwd = code.start if job.command else code.root
     ours = _variables(job, allocation, attempt, port)
     env = {name: inherited.get(name, value) for name, value in _defaults(ours, allocation).items()} | ours | job.env
-    program, entrance = _program(job, attempt), Entrance()
+    program, entrance = [code.copy_of(word) for word in _program(job, attempt)], Entrance()
     if job.container.runtime:
         entrance = _entrance(job, attempt, code, cwd)
         assignments = [f"{name}={value}" for name, value in (IN_AN_IMAGE | env).items()]

@@ -1,5 +1,6 @@
 """A command as a value. This is the one place where values become shell text."""
 
+import re
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +17,13 @@ class Command:
         return " \\\n  ".join([f"cd {shlex.quote(str(self.cwd))} &&", *assignments, shlex.join(self.argv)])
 
 
+def _checked(line: str) -> str:
+    """bash lets a failure to the left of && pass. That is meant after a test, and not after `module load`."""
+    if "&&" not in line or "\n" in line or re.match(r"\s*(\[|test |if |elif |while |for |command -v )", line):
+        return line
+    return f"{line}\n[ $? = 0 ] || {{ echo {shlex.quote(f'setup failed: {line}')} >&2; exit 1; }}"
+
+
 def supervisor_lines(setup: list[str], workdir: Path, supervisor: Command) -> list[str]:
     """The body of a bash script that runs the user's `setup` lines in `workdir`, then becomes the supervisor."""
     lines = []
@@ -26,7 +34,7 @@ def supervisor_lines(setup: list[str], workdir: Path, supervisor: Command) -> li
             # Unlike `set -e`, this does not reach into the functions of `module` or `conda`.
             """trap 'echo "setup failed with status $?: $BASH_COMMAND" >&2; exit 1' ERR""",
             f"cd {shlex.quote(str(workdir))}",
-            *setup,
+            *(_checked(line) for line in setup),
         ]
     return [
         *lines,

@@ -1,5 +1,7 @@
 """Choosing where a job runs, and fitting it to what is there."""
 
+import shutil
+import sys
 from typing import Any
 
 from launcher.errors import RequestError
@@ -27,16 +29,21 @@ def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
     if not local and job.launch.executor != "local" and machine.has_slurm:
         return job.changed(launch={"executor": "slurm"}), []
     if not local and (needs := cluster_needs(job)):
-        but = "launch.executor is local" if job.launch.executor == "local" else "there is no sbatch here"
+        if job.launch.executor == "local":
+            raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or resources.nodes=1.")
         raise RequestError(
-            f"This job {needs}, but {but}. On a cluster, load its Slurm module. "
-            "To fit the job to this machine and run it here, submit it with --local."
+            f"This job {needs}, but there is no sbatch here. On a cluster, load its Slurm module. To run it on this "
+            "machine, give `submit` --local, or `resume` launch.executor=local resources.nodes=1."
         )
     if job.container.runtime == "pyxis":
         raise RequestError("Pyxis runs only on Slurm. Here, choose another container.runtime, or container=null.")
     fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
     if local and job.setup:
-        return fitted.changed(setup=[]), [*notices, "Skipping the job's setup lines."]
+        fitted = fitted.changed(setup=[])
+        notices.append("Skipping the job's setup lines.")
+    if local and job.launch.python and not job.container.runtime and not shutil.which(job.launch.python):
+        fitted = fitted.changed(launch={"python": None})
+        notices.append(f"There is no {job.launch.python} here, so the ranks use {sys.executable}.")
     return fitted, notices
 
 

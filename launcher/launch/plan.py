@@ -1,10 +1,11 @@
 """What is handed to an executor, as a pure function of the job. `--dry-run` prints these very values."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from launcher.launch.command import Command, supervisor_lines
 from launcher.runs.directory import Submission
+from launcher.runs.snapshot import Code
+from launcher.spec.fields import SWITCHES
 from launcher.spec.job import Job
 from launcher.spec.units import format_memory
 
@@ -24,12 +25,12 @@ class Plan:
         return "#!/bin/bash -l" if self.login else "#!/bin/bash"
 
 
-def plan(job: Job, submission: Submission, python: str) -> Plan:
+def plan(job: Job, submission: Submission, code: Code, python: str) -> Plan:
     run = submission.run
     argv = (python, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION: str(submission.number)})
     options = sbatch_options(job, submission) if job.launch.executor == "slurm" else {}
-    return Plan(bool(job.setup), supervisor_lines(job.setup, Path(job.workdir), supervisor), options)
+    return Plan(bool(job.setup), supervisor_lines(job.setup, code.start, supervisor), options)
 
 
 def sbatch_options(job: Job, submission: Submission) -> dict[str, str | bool]:
@@ -49,7 +50,7 @@ def sbatch_options(job: Job, submission: Submission) -> dict[str, str | bool]:
         "account": job.slurm.account,
         "output": str(submission.log).replace("%", "%%"),
     }
-    switches = {name: value.lower() == "true" for name, value in extra.items() if value.lower() in ("true", "false")}
+    switches = {name: SWITCHES[value.lower()] for name, value in extra.items() if value.lower() in SWITCHES}
     # The trainer continues from its checkpoint. A command would start over, on top of its own output.
     switches["no-requeue" if job.command else "requeue"] = True
     values = {name: str(value) for name, value in (options | extra).items() if value is not None}

@@ -1,6 +1,7 @@
 """The running commands of one attempt."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -37,6 +38,7 @@ def started(commands: list[Command], output: Path) -> Iterator[list[subprocess.P
                 # In a session of its own, so that Ctrl-C reaches the supervisor alone.
                 process = subprocess.Popen(
                     command.argv,
+                    executable=shutil.which(command.argv[0]),  # on our PATH, not the one meant for the ranks
                     cwd=command.cwd,
                     env=inherited | command.env | {reaper.TAG: tag},
                     stdin=subprocess.DEVNULL,

@@ -59,5 +59,6 @@ def start(plan: Plan, submission: Submission) -> Owner:
             return Owner(job_id=_Executor(plan, folder)._submit_command("").job_id)
         except FailedJobError as error:
             raise RequestError(
-                f"Slurm refused the job:\n{error}\nCompare `resources` and `slurm` with `sinfo`."
+                f"Slurm refused the job:\n{error}\n"
+                "Compare `resources` and `slurm` with `sinfo`. If this is no cluster, submit with --local."
             ) from None

@@ -40,10 +40,6 @@ def _executor(job: Job) -> Executor:
     return cast(Executor, importlib.import_module(EXECUTORS[job.launch.executor]))
 
 
-def machine_for(job: Job) -> Machine:
-    return Machine.here(count_gpus=job.resources.gpus_per_node > 0)
-
-
 def submit_new(
     job: Job, notices: list[str], run_dir: Path | None, purpose: str = "train", code_of: RunDirectory | None = None
 ) -> Submission:
@@ -67,7 +63,7 @@ def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool) -> Su
     stored, given = run.job(), run.job(overrides)
     has_checkpoint = (run.checkpoints / "latest").exists()
     check_resumable(stored, given, has_checkpoint)
-    job, notices = place(given, machine_for(given), local=False)
+    job, notices = place(given, Machine.here(given), local=False)
     splits = ("val",) if run.about()["purpose"] == "eval" else ("train", "val")
     # A command's files are in the snapshot, whatever has become of the originals.
     refuse(
@@ -89,7 +85,7 @@ def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool) -> Su
 
 
 def _start(job: Job, submission: Submission, notices: list[str]) -> None:
-    planned, executor = plan(job, submission, sys.executable), _executor(job)
+    planned, executor = plan(job, submission, Code.of(submission.run), sys.executable), _executor(job)
     submission.script.write_text(executor.render(planned))
     # Before the start: from then on the events are the supervisor's to write.
     submission.record("submitted", executor=job.launch.executor)
@@ -101,10 +97,11 @@ def _start(job: Job, submission: Submission, notices: list[str]) -> None:
 def dry_run(job: Job, machine: Machine, run_dir: Path | None) -> str:
     """The script that would be submitted, and the commands that its supervisor would run."""
     run = place_for(job, run_dir)
+    code = Code.planned(job, run)
     on_slurm = job.launch.executor == "slurm"
     allocation = Allocation.requested(job) if on_slurm else Allocation.local(machine)
-    commands = attempt_commands(job, allocation, Attempt(run, 1), Code.planned(job, run), 29500, os.environ)
-    script = _executor(job).render(plan(job, Submission(run, 1), sys.executable))
+    commands = attempt_commands(job, allocation, Attempt(run, 1), code, 29500, os.environ)
+    script = _executor(job).render(plan(job, Submission(run, 1), code, sys.executable))
     ranks = "\n\n".join(map(str, commands)).splitlines()
     return "\n".join(
         [script, "# The supervisor picks a free port, then runs:", "#", *(f"# {line}".rstrip() for line in ranks)]

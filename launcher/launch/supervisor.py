@@ -83,7 +83,8 @@ class Supervisor:
             return self._end("completed")
         job_id = self.allocation.job_id
         if cancelled or (self.signal and not (job_id and self.signal == signal.SIGTERM)):
-            return self._end("cancelled")
+            unsaved = ending.status != STOPPED and not self.job.command
+            return self._end("cancelled", "its ranks were ended before they could save" if unsaved else None)
         if job_id and self._slurm_is_ending_the_job():
             if scheduler.reached_time_limit(job_id):
                 return self._end("failed", "it reached its time limit", by_slurm=True)

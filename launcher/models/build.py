@@ -28,9 +28,9 @@ def pretrained_classifier(name: str, args: dict[str, Any]) -> dict[str, torch.Te
     """The published weights, with their own head."""
     if _is_users(name):
         raise RequestError(f"model.weights: {name} is your own, and has no published weights. Give a file or a run.")
-    published: dict[str, Any] = {"pretrained": True} if name.startswith(TIMM) else {"weights": "DEFAULT"}
+    published: dict[str, Any] = {"pretrained": True} | args if name.startswith(TIMM) else {"weights": "DEFAULT"}
     try:
-        return _factory(name)(**args, **published).state_dict()
+        return _factory(name)(**published).state_dict()
     except (OSError, RuntimeError) as error:
         raise RequestError(
             f"model.weights: the pretrained weights of {name} could not be fetched: {error}\n"

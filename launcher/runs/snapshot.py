@@ -1,5 +1,6 @@
 """The copy of the code that a run executes, so that an edit made while it queues changes nothing."""
 
+import contextlib
 import os
 import shutil
 import subprocess
@@ -7,11 +8,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.spec.job import Job
 
 PACKAGE = Path(__file__).parents[1]
+ABOUT = ".snapshot.json"
 MAX_FILE_BYTES = 10 * 2**20
 MAX_BYTES = 100 * 2**20
 MAX_FILES = 10_000
@@ -23,6 +26,14 @@ class Code:
 
     root: Path  # first on PYTHONPATH
     start: Path  # the job's workdir: its copy under `root`, or outside git the original
+    checkout: Path | None  # what `root` is a copy of
+
+    def copy_of(self, word: str) -> str:
+        """For the absolute path of a script in the checkout, that of its copy."""
+        if self.checkout and word.endswith((".py", ".sh")) and Path(word).is_absolute():
+            with contextlib.suppress(ValueError):
+                return str(self.root / Path(word).resolve().relative_to(self.checkout))
+        return word
 
     @property
     def scripts(self) -> Path:
@@ -32,11 +43,12 @@ class Code:
     def planned(cls, job: Job, run: RunDirectory) -> "Code":
         workdir = Path(job.workdir).resolve()
         checkout = checkout_of(workdir)
-        return cls(run.code, run.code / workdir.relative_to(checkout) if checkout else workdir)
+        return cls(run.code, run.code / workdir.relative_to(checkout) if checkout else workdir, checkout)
 
     @classmethod
     def of(cls, run: RunDirectory) -> "Code":
-        return cls(run.code, run.code / files.read_record(run.code / ".snapshot.json")["start"])
+        about = files.read_record(run.code / ABOUT)
+        return cls(run.code, run.code / about["start"], Path(about["checkout"]) if about.get("checkout") else None)
 
 
 def checkout_of(folder: Path) -> Path | None:
@@ -49,19 +61,48 @@ def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
     """Make or replace `code/`. Returns what the user should know."""
     copy = files.scratch_beside(run.code)
     code, workdir = Code.planned(job, run), Path(job.workdir).resolve()
+    checkout = code.checkout
+    if checkout and (checkout / PACKAGE.name).is_dir() and not (checkout / PACKAGE.name / "launch/rank.sh").exists():
+        raise RequestError(f"{checkout / PACKAGE.name} has the name of this package, which would hide it. Rename it.")
     _copy_launcher(copy)
     notices = []
-    if checkout := checkout_of(workdir):
+    if checkout:
         notices += _copy_checkout(checkout, copy, workdir, _left_out(job, run, workdir))
     elif job.command or ":" in job.model.name:
         notices.append(f"{workdir} is not tracked by git, so your code runs in place: later edits will reach this run.")
-    start = code.start.relative_to(run.code) if checkout else code.start
-    files.replace_records(copy / ".snapshot.json", [{"start": str(start)}])
+    about = {
+        "start": str(code.start.relative_to(run.code) if checkout else code.start),
+        "checkout": checkout and str(checkout),
+        "paths": [str(path) for path in _contents(copy)],
+    }
+    files.replace_records(copy / ABOUT, [about])
     if run.code.exists():
-        # A command's relative output lands in its copy, so an old copy is kept.
+        _keep_output(run.code, copy)
         run.code.rename(run.last_submission().path / "earlier-code")
     copy.rename(run.code)
     return notices
+
+
+def _contents(copy: Path, below: Path = Path()) -> Iterator[Path]:
+    """Parents first, not following links, and without our own files."""
+    for entry in sorted((copy / below).iterdir()) if (copy / below).is_dir() else ():
+        path = below / entry.name
+        if entry.name != "__pycache__" and str(path) not in (PACKAGE.name, ABOUT):
+            yield path
+            if not entry.is_symlink():
+                yield from _contents(copy, path)
+
+
+def _keep_output(old: Path, new: Path) -> None:
+    """What a command wrote to relative paths, such as its checkpoints, moves on with it."""
+    copied = set(files.read_record(old / ABOUT).get("paths", ()))
+    for path in _contents(old):
+        if str(path) not in copied and not any((new / parent).is_symlink() for parent in path.parents[:-1]):
+            if (new / path).is_symlink():  # to an ignored namesake in the checkout
+                (new / path).unlink()
+            if not (new / path).exists():
+                (new / path).parent.mkdir(parents=True, exist_ok=True)
+                (old / path).rename(new / path)
 
 
 def borrow_snapshot(source: RunDirectory, run: RunDirectory) -> None:
@@ -134,7 +175,9 @@ def _copy_checkout(checkout: Path, copy: Path, workdir: Path, left_out: set[Path
         for entry in folder.iterdir():
             twin = copy / entry.relative_to(checkout)
             if entry.name not in (".git", "__pycache__") and entry not in left_out and not os.path.lexists(twin):
-                twin.symlink_to(entry)
+                # A link within the checkout becomes one within the copy.
+                inner = entry.is_symlink() and entry.resolve().is_relative_to(checkout) and entry.resolve() in folders
+                twin.symlink_to(os.path.relpath(entry.resolve(), folder) if inner else entry)
     if not linked:
         return []
     return [

@@ -21,43 +21,53 @@ class Course:
     steps_per_epoch: int
     batch_size: int
     log_every: int
+    owes_validation: bool = False  # an earlier attempt was stopped in the validation of `start`
+
+    def validates(self, step: int) -> bool:
+        return step % self.steps_per_epoch == 0 or step == self.end
 
 
 def train(
     learner: Learner,
     batches: Iterator[Batch],
-    validate: Callable[[], dict[str, float]],
+    validate: Callable[[StopRequest], dict[str, float] | None],
     course: Course,
     journal: Journal,
     saver: Saver,
     stop: StopRequest,
 ) -> bool:
     """Returns whether the course was finished. Either way, its last step has been saved."""
+
+    def validate_and_save(step: int, save: bool) -> bool:
+        if (scores := validate(stop)) is None:
+            saver.save(step, owes_validation=True)
+            return False
+        journal.metrics("val", step, step / course.steps_per_epoch, scores)
+        if (best := saver.note_scores(scores)) or save:
+            saver.save(step, best=best)
+        return True
+
+    if course.owes_validation and not validate_and_save(course.start, save=True):
+        return False
     backend = learner.backend
     losses: list[torch.Tensor] = []
     since = time.perf_counter()
     for step in range(course.start + 1, course.end + 1):
         losses.append(learner.learn(step - 1, batches))
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
-        epoch = step / course.steps_per_epoch
-        validating = step % course.steps_per_epoch == 0 or step == course.end
+        validating = course.validates(step)
         if validating or stopping or step % course.log_every == 0 or step == course.start + 1:
             loss = backend.sum(torch.stack(losses).mean()).item()
             speed = len(losses) * course.batch_size / (time.perf_counter() - since)
-            rate = learner.optimizer.param_groups[0]["lr"]
-            journal.metrics("train", step, epoch, {"loss": loss, "lr": rate, "samples_per_second": speed})
+            values = {"loss": loss, "lr": learner.optimizer.param_groups[0]["lr"], "samples_per_second": speed}
+            journal.metrics("train", step, step / course.steps_per_epoch, values)
             losses, since = [], time.perf_counter()
         journal.progress(step, course.end, force=validating or stopping)
 
         paused = time.perf_counter()
-        best = False
-        if validating:
-            scores = validate()
-            journal.metrics("val", step, epoch, scores)
-            best = saver.note_scores(scores)
-        if best or save_due or stopping or step == course.end:
-            saver.save(step, best)
+        if stopping or (save_due and not validating):
+            saver.save(step, owes_validation=validating)
+        if stopping or (validating and not validate_and_save(step, save=save_due or step == course.end)):
+            return False
         since += time.perf_counter() - paused
-        if stopping:
-            return step == course.end
     return True

@@ -50,10 +50,11 @@ class Saver:
             self._best = scores[self._score]
         return improved
 
-    def save(self, step: int, best: bool) -> None:
+    def save(self, step: int, best: bool = False, owes_validation: bool = False) -> None:
         if self._attempt is None:
             return
         position = {"step": step, "epoch": step / self._steps_per_epoch, "steps_per_epoch": self._steps_per_epoch}
+        position["owes_validation"] = owes_validation
         parts = {name: part.state_dict() for name, part in self._parts.items()} | {"best": {"score": self._best}}
         with checkpoints.new_checkpoint(self._attempt, step, best, self._options.keep) as folder:
             write_checkpoint(Checkpoint(PHASE, position, self._architecture, parts), folder)

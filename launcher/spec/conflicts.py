@@ -49,6 +49,8 @@ def _of_slurm(job: Job) -> Iterator[Conflict]:
             yield key, f"is written by the launcher. Set {OWN_OPTIONS[option]} instead."
         elif option in UNUSABLE_OPTIONS:
             yield key, "would keep the launcher from following the job. Remove it."
+        elif option == "gres" and "gpu" in job.slurm.options[typed] and not job.resources.gpus_per_node:
+            yield key, "allocates GPUs that no rank would use. Also set resources.gpus_per_node to their number."
         elif option in ("mem-per-cpu", "mem-per-gpu") and job.resources.memory_per_node is not None:
             yield key, "cannot go with resources.memory_per_node. Keep one; null clears the other."
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +28,10 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job
     path = Path(path)
     problems: list[Problem] = []
     tree: Any = _with_bases(path, (), "", problems)
+    declared = tree.get("params")
     for override in overrides:
         tree = document.merge(tree, known_keys(_override(override, problems), problems))
+    problems += _unused_params(tree, declared if isinstance(declared, dict) else {})
     tree = expand(tree, os.environ, problems)
     given = {"name": path.stem, "runs_dir": "runs", "workdir": _workdir(tree)}
     given |= {key: value for key, value in tree.items() if value is not None}
@@ -83,6 +85,16 @@ def _override(text: str, problems: list[Problem]) -> dict[Text, Tree]:
     for key in reversed(keys):
         tree = {Text(key, origin): tree}
     return tree
+
+
+def _unused_params(tree: dict[str, Tree], declared: dict[Text, Tree]) -> Iterator[Problem]:
+    """A mistyped override would otherwise run the experiment with the file's value."""
+    params = tree.get("params")
+    for key in params if isinstance(params, dict) else ():
+        if key not in declared and not re.search(rf"\$\{{params\.{re.escape(key)}[.:}}]", str(tree)):
+            yield Problem(
+                key.origin, ("params", key), f"is neither in the job nor used by it. {suggest(key, declared)}"
+            )
 
 
 def _workdir(tree: dict[str, Any]) -> str:

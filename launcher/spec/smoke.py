@@ -14,9 +14,7 @@ BATCH = 8
 IMAGE_SIZE = 64
 VAL_SAMPLES = 16
 # Convolutional families take any size. A transformer or a user's own model may work at one size only.
-ANY_SIZE = re.compile(
-    r"(timm/\w*?|wide_)?(res(net|next|nest)|(reg|dense|mobile|efficient|shuffle|mnas)net|convnext|vgg)"
-)
+ANY_SIZE = re.compile(r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)")
 
 
 def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str]) -> Job:

@@ -59,6 +59,17 @@ class Model(Section):
     weights: Annotated[str, word_or_path(PRETRAINED)] | None = None
     """Start from `pretrained`, a run's folder (its `best`), a checkpoint or a `.safetensors` file. Weights only."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_published(cls, given: Any) -> Any:
+        """torchvision builds these two differently when it loads their weights. A checkpoint must remember how."""
+        if not isinstance(given, dict) or str(given.get("weights")).lower() != PRETRAINED:
+            return given
+        published = {"inception_v3": {}, "googlenet": {"aux_logits": False}}.get(str(given.get("name")).lower())
+        if published is None or not isinstance(args := given.get("args") or {}, dict):
+            return given
+        return given | {"args": {"transform_input": True, "init_weights": False} | published | args}
+
 
 class Train(Section):
     epochs: Count = 90

@@ -28,6 +28,8 @@ def format_duration(seconds: float) -> str:
 def parse_time_limit(text: str) -> int:
     """Whole minutes, rounded up as Slurm does, from one of Slurm's spellings or a duration."""
     text = text.strip()
+    if text.lower() in ("0", "unlimited", "infinite"):
+        return 0
     if match := re.fullmatch(r"(\d+):(\d+)", text):
         first, second = map(int, match.groups())
         raise ValueError(
@@ -46,7 +48,7 @@ def parse_time_limit(text: str) -> int:
 
 
 def format_time_limit(minutes: int) -> str:
-    return format_duration(minutes * 60)
+    return format_duration(minutes * 60) if minutes else "unlimited"
 
 
 def parse_memory(text: str) -> int:

@@ -14,6 +14,7 @@ from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.device import choose_device
 from launcher.runtime.journal import Journal
 from launcher.runtime.precision import Precision, choose_precision
+from launcher.runtime.stopping import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.training import PRETRAINED
 from launcher.tasks import TASKS
@@ -36,7 +37,8 @@ class Assembly:
     model: nn.Module
     precision: Precision
 
-    def validate(self) -> dict[str, float]:
+    def validate(self, stop: StopRequest) -> dict[str, float] | None:
+        """The scores, or None if the ranks agreed to stop first."""
         world, data, train = self.backend.world, self.job.data, self.job.train
         # No larger than a training pass, which is known to fit in memory.
         batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
@@ -46,9 +48,17 @@ class Assembly:
         evaluator = self.task.evaluator()
         self.model.eval()
         with torch.no_grad(), self.precision.autocast(), closing(self.feed.batches(dataset, orders)) as batches:
-            for tensors in batches:
-                evaluator.update(self.model, tensors)
+            # Ranks can differ by a batch, so they go on until none has one.
+            while True:
+                tensors = next(batches, None)
+                stopping, more = self.backend.any([stop.is_set(), tensors is not None])
+                if stopping or not more:
+                    break
+                if tensors is not None:
+                    evaluator.update(self.model, tensors)
         self.model.train()
+        if more:
+            return None
         unreadable = self.feed.count_unreadable()
         return evaluator.result(self.backend) | ({"unreadable": unreadable} if unreadable else {})
 

@@ -2,13 +2,17 @@
 
 from launcher.runtime.backend import Backend
 from launcher.runtime.journal import Journal
+from launcher.runtime.stopping import StopRequest
 from launcher.spec.job import Job
 from launcher.trainer.assembly import assemble
 from launcher.trainer.initial import initial_weights
 
 
-def evaluate(job: Job, backend: Backend, journal: Journal) -> None:
+def evaluate(job: Job, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
+    """Returns whether it was finished."""
     stored = initial_weights(job.model, backend)
     rank = assemble(job, backend, journal, ("val",), stored.facts if stored else None, stored)
     position = stored.position if stored else {}
-    journal.metrics("val", position.get("step", 0), position.get("epoch", 0.0), rank.validate())
+    if scores := rank.validate(stop):
+        journal.metrics("val", position.get("step", 0), position.get("epoch", 0.0), scores)
+    return scores is not None

@@ -2,7 +2,6 @@
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
-from typing import Any
 
 import torch
 
@@ -50,9 +49,3 @@ class Feed(Hook):
                     )
             self._news = {}
         return len(self._known)
-
-    def state_dict(self) -> dict[str, Any]:
-        return {"unreadable": sorted(self._known)}
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._known = set(state["unreadable"])

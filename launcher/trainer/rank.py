@@ -58,11 +58,12 @@ def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) 
     first = backend.world.is_first
     try:
         with contextlib.closing(Journal(submission, attempt, writes=first)) as journal:
-            if from_first(backend, attempt.run.about)["purpose"] == "eval":
-                evaluate(job, backend, journal)
-                return 0, None
             stop = StopRequest([attempt.stop_file, submission.cancel_file] if first else [])
-            return 0 if train(job, attempt, backend, journal, stop) else STOPPED, None
+            if from_first(backend, attempt.run.about)["purpose"] == "eval":
+                finished = evaluate(job, backend, journal, stop)
+            else:
+                finished = train(job, attempt, backend, journal, stop)
+            return 0 if finished else STOPPED, None
     except (RequestError, TooManyUnreadable) as error:
         print(error, file=sys.stderr)
         return 2 if isinstance(error, RequestError) else 1, str(error)

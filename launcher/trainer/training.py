@@ -62,7 +62,8 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
 
     start = restored.position["step"] if restored else 0
     end = min(job.train.epochs * steps_per_epoch, job.train.max_steps or 2**63)
-    course = loop.Course(start, end, steps_per_epoch, sampler.batch_size, job.train.log_every)
+    owed = restored is not None and restored.position.get("owes_validation", False)
+    course = loop.Course(start, end, steps_per_epoch, sampler.batch_size, job.train.log_every, owed)
     if world.is_first:
         _announce(rank, course, sizes, restored, attempt, journal)
     del restored
@@ -116,7 +117,7 @@ def _announce(
     )
     if restored is None:
         return
-    if course.start >= course.end:
+    if course.start >= course.end and not course.owes_validation:
         journal.notice(f"The run is at step {course.start} already. To go on, raise train.epochs or train.max_steps.")
         return
     journal.notice(f"Continuing from step {course.start}.")

@@ -43,11 +43,12 @@ def test_a_dry_run_needs_no_slurm_makes_nothing_and_imports_no_torch():
         ("command=[python, scirpt.py]", "scirpt.py is not in"),
         ("command=[no-such-program]", "not a program"),
         ("launch.python=/no/python", "launch.python"),
+        ("container.image=missing.sif", "container."),
         ("resources", "KEY=VALUE"),
     ],
 )
 def test_a_wrong_request_exits_2_and_makes_nothing(override, message):
-    done = launcher("submit", script_job(""), override, "--local", status=2)
+    done = launcher("submit", script_job(""), override, "launch.executor=local", status=2)
     assert message in done.stderr and "Traceback" not in done.stderr and not done.stdout
     assert not Path("runs").exists()
 

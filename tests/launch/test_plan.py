@@ -13,6 +13,7 @@ from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
 from launcher.launch.plan import plan
 from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.snapshot import Code
 
 
 def job_with(*overrides):
@@ -21,13 +22,14 @@ def job_with(*overrides):
 
 def script(*overrides):
     job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
-    return sbatch.render(plan(job, Submission(RunDirectory(Path("/scratch/it's 100%/run")), 1), "/env/bin/python"))
+    run = RunDirectory(Path("/scratch/it's 100%/run"))
+    return sbatch.render(plan(job, Submission(run, 1), Code(run.code, Path(job.workdir), None), "/env/bin/python"))
 
 
 def test_the_script_is_the_golden_one():
     rendered = script(
         "resources={nodes: 4, gpus_per_node: 8, gpu_type: h100, cpus_per_rank: 12, memory_per_node: 480GB, time: 12h}",
-        "slurm={partition: gpu, account: vision, options: {mail-type: END, exclusive: true, contiguous: false}}",
+        "slurm={partition: gpu, account: vision, options: {mail-type: END, exclusive: yes, contiguous: false}}",
         "setup=['module load cuda', 'export SCRATCH=${TMPDIR}']",
     )
     assert rendered == Path(__file__).with_name("golden-script.txt").read_text()

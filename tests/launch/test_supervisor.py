@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -94,10 +95,11 @@ def test_ctrl_c_stops_a_local_run(command, tmp_path):
     eventually(lambda: not processes_of(tmp_path / "run"), 10)
 
 
-def test_a_failing_setup_line_is_named():
-    job = script_job("", setup=["true", "no-such-module load cuda", "touch reached"])
+@pytest.mark.parametrize("line", ["no-such-module load cuda", "false && echo activated"])
+def test_a_failing_setup_line_is_named(line):
+    job = script_job("", setup=["[ -e optional ] && source optional", line, "touch reached"])
     told = launcher("submit", job, "launch.executor=local", "--wait", status=1).stderr
-    assert "setup failed with status 127: no-such-module load cuda" in told and not Path("reached").exists()
+    assert re.search(f"setup failed.*: {line}", told) and not Path("reached").exists()
 
 
 def test_run_continues_its_own_job_and_refuses_another():

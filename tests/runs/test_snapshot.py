@@ -18,9 +18,9 @@ def test_a_run_keeps_its_code_until_it_is_told_to_update(tmp_path):
     Path("project/.gitignore").write_text("ignored/\n")
     commit_all("project")
     Path("project/word.py").write_text("WORD = 'before'")
-    run = submit(job, "setup=['while [ ! -e go ]; do sleep 0.1; done']", wait=False)
+    run = submit(job, f"setup=['while [ ! -e {tmp_path}/go ]; do sleep 0.1; done']", wait=False)
     Path("project/word.py").write_text("WORD = 'afterwards'")
-    Path("project/sub/go").touch()
+    Path("go").touch()
 
     assert Run(run).wait().state == "completed"
     launcher("resume", run, "--wait")
@@ -45,3 +45,24 @@ def test_runs_data_and_large_files_are_not_copied(photos, monkeypatch):
     assert copied == {"job.yaml", "launcher", ".snapshot.json"}
     assert not (run.code / "photos").exists() and not (run.code / "runs").exists()
     assert (run.code / "large.bin").stat().st_size == 1001 and "large.bin" in told[0]
+
+
+def test_links_absolute_paths_and_setup_all_lead_into_the_copy(tmp_path):
+    source = "import a, lib.b; print(__file__, a.__file__, os.path.realpath(lib.b.__file__))"
+    job = script_job(source, "exp/job.yaml", workdir=".", setup=["export PYTHONPATH=$PWD/src"])
+    for module in ("exp/src/a.py", "shelf/b.py"):
+        Path(module).parent.mkdir()
+        Path(module).touch()
+    Path("exp/lib").symlink_to("../shelf")
+    commit_all(".")
+    run = submit(job, f"command=[python, {tmp_path}/exp/script.py]")
+    assert log(run).split() == [str(run / "code" / name) for name in ("exp/script.py", "exp/src/a.py", "shelf/b.py")]
+
+
+def test_what_a_command_wrote_survives_an_update_of_its_code():
+    job = script_job("os.makedirs('out', exist_ok=True); open('out/n', 'a').write('x'); print(open('out/n').read())")
+    commit_all(".")
+    run = submit(job)
+    for _ in range(2):
+        launcher("resume", run, "--update-code", "--wait")
+    assert log(run, 3) == "xxx"

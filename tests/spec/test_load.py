@@ -121,6 +121,10 @@ def test_a_file_as_people_save_it_gives_the_same_job(saved):
     assert load_job("job.yaml") == clean
 
 
+def test_a_mistyped_param_is_refused():
+    assert "Did you mean lr?" in complaint("command: [x, '${params.lr}']\nparams: {lr: 1}", "params.lrr=2")
+
+
 def test_anchors_and_merge_keys_work():
     assert load("command: [x]\nparams: &p {A: a, B: b}\nenv: {<<: *p, B: c}").env == {"A": "a", "B": "c"}
 
@@ -146,6 +150,10 @@ REFUSED = {
     "Set resources.nodes instead": DATA + "slurm: {options: {nodes: 2}}",
     "under slurm.options": DATA + "slurm: {qos: high}",
     "cannot go with": DATA + "slurm: {options: {mem-per-cpu: 1G}}\nresources: {memory_per_node: 1G}",
+    "no rank would use": DATA + "slurm: {options: {gres: 'gpu:2'}}",
+    "Pyxis works only": DATA + "container: {runtime: pyxis}\nlaunch: {via: mpirun}",
+    "meet through MPI": DATA + "backend: horovod\nlaunch: {mpi: none}",
+    "docker cannot run": DATA + "container: {runtime: docker, image: a.sif}",
     "one line": DATA + 'name: "a\\n#SBATCH --nodes=99"',
     "needs a number and a unit": DATA + "checkpoint: {every: 15}",
     "finite": DATA + "optimizer: {lr: nan}",

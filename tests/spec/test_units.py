@@ -9,6 +9,7 @@ from launcher.spec import units
     ("text", "minutes"),
     {
         "90": 90,
+        "UNLIMITED": 0,
         "2-12": 3600,
         "1-00:00:00": 1440,
         "1-2:03": 1563,
@@ -22,7 +23,7 @@ def test_time_limits(text, minutes):
     assert units.parse_time_limit(text) == minutes
 
 
-@pytest.mark.parametrize("text", ["12:00", "0", "-5", "soon", "1.5", ""])
+@pytest.mark.parametrize("text", ["12:00", "0m", "-5", "soon", "1.5", ""])
 def test_an_unclear_time_limit_is_refused(text):
     with pytest.raises(ValueError, match=r"Write"):
         units.parse_time_limit(text)

@@ -90,6 +90,19 @@ def test_cancel_saves_the_step_that_the_run_had_reached(job):
     eventually(lambda: not processes_of(run), 10)
 
 
+def test_a_stop_in_mid_validation_saves_and_the_validation_is_made_up(job):
+    options = ["model.name=tiny_models:slow_to_validate", "train.micro_batch_size=2", "data.max_val_samples=199"]
+    run = submit(job, *options, "resources.ranks_per_node=2", "train.batch_size=4", "train.max_steps=3", wait=False)
+    (run / "slow").touch()
+    eventually((run / "validating").exists)
+    launcher("cancel", run)
+    assert status(run)["state"] == "cancelled" and not metrics(run, "val")
+    (run / "slow").unlink()
+    launcher("resume", run, "--wait")
+    assert "Continuing from step 3" in notices(run) and (run / "checkpoints/best").exists()
+    assert [(line["step"], line["samples"]) for line in metrics(run, "val")] == [(3, 199)]
+
+
 def test_a_bare_rank_trains_and_continues_in_its_run_directory(job, on_one_rank):
     for steps in (4, 10):
         launcher("train", job, f"train.max_steps={steps}", "--run-dir", "run")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.runs.directory import RunDirectory
-from launcher.runs.snapshot import checkout_of
+from launcher.runs.snapshot import ABOUT, checkout_of
 from launcher.spec.job import Job
 
 
@@ -35,7 +35,7 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
     workdir = Path(job.workdir).resolve()
     # A snapshot links to the checkout for what it left out, and an evaluation's links to the run that it scores.
     written = [run.path, checkout_of(workdir) or workdir]
-    read = [(run.code / ".snapshot.json").resolve().parent]
+    read = [(run.code / ABOUT).resolve().parent]
     if not job.command:
         named = [Path(path) for path in (job.data.root, job.data.classes, job.model.weights) if path]
         read += [path for path in named if path.is_absolute() and (path.exists() or str(path) == job.data.root)]
