@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install run test test-gpu verify lint docs bench
+.PHONY: install run test test-gpu verify lint docs bench horovod
 
 install: .venv/.installed
 
 .venv/.installed: setup.cfg constraints.txt containers/requirements.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	@echo "Installing torch and the rest. This takes a few minutes."
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
+
+HOROVOD_WHEELS ?= $(HOME)/.cache/launcher-horovod
+horovod: install
+	wheel=$$(PYTHON=$(BIN)/python containers/build-horovod.sh $(HOROVOD_WHEELS)) && $(BIN)/pip install --quiet "$$wheel"
 
 run: install
 	$(BIN)/python -m launcher submit jobs/demo.yaml --local --wait

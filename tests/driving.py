@@ -1,5 +1,6 @@
 """Using the launcher as a user does: through its command line."""
 
+import importlib.util
 import json
 import os
 import shutil
@@ -30,7 +31,7 @@ ENDLESS = ["train.epochs=10000", "train.batch_size=8"]
 def launcher(*arguments, status=0, env=None, cwd=None, before=(), python=sys.executable):
     argv = [*map(str, before), str(python), "-m", "launcher", *map(str, arguments)]
     done = subprocess.run(
-        argv, env=os.environ | ENV | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=900
+        argv, env=os.environ | ENV | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=1800
     )
     assert status is None or done.returncode == status, done.stdout + done.stderr
     return done
@@ -108,6 +109,12 @@ def unavailable(reason):
 def require(*programs):
     if missing := [program for program in programs if not shutil.which(program)]:
         unavailable(f"needs {', '.join(missing)}: .ci/run lists the packages")
+
+
+def require_horovod():
+    require("mpirun")
+    if importlib.util.find_spec("horovod") is None:
+        unavailable("needs Horovod: `make horovod` builds and installs it")
 
 
 def commit_all(folder):

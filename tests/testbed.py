@@ -1,12 +1,14 @@
+"""The Slurm testbed, as tests use it."""
+
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
-import pytest
-from driving import PROJECT, launcher, require, status, unavailable
+from driving import ENV, PROJECT, eventually, launcher, require, status, unavailable
 
 
 class Cluster:
@@ -16,17 +18,53 @@ class Cluster:
         self.folder = folder
         self.head = [folder / "on", "head"]
 
-    def shell(self, *argv):
-        return subprocess.run([*self.head, *map(str, argv)], capture_output=True, text=True, check=True).stdout.strip()
+    def on(self, host):
+        return [self.folder / "on", host]
 
-    def launcher(self, *arguments, inside=(), **options):
-        return launcher(*arguments, before=[*self.head, *inside], **options)
+    def shell(self, *argv, host="head", env=None):
+        done = subprocess.run(
+            [*self.on(host), *map(str, argv)], capture_output=True, text=True, env=os.environ | ENV | (env or {})
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout.strip()
+
+    def start(self, *argv, host, log):
+        """A daemon, which ends with its host."""
+        with (self.folder / log).open("w") as output:
+            subprocess.run([*self.on(host), "setsid", "-f", *argv], stdout=output, stderr=output, check=True)
+
+    def start_engines(self, host):
+        """Docker and Podman, with images of that host's own."""
+        require("dockerd", "docker", "podman", "runc")
+        (state := self.folder / f"{host}-engines").mkdir()
+        self.shell("mount", "--bind", "--mkdir", state, "/var/lib/containers", host=host)
+        (self.folder / "containers.conf").write_text('[engine]\nruntime = "runc"\n')  # crun needs cgroups v2
+        self.shell(
+            "mount", "--bind", self.folder / "containers.conf", "/usr/share/containers/containers.conf", host=host
+        )
+        flags = ["--bridge=none", "--iptables=false", "--insecure-registry=head:5000", f"--data-root={state}/docker"]
+        self.start("dockerd", *flags, host=host, log=f"{host}-dockerd.log")
+        eventually(lambda: subprocess.run([*self.on(host), "docker", "info"], capture_output=True).returncode == 0)
+
+    def launcher(self, *arguments, inside=(), host="head", **options):
+        return launcher(*arguments, before=[*self.on(host), *inside], **options)
 
     def submit(self, *arguments, **options):
         return Path(self.launcher("submit", *arguments, **options).stdout.strip())
 
     def status(self, run):
         return status(run, before=self.head)
+
+    def sbatch(self, template, *arguments):
+        """A shipped template, as shipped. Returns the run directory."""
+        script, env = (
+            PROJECT / f"slurm/{template}.sbatch",
+            {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
+        )
+        self.shell(
+            "sh", "-c", 'sbatch --wait "$@" || ! cat slurm-*.out', "-", script, *arguments, "--run-dir", "run", env=env
+        )
+        return Path("run").absolute()
 
     def job_state(self, run):
         return self.shell("squeue", "-h", "-t", "all", "-j", self.status(run)["job_id"], "-o", "%T")
@@ -44,21 +82,3 @@ def running_testbed(accounting):
     finally:
         subprocess.run([script, "down", folder])
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@pytest.fixture(scope="session")
-def shared_cluster():
-    with running_testbed(accounting=False) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def cluster(shared_cluster):
-    yield shared_cluster
-    shared_cluster.shell("scancel", "--user=root")
-
-
-@pytest.fixture
-def cluster_with_sacct():
-    with running_testbed(accounting=True) as cluster:
-        yield cluster

@@ -55,4 +55,6 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) 
 
 def _start_again_after_setup(job: Job) -> NoReturn:
     again = Command((sys.executable, "-m", "launcher", *sys.argv[1:]), Path.cwd(), {SET_UP: "1"})
-    os.execvp("bash", ["bash", "-lc", "\n".join(supervisor_lines(job.setup, Path(job.workdir), again))])
+    os.execvp(
+        "bash", ["bash", "-lc", "\n".join(supervisor_lines(job.setup, Path(job.workdir), again, os.environ["PATH"]))]
+    )

@@ -24,13 +24,14 @@ def _checked(line: str) -> str:
     return f"{line}\n[ $? = 0 ] || {{ echo {shlex.quote(f'setup failed: {line}')} >&2; exit 1; }}"
 
 
-def supervisor_lines(setup: list[str], workdir: Path, supervisor: Command) -> list[str]:
+def supervisor_lines(setup: list[str], workdir: Path, supervisor: Command, path: str) -> list[str]:
     """The body of a bash script that runs the user's `setup` lines in `workdir`, then becomes the supervisor."""
     lines = []
     if setup:
+        submitted = ":".join(dict.fromkeys([str(Path(supervisor.argv[0]).parent), *path.split(":")]))
         lines += [
             # A login shell may reset PATH, and with it the environment that was active at submission.
-            f'export PATH={shlex.quote(str(Path(supervisor.argv[0]).parent))}:"$PATH"',
+            f'export PATH={shlex.quote(submitted)}:"$PATH"',
             # Unlike `set -e`, this does not reach into the functions of `module` or `conda`.
             """trap 'echo "setup failed with status $?: $BASH_COMMAND" >&2; exit 1' ERR""",
             f"cd {shlex.quote(str(workdir))}",

@@ -25,12 +25,12 @@ class Plan:
         return "#!/bin/bash -l" if self.login else "#!/bin/bash"
 
 
-def plan(job: Job, submission: Submission, code: Code, python: str) -> Plan:
+def plan(job: Job, submission: Submission, code: Code, python: str, path: str) -> Plan:
     run = submission.run
     argv = (python, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION: str(submission.number)})
     options = sbatch_options(job, submission) if job.launch.executor == "slurm" else {}
-    return Plan(bool(job.setup), supervisor_lines(job.setup, code.start, supervisor), options)
+    return Plan(bool(job.setup), supervisor_lines(job.setup, code.start, supervisor, path), options)
 
 
 def sbatch_options(job: Job, submission: Submission) -> dict[str, str | bool]:

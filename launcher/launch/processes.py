@@ -5,7 +5,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,9 +17,8 @@ NOT_INHERITED = ("SLURM_CPU_BIND", "SLURM_MEM_BIND", "TORCHELASTIC_")
 
 
 @contextmanager
-def started(commands: list[Command], output: Path) -> Iterator[list[subprocess.Popen[bytes]]]:
+def started(commands: list[Command], output: Path, tag: str) -> Iterator[list[subprocess.Popen[bytes]]]:
     """When the block is left, or this process is killed, nothing that the commands started is left running."""
-    tag = uuid.uuid4().hex
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
     guard = subprocess.Popen(
         [sys.executable, "-m", reaper.__name__, tag],

@@ -20,9 +20,6 @@ status=$?
 
 # Through the starter's own output: a file written here could stay hidden from the supervisor's node for a minute.
 [ $status = 0 ] || echo "rank $RANK on $(uname -n) ended with status $status" >&2
-# What the program left behind. Slurm ends that only where it tracks jobs with cgroups.
-grep -lszxF "LAUNCHER_RANK_TAG=$tag" /proc/[0-9]*/environ | while IFS=/ read -r _ _ pid _; do
-  kill -KILL "$pid" 2>/dev/null
-done
+/bin/sh "${0%/*}/sweep.sh" "LAUNCHER_RANK_TAG=$tag"
 # 75 is "saved, continue me". The starter must not take it for a failure, and kill ranks that are still saving.
 [ $status = 75 ] || exit $status

@@ -58,6 +58,15 @@ def host_names(host_list: str) -> list[str]:
     return subprocess.check_output(["scontrol", "show", "hostnames", host_list], text=True).split()
 
 
+def on_each_node(nodes: int, command: list[str], seconds: float | None = None) -> bool:
+    """Run `command` once on every node of this allocation. Returns whether it succeeded on all."""
+    step = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--export=ALL"]
+    try:
+        return not subprocess.run([*step, *command], stdin=subprocess.DEVNULL, stdout=2, timeout=seconds).returncode
+    except subprocess.TimeoutExpired:
+        return False
+
+
 def cancel(job_id: str) -> str | None:
     """What went wrong, if anything."""
     result = _call("scancel", job_id)

@@ -85,7 +85,10 @@ def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool) -> Su
 
 
 def _start(job: Job, submission: Submission, notices: list[str]) -> None:
-    planned, executor = plan(job, submission, Code.of(submission.run), sys.executable), _executor(job)
+    planned, executor = (
+        plan(job, submission, Code.of(submission.run), sys.executable, os.environ["PATH"]),
+        _executor(job),
+    )
     submission.script.write_text(executor.render(planned))
     # Before the start: from then on the events are the supervisor's to write.
     submission.record("submitted", executor=job.launch.executor)
@@ -101,7 +104,7 @@ def dry_run(job: Job, machine: Machine, run_dir: Path | None) -> str:
     on_slurm = job.launch.executor == "slurm"
     allocation = Allocation.requested(job) if on_slurm else Allocation.local(machine)
     commands = attempt_commands(job, allocation, Attempt(run, 1), code, 29500, os.environ)
-    script = _executor(job).render(plan(job, Submission(run, 1), code, sys.executable))
+    script = _executor(job).render(plan(job, Submission(run, 1), code, sys.executable, os.environ["PATH"]))
     ranks = "\n\n".join(map(str, commands)).splitlines()
     return "\n".join(
         [script, "# The supervisor picks a free port, then runs:", "#", *(f"# {line}".rstrip() for line in ranks)]

@@ -5,9 +5,10 @@ import signal
 import socket
 import subprocess
 import time
+import uuid
 
 from launcher.errors import RequestError
-from launcher.launch import processes, scheduler
+from launcher.launch import processes, reaper, scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
 from launcher.launch.containers.pulling import fetch_in_allocation
@@ -48,8 +49,13 @@ class Supervisor:
         commands = attempt_commands(self.job, self.allocation, attempt, code, free_port(), os.environ)
         details = {"host": socket.gethostname(), "job_id": self.allocation.job_id, "ranks": self.job.resources.ranks}
         self.submission.record("attempt_started", attempt=attempt.number, **details)
-        with processes.started(commands, attempt.starter_log) as running:
+        tag = uuid.uuid4().hex
+        with processes.started(commands, attempt.starter_log, tag) as running:
             ending = self._watch(running, attempt)
+        if self.allocation.job_id and ending.status not in (0, STOPPED):
+            # A starter that gives up kills rank.sh too, before that can sweep up.
+            sweep = ["/bin/sh", str(code.scripts / "sweep.sh"), f"{reaper.TAG}={tag}"]
+            scheduler.on_each_node(self.allocation.nodes, sweep, seconds=10)
         self.submission.record("attempt_ended", attempt=attempt.number, **vars(ending))
         return ending
 

@@ -25,7 +25,7 @@ def agree_on_master(world: World) -> tuple[str, int]:
             "Install the extra `mpi`, or set MASTER_ADDR and MASTER_PORT."
         ) from None
     name = " ".join(MPI.Get_library_version().replace(",", " ").split()[:3])
-    check_size(f"mpi4py's {name} (MPI4PY_LIBMPI chooses another)", MPI.COMM_WORLD.Get_size(), world)
+    check_size(f"mpi4py's {name} (MPI4PY_MPIABI chooses another)", MPI.COMM_WORLD.Get_size(), world)
     one_node = world.size == world.local_size
     if one_node:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", socket.if_indextoname(1))

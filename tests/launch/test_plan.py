@@ -23,7 +23,9 @@ def job_with(*overrides):
 def script(*overrides):
     job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
     run = RunDirectory(Path("/scratch/it's 100%/run"))
-    return sbatch.render(plan(job, Submission(run, 1), Code(run.code, Path(job.workdir), None), "/env/bin/python"))
+    return sbatch.render(
+        plan(job, Submission(run, 1), Code(run.code, Path(job.workdir), None), "/env/bin/python", "/bin")
+    )
 
 
 def test_the_script_is_the_golden_one():
@@ -45,7 +47,7 @@ def test_any_text_survives_the_shell(tmp_path):
     for _ in range(40):
         word, value = ("".join(rng.choices(pieces, k=5)) for _ in range(2))
         command = Command(("/bin/sh", "-c", 'printf "%s|%s" "$0" "$VALUE"', word), tmp_path, {"VALUE": value})
-        for text in (str(command), "\n".join(supervisor_lines(["true"], tmp_path, command))):
+        for text in (str(command), "\n".join(supervisor_lines(["true"], tmp_path, command, "/bin"))):
             assert subprocess.check_output(["bash", "-c", text], text=True) == f"{word}|{value}"
 
 

@@ -1,9 +1,9 @@
 """Getting the image before any rank needs it."""
 
-import subprocess
 from pathlib import Path
 
 from launcher.errors import RequestError
+from launcher.launch import scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.containers import RUNTIMES
 from launcher.spec.job import Job
@@ -24,10 +24,7 @@ def fetch_in_allocation(job: Job, allocation: Allocation, scripts: Path) -> None
         return
     runtime, image = RUNTIMES[job.container.runtime], job.container.image
     if allocation.job_id and (command := runtime.fetch_on_each_node(image, scripts)):
-        once_a_node = [f"--nodes={allocation.nodes}", f"--ntasks={allocation.nodes}", "--ntasks-per-node=1"]
-        if subprocess.run(
-            ["srun", *once_a_node, "--overlap", "--export=ALL", *command], stdout=2, check=False
-        ).returncode:
+        if not scheduler.on_each_node(allocation.nodes, command):
             raise RequestError(f"container.image: a node has no {image}, and could not pull it. Push it to a registry.")
     elif runtime.is_installed():
         runtime.fetch(image, Path(job.runs_dir))

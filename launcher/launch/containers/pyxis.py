@@ -11,7 +11,7 @@ from launcher.launch.containers.runtime import Entrance, Request
 
 class Pyxis:
     def is_installed(self) -> bool:
-        return bool(shutil.which("srun")) and b"--container-image" in subprocess.check_output(["srun", "--help"])
+        return "--container-image" in subprocess.getoutput("srun --help")
 
     def stored(self, image: str, runs_dir: Path) -> str:
         return image if image.startswith("/") else str(pulled_file(image, runs_dir, ".sqsh"))

@@ -1,0 +1,54 @@
+"""What is rendered for hardware and runtimes that tests/cluster cannot run."""
+
+from pathlib import Path
+
+import pytest
+from driving import launcher, write_job
+
+from launcher import load_job
+from launcher.launch.containers.pyxis import enroot_address
+
+
+def dry_run(*overrides, status=0):
+    job = write_job("job.yaml", resources={"nodes": 2, "gpus_per_node": 8})
+    return launcher("submit", job, *overrides, "--dry-run", "--run-dir", "run", status=status)
+
+
+def test_pyxis_is_flags_of_srun_and_rank_sh_runs_inside(tmp_path):
+    words = dry_run("container={runtime: pyxis, image: a.sqsh}", "data.root=/data", "backend=horovod").stdout.split()
+    flags = words[words.index("srun") : words.index(f"{tmp_path}/run/code/launcher/launch/rank.sh")]
+    assert {
+        "--mpi=pmix",
+        f"--container-image={tmp_path}/a.sqsh",
+        f"--container-mounts=/data:/data:ro,{tmp_path}:{tmp_path}",
+        f"--container-workdir={tmp_path}/run/code",
+        "--no-container-remap-root",
+    } <= set(flags)
+    assert "comma" in dry_run("container.runtime=pyxis", "data.root=/a,b", status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("image", "address"),
+    [
+        ("ubuntu:24.04", "ubuntu:24.04"),
+        ("docker://a.example/b/c:1", "a.example#b/c:1"),
+        ("a.example#b/c", "a.example#b/c"),
+    ],
+)
+def test_enroot_gets_its_own_spelling(image, address):
+    assert enroot_address(image) == f"docker://{address}"
+
+
+def test_gpus_are_asked_of_the_runtime():
+    assert " --nv " in dry_run("container.image=a.sif").stdout
+    assert "engine.sh docker gpu launcher:latest " in dry_run("container.runtime=docker").stdout
+
+
+def test_an_image_is_a_path_only_where_the_runtime_takes_files(tmp_path):
+    job = write_job(Path("jobs/job.yaml"), container={"image": "mine", "mounts": ["../a", "b:/c:RO"]})
+    assert load_job(job).container.image == str(tmp_path / "jobs/mine")
+    in_docker = load_job(job, ["container.runtime=docker"]).container
+    assert (in_docker.image, in_docker.mounts) == (
+        "mine",
+        [f"{tmp_path}/a:{tmp_path}/a:rw", f"{tmp_path}/jobs/b:/c:ro"],
+    )
