@@ -15,11 +15,15 @@ debian() {
 case $1 in
   dependencies)
     python3 -m pip --version || debian python3-pip python3-dev ca-certificates
-    # A base that brings its own torch keeps it, and with it whatever was built against it, such as apex.
-    if [ "$2" = cpu ] && ! python3 -c 'import torch' 2>/dev/null; then
+    # Without these NCCL falls back from InfiniBand to sockets, in silence.
+    [ "$2" = cpu ] || ldconfig -p | grep -q libibverbs || debian libibverbs1 ibverbs-providers librdmacm1
+    # A base's own torch is pinned, and with it what was built against it, such as apex. pip stops if it is too old.
+    if python3 -m pip list --format=freeze | grep -E '^(torch|torchvision)==' >"$here/of-the-base.txt"; then
+      export PIP_CONSTRAINT="$here/of-the-base.txt ${PIP_CONSTRAINT-}"
+    elif [ "$2" = cpu ]; then
       export PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
     fi
-    python3 -m pip install --requirement "$here/requirements.txt"
+    python3 -m pip install --requirement "$here/requirements.txt" cryptography
     ;;
   horovod)
     debian g++ cmake make

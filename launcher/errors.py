@@ -1,4 +1,4 @@
-"""The one error that users are meant to read."""
+"""The errors that users are meant to read."""
 
 import difflib
 from collections.abc import Iterable
@@ -6,6 +6,10 @@ from collections.abc import Iterable
 
 class RequestError(Exception):
     """The request was wrong. Each line of the message says where, what, and what to do."""
+
+
+class Hopeless(Exception):
+    """The run cannot go on, and a restart would not change that. The message says what would."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:

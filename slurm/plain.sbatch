@@ -3,7 +3,8 @@
 #
 #   sbatch [--nodes=4 --gpus-per-node=8 ...] slurm/plain.sbatch JOB [KEY=VALUE...] [--run-dir DIR]
 #
-# This header decides the allocation, and the job is fitted to it. Submit from the environment that has the launcher.
+# This header decides the allocation. The job uses all its nodes, and on each the GPUs and ranks that the job file asks
+# for, as far as they are there. Submit from the environment that has the launcher.
 #SBATCH --job-name=launcher
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=1
@@ -11,5 +12,9 @@
 #SBATCH --cpus-per-task=4
 #SBATCH --time=04:00:00
 #SBATCH --open-mode=append
+# Warn the supervisor of the time limit, so that the run saves and is requeued.
+#SBATCH --signal=B:USR2@150
+#SBATCH --requeue
 
+trap '' USR2
 exec "${PYTHON:-python3}" -m launcher run "$@"

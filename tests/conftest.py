@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("driving", "testbed")
+pytest.register_assert_rewrite("driving", "testbed", "chaos")
 
 
 @pytest.fixture(autouse=True)

@@ -12,7 +12,7 @@ from driving import ENV, PROJECT, eventually, launcher, require, status, unavail
 
 
 class Cluster:
-    """A testbed of two nodes, used from its head node."""
+    """A testbed, used from its head node."""
 
     def __init__(self, folder):
         self.folder = folder
@@ -71,13 +71,13 @@ class Cluster:
 
 
 @contextmanager
-def running_testbed(accounting):
+def running_testbed(accounting, nodes=2):
     require("slurmctld", "slurmd", "munged", "ip", *(("slurmdbd", "mariadbd") if accounting else ()))
     if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "--pid", "--fork", "true"]).returncode:
         unavailable("the Slurm testbed needs root, to make network namespaces")
     folder, script = Path(tempfile.mkdtemp(prefix="testbed-")), PROJECT / "tools/testbed.sh"
     try:
-        subprocess.run([script, "up", folder], env=os.environ | {"ACCT": str(int(accounting))}, check=True)
+        subprocess.run([script, "up", folder, str(nodes)], env=os.environ | {"ACCT": str(int(accounting))}, check=True)
         yield Cluster(folder)
     finally:
         subprocess.run([script, "down", folder])

@@ -38,6 +38,7 @@ def evaluate(
         return _print_score(submission, json) if json else announce(submission, wait=False)
     for number in (signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)  # as Ctrl-C: stop the ranks, and tidy up
+    job = job.changed(launch={"max_restarts": 0})
     scratch = Path(tempfile.mkdtemp(prefix="launcher-eval-"))
     try:
         _print_score(submit_new(job, notices, scratch, "eval", source), json)

@@ -71,7 +71,7 @@ class _News:
 
     def lines(self) -> Iterator[str]:
         for event in files.parse_records(self.events.new_lines()):
-            if event.get("submission") != self.submission.number:
+            if event.get("submission", 0) < self.submission.number:
                 continue
             if event["event"] == "notice":
                 yield event["message"]

@@ -6,10 +6,11 @@ import threading
 from pathlib import Path
 from typing import NoReturn
 
+import typer
+
 from launcher.cli.arguments import JobFile, Overrides, RunDir
 from launcher.cli.follow import conclude, follow
 from launcher.errors import RequestError
-from launcher.launch import control
 from launcher.launch.allocation import Allocation
 from launcher.launch.command import Command, supervisor_lines
 from launcher.launch.fitting import fit
@@ -18,6 +19,7 @@ from launcher.launch.preflight import problems_with, refuse
 from launcher.launch.supervisor import Supervisor
 from launcher.launch.takeover import take_over
 from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.state import View, status_of
 from launcher.spec.job import Job
 from launcher.spec.load import load_job
 
@@ -36,8 +38,9 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) 
             "Use `launcher submit`, or add resources.nodes=1."
         )
     job, notices = fit(given.changed(launch={"executor": "slurm" if allocation.job_id else "local"}), allocation)
-    if (number := os.environ.pop(SUBMISSION, None)) and run_dir:
-        submission = Submission(RunDirectory.open(run_dir), int(number))
+    submitted = os.environ.pop(SUBMISSION, None)
+    if submitted and run_dir:
+        submission = Submission(RunDirectory.open(run_dir), int(submitted))
         for message in notices:
             submission.record("notice", message=message)
         Supervisor(job, allocation, submission).run()
@@ -50,7 +53,11 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) 
         shown.start()
         Supervisor(job, allocation, submission).run()
         shown.join(3)
-    conclude(submission, control.status(submission.run))
+    # From the events alone: to Slurm this job is still running, and its exit status is ours to give.
+    final = status_of(submission, View("gone"))
+    if submitted:  # then this goes to the submission's log, which `conclude` would quote into itself
+        raise typer.Exit(int(final.state != "completed"))
+    conclude(submission, final)
 
 
 def _start_again_after_setup(job: Job) -> NoReturn:

@@ -1,5 +1,6 @@
 """`launcher train`."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -20,6 +21,7 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
     require_torch("train")
     if "LAUNCHER_ATTEMPT" not in os.environ:
         os.environ.update(job.env)  # before torch reads its own
+    gc.disable()  # until the rank is assembled: collecting during torch's imports slows every restart
     from launcher.trainer.rank import be_supervised_rank, be_unsupervised_rank
 
     if run_dir and Path(os.environ.get("LAUNCHER_RUN_DIR", "/")) == run_dir:

@@ -42,7 +42,7 @@ def attempt_commands(
             *program,
         ]
         # The job's variables are for the image: a PATH among them would hide the runtime. Nor is our Python's for it.
-        env = ours | {"PYTHONPATH": "", "PYTHONHOME": ""}
+        env = ours | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | entrance.env
     else:
         env["PYTHONPATH"] = f"{_path(code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(":")
     rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *entrance.prefix, *program), cwd, env)
@@ -52,13 +52,16 @@ def attempt_commands(
 def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
     resources = job.resources
     return {
-        "MASTER_ADDR": allocation.first_host,
+        "MASTER_ADDR": allocation.hosts[0],
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(resources.ranks),
         "LOCAL_WORLD_SIZE": str(resources.local_ranks),
         "LAUNCHER_RUN_DIR": str(attempt.run.path),
         "LAUNCHER_ATTEMPT": str(attempt.number),
         "LAUNCHER_STOP_FILE": str(attempt.stop_file),
+        "LAUNCHER_PROGRESS_FILE": str(attempt.progress_file),
+        "LAUNCHER_HANG_SECONDS": f"{job.launch.hang_timeout:g}" if job.launch.hang_timeout else "",
+        "LAUNCHER_RESUMABLE": "1" if job.resumable else "",
         "LAUNCHER_CPUS": str(resources.cpus_per_rank or max(1, allocation.cpus_per_node // resources.local_ranks)),
     }
 

@@ -12,8 +12,6 @@ from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
 from launcher.runs.state import ACTIVE, Status, View, is_settled, last_word, status_of
 
-CANCEL_SECONDS = 90
-
 
 def view_of(owner: Owner) -> View:
     alive = owner.is_alive()
@@ -66,7 +64,7 @@ def cancel(run: RunDirectory) -> Status:
     _alert(
         owner, has_ranks=current.state == "running" and last_word(submission.events()).get("event") == "attempt_started"
     )
-    deadline = time.monotonic() + CANCEL_SECONDS
+    deadline = time.monotonic() + run.job().launch.stop_timeout + 30
     for current in watch(run):  # noqa: B007
         if time.monotonic() > deadline:
             break

@@ -6,8 +6,10 @@ from typing import Any
 
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
+from launcher.launch.containers import RUNTIMES
 from launcher.launch.machine import Machine
 from launcher.spec.conflicts import too_few_samples
+from launcher.spec.container import Container
 from launcher.spec.job import Job
 
 
@@ -30,14 +32,16 @@ def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
         return job.changed(launch={"executor": "slurm"}), []
     if not local and (needs := cluster_needs(job)):
         if job.launch.executor == "local":
-            raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or resources.nodes=1.")
+            raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or drop that need.")
         raise RequestError(
             f"This job {needs}, but there is no sbatch here. On a cluster, load its Slurm module. To run it on this "
             "machine, give `submit` --local, or `resume` launch.executor=local resources.nodes=1."
         )
-    if job.container.runtime == "pyxis":
-        raise RequestError("Pyxis runs only on Slurm. Here, choose another container.runtime, or container=null.")
     fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
+    runtime = job.container.runtime
+    if local and runtime and (runtime == "pyxis" or not RUNTIMES[runtime].is_installed()):
+        job = fitted = fitted.changed(container=Container())
+        notices.append(f"{runtime} cannot be used here, so the job runs without its container.")
     if local and job.setup:
         fitted = fitted.changed(setup=[])
         notices.append("Skipping the job's setup lines.")

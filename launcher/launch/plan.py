@@ -30,7 +30,9 @@ def plan(job: Job, submission: Submission, code: Code, python: str, path: str) -
     argv = (python, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION: str(submission.number)})
     options = sbatch_options(job, submission) if job.launch.executor == "slurm" else {}
-    return Plan(bool(job.setup), supervisor_lines(job.setup, code.start, supervisor, path), options)
+    lines = supervisor_lines(job.setup, code.start, supervisor, path)
+    # Until the supervisor listens for the time limit's warning, that would kill it.
+    return Plan(bool(job.setup), ["trap '' USR2", *lines], options)
 
 
 def sbatch_options(job: Job, submission: Submission) -> dict[str, str | bool]:
@@ -48,10 +50,12 @@ def sbatch_options(job: Job, submission: Submission) -> dict[str, str | bool]:
         "time": resources.time,
         "partition": job.slurm.partition,
         "account": job.slurm.account,
+        # B: to the supervisor alone. Slurm sends it at once if the lead is longer than the job.
+        "signal": f"B:USR2@{round(min(job.launch.stop_timeout + 30, (resources.time or 4000) * 15))}",
         "output": str(submission.log).replace("%", "%%"),
     }
     switches = {name: SWITCHES[value.lower()] for name, value in extra.items() if value.lower() in SWITCHES}
-    # The trainer continues from its checkpoint. A command would start over, on top of its own output.
-    switches["no-requeue" if job.command else "requeue"] = True
+    # A command that is not resumable would start over, on top of its own output.
+    switches["requeue" if job.resumable else "no-requeue"] = True
     values = {name: str(value) for name, value in (options | extra).items() if value is not None}
     return {name: value for name, value in (values | switches).items() if value is not False}

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from launcher.errors import RequestError
@@ -15,6 +15,7 @@ from launcher.launch.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
+from launcher.spec.secret import read_secret
 from launcher.spec.training import GENERATED, PRETRAINED
 
 
@@ -27,16 +28,17 @@ def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fre
     problems: list[str] = []
     if job.data.root != GENERATED and not job.data.node_local:
         problems += _of_data(Path(str(job.data.root)), splits)
-    try:
-        if job.data.classes and not job.data.node_local:
-            read_classes(Path(job.data.classes))
-    except RequestError as error:
-        problems.append(str(error))
-    try:
-        if fresh and job.model.weights not in (None, PRETRAINED):
-            locate_weights(Path(str(job.model.weights)))
-    except RequestError as error:
-        problems.append(str(error))
+    readings: list[tuple[object, Callable[[], object]]] = [
+        (job.data.classes and not job.data.node_local, lambda: read_classes(Path(str(job.data.classes)))),
+        (not job.setup, lambda: read_secret(job.checkpoint)),
+        (fresh and job.model.weights not in (None, PRETRAINED), lambda: locate_weights(Path(str(job.model.weights)))),
+    ]
+    for applies, read in readings:
+        try:
+            if applies:
+                read()
+        except RequestError as error:
+            problems.append(str(error))
     return problems
 
 
@@ -78,8 +80,8 @@ def _of_programs(job: Job) -> Iterator[str]:
         yield f"workdir: {workdir} is not a folder. Point it at your code."
     runtime = job.container.runtime
     for mount in map(Mount.parse, job.container.mounts):
-        if job.launch.executor == "local" and not job.setup and not Path(mount.source).exists():
-            yield f"container.mounts: {mount.source} does not exist. Make it, or remove the mount."
+        if not job.setup and not Path(mount.source).exists():
+            yield f"container.mounts: {mount.source} does not exist. If only the nodes have it, `mkdir -p` it in setup."
     if not (job.command or job.launch.python or runtime):
         if importlib.util.find_spec("torch") is None:
             yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."

@@ -15,11 +15,17 @@ tag=${LAUNCHER_TAG-}-$RANK
 
 # Starters signal a rank's whole process group, so the program gets its own copy, and we stay to see it end.
 trap : HUP INT TERM USR1 USR2
-{ LAUNCHER_RANK_TAG=$tag "$@"; } </dev/null >>"$LAUNCHER_RUN_DIR/logs/attempt-$LAUNCHER_ATTEMPT.rank-$RANK.log" 2>&1
+# Before a preemption Slurm sends TERM to everything. A program that can save is to learn of it from the stop file.
+[ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM
+log=$LAUNCHER_RUN_DIR/logs/attempt-$LAUNCHER_ATTEMPT.rank-$RANK.log
+{ LAUNCHER_RANK_TAG=$tag "$@"; } </dev/null >>"$log" 2>&1
 status=$?
 
 # Through the starter's own output: a file written here could stay hidden from the supervisor's node for a minute.
-[ $status = 0 ] || echo "rank $RANK on $(uname -n) ended with status $status" >&2
+if [ $status != 0 ]; then
+  last_line=$(tail -n 1 "$log" | cut -c 1-500)
+  printf '%s\n' "rank $RANK on ${SLURMD_NODENAME:-$(uname -n)} ended with status $status: $last_line" >&2
+fi
 /bin/sh "${0%/*}/sweep.sh" "LAUNCHER_RANK_TAG=$tag"
 # 75 is "saved, continue me". The starter must not take it for a failure, and kill ranks that are still saving.
 [ $status = 75 ] || exit $status

@@ -12,7 +12,7 @@ import time
 import psutil
 
 TAG = "LAUNCHER_TAG"
-TERM_SECONDS = 3
+TERM_SECONDS = 2
 
 
 def tagged(tag: str, groups: set[int]) -> list[psutil.Process]:
@@ -31,6 +31,7 @@ def reap(tag: str, groups: set[int]) -> None:
     for process in tagged(tag, groups):
         with contextlib.suppress(psutil.Error):
             process.terminate()
+            process.resume()  # a frozen rank then dumps its stack
     while (left := tagged(tag, groups)) and time.monotonic() < deadline + TERM_SECONDS:
         for process in left if time.monotonic() > deadline else ():
             with contextlib.suppress(psutil.Error):

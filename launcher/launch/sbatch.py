@@ -39,8 +39,7 @@ class _Executor(SlurmExecutor):
 
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         rendered = super()._make_submission_file_text("", uid).splitlines()
-        # submitit's --signal would go to the ranks, and kill them.
-        header = [line for line in rendered if line.startswith("#SBATCH") and not line.startswith("#SBATCH --signal=")]
+        header = [line for line in rendered if line.startswith("#SBATCH")]
         return "\n".join([self.plan.shebang, *header, "", *self.plan.lines, ""])
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:

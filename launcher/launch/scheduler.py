@@ -1,8 +1,10 @@
 """Asking Slurm about a job, and telling it to end one."""
 
 import os
+import re
 import subprocess
 
+from launcher.runs.diagnosis import Interruption
 from launcher.runs.state import View
 
 PENDING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
@@ -50,21 +52,57 @@ def view_of(job_id: str) -> View:
     return View("gone") if view.state in ("pending", "running") else view
 
 
-def reached_time_limit(job_id: str) -> bool:
-    return "TimeLimit" in _call("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%r").stdout
+def why_ending(job_id: str) -> Interruption | None:
+    """From inside a job: why Slurm is ending it, if it is. Its state says only COMPLETING."""
+    shown = _call("scontrol", "--oneliner", "show", "job", job_id).stdout
+    about = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
+    if about.get("JobState", "RUNNING") in ("RUNNING", "SUSPENDED"):
+        return None
+    if about["Reason"] == "TimeLimit":
+        return "time_limit"
+    requeued = about["JobState"] == "PENDING" or int(about["Restarts"]) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    return "preempted" if requeued or about.get("PreemptTime", "None") != "None" else "cancelled"
+
+
+def requeue(job_id: str) -> None:
+    """Slurm refuses if it has already done so itself, which is as good."""
+    _call("scontrol", "requeue", job_id)
+
+
+def would_accept(script: str, hidden: list[str]) -> bool:
+    env = {name: value for name, value in os.environ.items() if name not in hidden}
+    return not subprocess.run(["sbatch", "--test-only"], input=script.encode(), env=env, capture_output=True).returncode
 
 
 def host_names(host_list: str) -> list[str]:
     return subprocess.check_output(["scontrol", "show", "hostnames", host_list], text=True).split()
 
 
-def on_each_node(nodes: int, command: list[str], seconds: float | None = None) -> bool:
+def _one_task_a_node(hosts: list[str]) -> list[str]:
+    return [
+        "srun",
+        f"--nodes={len(hosts)}",
+        f"--ntasks={len(hosts)}",
+        "--ntasks-per-node=1",
+        "--overlap",
+        "--export=ALL",
+    ]
+
+
+def on_each_node(hosts: list[str], command: list[str]) -> bool:
     """Run `command` once on every node of this allocation. Returns whether it succeeded on all."""
-    step = ["srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", "--overlap", "--export=ALL"]
+    return not subprocess.run([*_one_task_a_node(hosts), *command], stdin=subprocess.DEVNULL, stdout=2).returncode
+
+
+def silent_nodes(hosts: list[str], command: list[str], seconds: float) -> list[str]:
+    """The same, but returns the nodes on which it did not get to run. This one is known to be alive."""
+    argv = [*_one_task_a_node(hosts), "/bin/sh", "-c", '"$@"; echo "$SLURMD_NODENAME"', "-", *command]
     try:
-        return not subprocess.run([*step, *command], stdin=subprocess.DEVNULL, stdout=2, timeout=seconds).returncode
-    except subprocess.TimeoutExpired:
-        return False
+        answers = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds).stdout
+    except subprocess.TimeoutExpired as late:
+        answers = late.stdout or b""
+    alive = {os.environ.get("SLURMD_NODENAME"), *answers.decode().split()}
+    return [host for host in hosts if host not in alive]
 
 
 def cancel(job_id: str) -> str | None:

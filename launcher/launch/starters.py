@@ -64,6 +64,8 @@ def _mpirun(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -
     else:
         # By default Open MPI binds a rank to one core, with all its loader workers.
         own = ["--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
+        # On Slurm's TERM it would give the ranks one second.
+        own += ["--mca", "odls_base_sigkill_timeout", str(round(job.launch.stop_timeout))]
         own += ["--allow-run-as-root"] * (os.getuid() == 0) + [word for name in env for word in ("-x", name)]
     # As one word, because mpirun takes a `:` or an `--mca` among the program's arguments as its own.
     argv = ("mpirun", "-np", str(resources.ranks), *own, "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Protocol, cast
 
 from launcher.errors import RequestError
+from launcher.launch import scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
 from launcher.launch.containers.pulling import fetch_before_queueing
 from launcher.launch.control import following_submission
+from launcher.launch.environment import hidden_from_sbatch
 from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
 from launcher.launch.plan import Plan, plan
@@ -84,14 +86,39 @@ def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool) -> Su
     return submission
 
 
-def _start(job: Job, submission: Submission, notices: list[str]) -> None:
+def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
+    """From a supervisor: go on as a new job that avoids a node, since a running job's exclusions cannot be changed.
+
+    Returns False, having done nothing, if the job would not fit the cluster without that node.
+    """
+    run, submission = current.run, current.next()
+    stored = run.job()
+    excluded = ",".join(filter(None, [stored.slurm.options.get("exclude"), bad_node]))
+    # What this job waited for is over.
+    options = {
+        name: value for name, value in stored.slurm.options.items() if name not in ("dependency", "begin", "hold")
+    }
+    job = stored.changed(slurm={"options": options | {"exclude": excluded}})
+    planned = plan(job, submission, Code.of(run), sys.executable, os.environ["PATH"])
+    if not scheduler.would_accept(_executor(job).render(planned), hidden_from_sbatch(os.environ, planned.options)):
+        return False
+    submission.claim(current.owner())
+    run.store_job(job)
+    try:
+        _start(job, submission, [f"Going on in a new job, which excludes {bad_node}: {why}."], successor=True)
+    except RequestError as error:
+        submission.record("ended", state="failed", reason=f"{why}. {error}")
+    return True
+
+
+def _start(job: Job, submission: Submission, notices: list[str], successor: bool = False) -> None:
     planned, executor = (
         plan(job, submission, Code.of(submission.run), sys.executable, os.environ["PATH"]),
         _executor(job),
     )
     submission.script.write_text(executor.render(planned))
     # Before the start: from then on the events are the supervisor's to write.
-    submission.record("submitted", executor=job.launch.executor)
+    submission.record("submitted", executor=job.launch.executor, successor=successor)
     for message in notices:
         submission.record("notice", message=message)
     submission.hand_to(executor.start(planned, submission))

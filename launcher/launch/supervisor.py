@@ -1,125 +1,145 @@
-"""The supervisor: starts the ranks, watches them, and records how the run ended."""
+"""The supervisor: starts attempts until the diagnosis of one says otherwise."""
 
 import os
 import signal
 import socket
-import subprocess
 import time
 import uuid
+from dataclasses import asdict, replace
 
 from launcher.errors import RequestError
 from launcher.launch import processes, reaper, scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
 from launcher.launch.containers.pulling import fetch_in_allocation
-from launcher.launch.exits import Exit, reported
+from launcher.launch.ports import free_port
+from launcher.launch.submit import submit_successor
+from launcher.launch.watch import watch
+from launcher.runs import checkpoints, files
+from launcher.runs.diagnosis import Diagnosis, Ending, Evidence, Interruption, diagnose
 from launcher.runs.directory import STOPPED, Attempt, Submission
-from launcher.runs.files import Tail
 from launcher.runs.snapshot import Code
 from launcher.runs.state import State
 from launcher.spec.job import Job
 
-# How long ranks have between the stop file and TERM. A command may never look at the file.
-TRAINER_GRACE_SECONDS = 60
-COMMAND_GRACE_SECONDS = 5
-# Below the range from which Linux hands out ports, so that none is taken between our look and rank 0's bind.
-PORTS = range(20000, 32000)
+PROBE_SECONDS = 20
 
 
 class Supervisor:
     def __init__(self, job: Job, allocation: Allocation, submission: Submission) -> None:
         self.job, self.allocation, self.submission = job, allocation, submission
-        self.signal: int | None = None
+        self.code = Code.of(submission.run)
+        self.signals: set[int] = set()
+        self.attempt: Attempt | None = None
 
-    def run(self) -> State:
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+    def run(self) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
-                signal.signal(number, lambda number, frame: setattr(self, "signal", number))
+                signal.signal(number, lambda number, frame: self.signals.add(number))
         if self.submission.cancel_file.exists() or self.submission != self.submission.run.last_submission():
             return self._end("cancelled")
         try:
-            fetch_in_allocation(self.job, self.allocation, Code.of(self.submission.run).scripts)
-            return self._conclude(self._attempt())
-        except (RequestError, FileNotFoundError) as error:  # such as an mpirun that `setup` was to provide
-            return self._end("cancelled" if self.submission.cancel_file.exists() else "failed", str(error))
+            fetch_in_allocation(self.job, self.allocation, self.code.scripts)
+            while self._act(self._diagnose(self._attempt())):
+                pass
+        except (RequestError, OSError) as error:  # such as an mpirun that `setup` was to provide
+            if not (self.attempt and self.attempt.is_superseded()):
+                self._end("cancelled" if self.submission.cancel_file.exists() else "failed", str(error))
 
-    def _attempt(self) -> Exit:
-        attempt = self.submission.claim_attempt()
-        code = Code.of(attempt.run)
-        commands = attempt_commands(self.job, self.allocation, attempt, code, free_port(), os.environ)
+    def _record(self, event: str, **details: object) -> None:
+        """Through the attempt's fence: after a requeue, this supervisor may live on beside the next."""
+        (self.attempt.fenced(self.submission) if self.attempt else self.submission).record(event, **details)
+
+    def _attempt(self) -> Ending:
+        self.attempt = attempt = self.submission.claim_attempt(after=self.attempt)
+        commands = attempt_commands(self.job, self.allocation, attempt, self.code, free_port(), os.environ)
         details = {"host": socket.gethostname(), "job_id": self.allocation.job_id, "ranks": self.job.resources.ranks}
-        self.submission.record("attempt_started", attempt=attempt.number, **details)
-        tag = uuid.uuid4().hex
+        self._record("attempt_started", attempt=attempt.number, **details)
+        tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_change(attempt.run)
         with processes.started(commands, attempt.starter_log, tag) as running:
-            ending = self._watch(running, attempt)
-        if self.allocation.job_id and ending.status not in (0, STOPPED):
-            # A starter that gives up kills rank.sh too, before that can sweep up.
-            sweep = ["/bin/sh", str(code.scripts / "sweep.sh"), f"{reaper.TAG}={tag}"]
-            scheduler.on_each_node(self.allocation.nodes, sweep, seconds=10)
-        self.submission.record("attempt_ended", attempt=attempt.number, **vars(ending))
+            ending = watch(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
+        lost = self._sweep_nodes(tag) if ending.status not in (0, STOPPED) else []
+        ending = replace(
+            ending,
+            step=files.read_record(attempt.progress_file).get("step") if ending.step is None else ending.step,
+            seconds=round(time.monotonic() - began, 3),
+            saved=checkpoints.last_change(attempt.run) > saved_before,
+            lost=lost,
+            interruption=self._interruption(ending),
+        )
+        self._record("attempt_ended", attempt=attempt.number, **asdict(ending))
         return ending
 
-    def _watch(self, running: list[subprocess.Popen[bytes]], attempt: Attempt) -> Exit:
-        grace = COMMAND_GRACE_SECONDS if self.job.command else TRAINER_GRACE_SECONDS
-        give_up_at, look_at = None, 0.0
-        output, exits = Tail(attempt.starter_log), list[Exit]()
-        while True:
-            statuses = [process.poll() for process in running]
-            exits += reported(output.new_lines())
-            failures = [ending for ending in exits if ending.status != STOPPED] or [Exit(s) for s in statuses if s]
-            # While stopping, one rank's exit must not cut short another's saving.
-            if None not in statuses or (failures and give_up_at is None):
-                # A rank that was killed takes its peers with it, and they leave with an ordinary error, or by TERM.
-                killed = [ending for ending in failures if ending.status < 0 and ending.status != -signal.SIGTERM]
-                return (killed or failures or exits or [Exit(0)])[0]
-            now = time.monotonic()
-            if give_up_at is None and (self.signal or exits or now >= look_at):
-                look_at = now + 1
-                if self.signal or exits or self.submission.cancel_file.exists():
-                    attempt.stop_file.touch()
-                    give_up_at = now + grace
-            if give_up_at is not None and now > give_up_at:
-                return Exit(-signal.SIGTERM)
-            time.sleep(0.02)
+    def _must_end(self) -> bool:
+        return bool(self.signals - {signal.SIGUSR2}) or self.submission.cancel_file.exists()
 
-    def _conclude(self, ending: Exit) -> State:
-        cancelled = self.submission.cancel_file.exists()
-        # A command that leaves with status 0 when it is told to stop has not thereby finished.
-        if ending.status == 0 and not (self.job.command and (cancelled or self.signal)):
-            return self._end("completed")
+    def _sweep_nodes(self, tag: str) -> list[str]:
+        """A starter that gives up kills rank.sh too, before that can sweep up. Returns the nodes that do not answer."""
+        if not self.allocation.job_id or signal.SIGTERM in self.signals:  # a job that is ending starts no step
+            return []
+        sweep = ["/bin/sh", str(self.code.scripts / "sweep.sh"), f"{reaper.TAG}={tag}"]
+        return scheduler.silent_nodes(self.allocation.hosts, sweep, PROBE_SECONDS)
+
+    def _interruption(self, ending: Ending) -> Interruption | None:
         job_id = self.allocation.job_id
-        if cancelled or (self.signal and not (job_id and self.signal == signal.SIGTERM)):
-            unsaved = ending.status != STOPPED and not self.job.command
-            return self._end("cancelled", "its ranks were ended before they could save" if unsaved else None)
-        if job_id and self._slurm_is_ending_the_job():
-            if scheduler.reached_time_limit(job_id):
-                return self._end("failed", "it reached its time limit", by_slurm=True)
-            return self._end("cancelled", "Slurm ended its job", by_slurm=True)
-        if ending.status == STOPPED and not self.job.command:
-            return self._end("cancelled", "a rank was sent a signal, so the run saved and stopped")
-        return self._end("failed", str(ending))
+        if self.submission.cancel_file.exists() or self.signals & {signal.SIGINT, signal.SIGHUP}:
+            return "cancelled"
+        # Slurm sends the same TERM for scancel, preemption and the time limit, and may reach the ranks before us.
+        if job_id and (ending.status or self.signals) and (why := scheduler.why_ending(job_id)):
+            return why
+        if signal.SIGTERM in self.signals:
+            return "cancelled"
+        return "time_limit" if signal.SIGUSR2 in self.signals else None
 
-    def _slurm_is_ending_the_job(self) -> bool:
-        # Its TERM can reach the ranks a moment before it reaches us.
-        time.sleep(0 if self.signal else 0.3)
-        return self.signal is not None
+    def _diagnose(self, ending: Ending) -> Diagnosis:
+        endings = [Ending.from_event(e) for e in self.submission.events_of_chain() if e["event"] == "attempt_ended"]
+        job, on_slurm = self.job, self.allocation.job_id is not None
+        return diagnose(
+            Evidence(endings or [ending], not job.command, job.resumable, job.launch.max_restarts, on_slurm)
+        )
 
-    def _end(self, state: State, reason: str | None = None, by_slurm: bool = False) -> State:
-        self.submission.record("ended", state=state, reason=reason, by_slurm=by_slurm)
+    def _act(self, diagnosis: Diagnosis) -> bool:
+        """Returns whether to start another attempt here."""
+        self._record("diagnosis", **asdict(diagnosis))
+        action, job_id = diagnosis.action, self.allocation.job_id
+        if action == "exclude" and diagnosis.node and self.submission.owner().is_batch_job:
+            if submit_successor(self.submission, diagnosis.node, str(diagnosis)):
+                return False  # the events are now the successor's
+            self._record("notice", message=f"The job would not fit without {diagnosis.node}, so that is not excluded.")
+        if action == "exclude":
+            action = "requeue" if diagnosis.cause == "lost_node" else "restart"
+        if action == "restart":
+            if diagnosis.cause == "time_limit":  # a warning with no Slurm behind it
+                self.signals.discard(signal.SIGUSR2)
+            self._record("notice", message=f"Restarting: {diagnosis}.")
+            return True
+        if action == "requeue" and job_id:
+            self._requeue(job_id, diagnosis)
+        elif action == "complete":
+            self._end("completed")
+        elif action == "cancel":
+            self._cancelled()
+        else:
+            self._end("failed", str(diagnosis))
+        return False
+
+    def _requeue(self, job_id: str, diagnosis: Diagnosis) -> None:
+        self._record("notice", message=f"Requeueing: {diagnosis}.")
+        # First, because the requeue ends this process. It stands only if Slurm does not show the job again.
+        self._end("failed", f"{diagnosis}, and it was not requeued", by_slurm=True)
+        if scheduler.why_ending(job_id) != "cancelled" and not self.submission.cancel_file.exists():
+            scheduler.requeue(job_id)
+
+    def _cancelled(self) -> None:
+        endings = [event for event in self.submission.events() if event["event"] == "attempt_ended"]
+        unsaved = self.job.resumable and endings[-1]["status"] not in (0, STOPPED)
+        # A TERM from Slurm may yet turn out to have been a requeue.
+        by_slurm = self.allocation.job_id is not None and not self.submission.cancel_file.exists()
+        by_slurm = by_slurm and scheduler.why_ending(str(self.allocation.job_id)) is not None
+        self._end("cancelled", "its ranks were ended before they could save" if unsaved else None, by_slurm)
+
+    def _end(self, state: State, reason: str | None = None, by_slurm: bool = False) -> None:
+        self._record("ended", state=state, reason=reason, by_slurm=by_slurm)
         owner = self.submission.owner()
         if state == "cancelled" and not by_slurm and owner.is_batch_job and owner.job_id:
             scheduler.cancel(owner.job_id)  # so that Slurm shows CANCELLED, and never requeues it
-        return state
-
-
-def free_port() -> int:
-    """Supervisors that share a host have different pids, so they start looking in different places."""
-    for step in range(len(PORTS)):
-        port = PORTS[(os.getpid() + step * 1009) % len(PORTS)]
-        with socket.socket() as probe:
-            try:
-                probe.bind(("", port))
-            except OSError:
-                continue
-        return port
-    raise OSError(f"No port from {PORTS.start} to {PORTS.stop} is free on this host.")

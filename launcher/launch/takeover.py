@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from launcher.errors import RequestError
 from launcher.launch.control import following_submission
 from launcher.runs.creation import create_run
 from launcher.runs.directory import RunDirectory, Submission
@@ -21,6 +22,8 @@ def take_over(job: Job, run_dir: Path | None, notices: list[str]) -> Submission:
     if run_dir and RunDirectory(run_dir).exists():
         run = RunDirectory.open(run_dir)
         stored = run.job()
+        if not job.resumable and me.restarts and me.job_id in run.job_ids():
+            raise RequestError("Slurm requeued this job, but a command starts again only with launch.resumable: true.")
         check_same(stored, job, run_dir)
         submission = following_submission(run)
         submission.claim(me)

@@ -1,14 +1,16 @@
 """The `checkpoints/` folder: names, links and how many are kept. What is inside one is `runtime.checkpoint`'s."""
 
+import json
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory
+from launcher.spec.training import Checkpoint
 
 MANIFEST = "manifest.json"
 NAME = re.compile(r"step-(\d+)\.attempt-(\d+)")
@@ -19,31 +21,47 @@ def oldest_first(run: RunDirectory) -> list[Path]:
     return [path for _, path in sorted(found, key=lambda pair: (int(pair[0][2]), int(pair[0][1])))]
 
 
+def last_change(run: RunDirectory) -> int:
+    """When a checkpoint last appeared: the trainer's, or whatever a command keeps in the folder."""
+    return max((entry.lstat().st_mtime_ns for entry in run.checkpoints.glob("[!.]*")), default=0)
+
+
 @contextmanager
-def new_checkpoint(attempt: Attempt, step: int, best: bool, keep: int) -> Iterator[Path]:
+def new_checkpoint(attempt: Attempt, step: int, best: bool, options: Checkpoint) -> Iterator[Path]:
     """A folder to fill. It gets its name and links when it is whole, and only then are older ones removed."""
-    folder = attempt.run.checkpoints
-    final = folder / f"step-{step:09}.attempt-{attempt.number}"
+    run = attempt.fenced_run
+    final = run.checkpoints / f"step-{step:09}.attempt-{attempt.number}"
     scratch = files.scratch_beside(final)
-    scratch.mkdir(parents=True)
+    scratch.mkdir()
     try:
         yield scratch
+        files.sync_folder(scratch)
         scratch.rename(final)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
     # `best` first: a crash between the two then repeats the validation that chose it.
     for link in ("best", "latest") if best else ("latest",):
-        files.replace_link(folder / link, final.name)
-    kept = (folder / "best").resolve().name
-    every = oldest_first(attempt.run)
-    for old in every[: every.index(final) + 1][:-keep]:
-        if old.name != kept:
+        files.replace_link(run.checkpoints / link, final.name)
+    files.sync_folder(run.checkpoints)
+    every = oldest_first(run)
+    every = every[: every.index(final) + 1]
+    kept = {(run.checkpoints / "best").resolve().name, *_first_of_each_period(every, options.keep_every)}
+    for old in every[: -options.keep]:
+        if old.name not in kept:
             shutil.rmtree(old.rename(files.scratch_beside(old)))
 
 
-def remove_partial(run: RunDirectory) -> None:
-    """What an attempt that was killed while saving left behind."""
-    for scratch in run.checkpoints.glob(".step-*.partial"):
+def _first_of_each_period(folders: list[Path], seconds: float | None) -> list[str]:
+    firsts: dict[float, str] = {}
+    for folder in folders if seconds else ():
+        with suppress(OSError, ValueError, KeyError):  # a damaged one is not worth keeping
+            firsts.setdefault(json.loads((folder / MANIFEST).read_bytes())["time"] // seconds, folder.name)
+    return list(firsts.values())
+
+
+def remove_partial(attempt: Attempt) -> None:
+    """What an earlier attempt left behind while saving."""
+    for scratch in attempt.fenced_run.checkpoints.glob(".step-*.partial"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 

@@ -20,6 +20,7 @@ from launcher.spec.load import load_job
 
 FORMAT = 1
 STOPPED = 75  # a rank's exit status for "saved, continue me": EX_TEMPFAIL
+WRONG_REQUEST, HOPELESS = 2, 3  # the trainer's, for failures that a restart would repeat
 
 
 @dataclass(frozen=True)
@@ -164,15 +165,23 @@ class Submission:
     def events(self) -> list[Record]:
         return [event for event in files.read_records(self.run.events) if event.get("submission") == self.number]
 
-    def claim_attempt(self) -> "Attempt":
-        while True:
-            attempt = self.run.last_attempt().next()
-            try:
-                attempt.path.mkdir(parents=True)
-            except FileExistsError:
-                continue
-            attempt.log(0).parent.mkdir(exist_ok=True)
-            return attempt
+    def events_of_chain(self) -> list[Record]:
+        """With those of the submissions that this one succeeded without the user's doing."""
+        events = self.events()
+        succeeds = any(event.get("successor") for event in events)
+        return Submission(self.run, self.number - 1).events_of_chain() + events if succeeds else events
+
+    def claim_attempt(self, after: "Attempt | None" = None) -> "Attempt":
+        """Take the next number, and fence off every earlier attempt. FileExistsError: `after` has been superseded."""
+        attempt = (after or self.run.last_attempt()).next()
+        attempt.path.mkdir(parents=True)
+        attempt.gate.mkdir()
+        for gate in self.run.path.glob(f"attempts/*/{attempt.gate.name}"):
+            if int(gate.parent.name) < attempt.number:
+                gate.rmdir()
+        for folder in (attempt.log(0).parent, self.run.checkpoints):
+            folder.mkdir(exist_ok=True)
+        return attempt
 
 
 @dataclass(frozen=True)
@@ -185,6 +194,26 @@ class Attempt:
     @property
     def path(self) -> Path:
         return self.run.path / "attempts" / str(self.number)
+
+    @property
+    def gate(self) -> Path:
+        """An empty folder, which the next attempt removes."""
+        return self.path / "gate"
+
+    @property
+    def fenced_run(self) -> RunDirectory:
+        """The run, by a path that leads in and out of the gate.
+
+        After a node is lost, the old ranks can still be running. If they first looked for a successor and then wrote,
+        they could be frozen between the two. With this path the look is part of each system call.
+        """
+        return RunDirectory(self.gate / ".." / ".." / "..")
+
+    def fenced(self, submission: Submission) -> Submission:
+        return Submission(self.fenced_run, submission.number)
+
+    def is_superseded(self) -> bool:
+        return self.next().path.exists()
 
     @property
     def stop_file(self) -> Path:

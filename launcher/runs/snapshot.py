@@ -139,8 +139,8 @@ def _copy_file(source: Path, target: Path, executable: bool) -> None:
 
 
 def _left_out(job: Job, run: RunDirectory, workdir: Path) -> set[Path]:
-    """Runs and data, which are neither copied nor linked."""
-    folders = [run.path, Path(job.runs_dir)]
+    """Runs, data and the key, which are neither copied nor linked."""
+    folders = [run.path, Path(job.runs_dir), *([Path(job.checkpoint.key_file)] if job.checkpoint.key_file else [])]
     if job.data.root and Path(job.data.root).is_absolute():
         folders += [Path(job.data.root, split) for split in ("", "train", "val")]
     return {folder.resolve() for folder in folders} - {workdir, *workdir.parents}
@@ -152,6 +152,8 @@ def _unignored(checkout: Path, left_out: set[Path]) -> Iterator[Path]:
         if f"{checkout}/{name}/".startswith(prefixes):
             continue
         path = checkout / name
+        if path.is_symlink() and path.resolve() in left_out:
+            continue
         if path.is_file():
             yield path
         elif not path.is_symlink() and (path / ".git").exists():

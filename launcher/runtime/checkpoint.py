@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ import torch
 from launcher.errors import RequestError
 from launcher.runs.checkpoints import MANIFEST
 from launcher.runs.files import write_file
+from launcher.runtime import encryption
+from launcher.runtime.encryption import Cipher
 
 FORMAT = 1
 State = dict[str, Any]  # flat: each value is a tensor, or something that JSON holds
@@ -44,20 +47,23 @@ def serialized(tensors: Mapping[str, torch.Tensor]) -> bytes:
     return safetensors.torch.save(dense, {"format": "pt"})
 
 
-def write_checkpoint(checkpoint: Checkpoint, folder: Path) -> None:
+def write_checkpoint(checkpoint: Checkpoint, folder: Path, cipher: Cipher | None = None) -> None:
     entries: dict[str, dict[str, Any]] = {}
     for name, state in checkpoint.parts.items():
         tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
         entries[name] = {"values": {key: value for key, value in state.items() if key not in tensors}}
         if tensors:
             content, file = serialized(tensors), f"{name}.safetensors"
+            content = cipher.encrypt(content, file) if cipher else content
             write_file(folder / file, content)
             entries[name] |= {"file": file, "sha256": hashlib.sha256(content).hexdigest()}
-    manifest = {"format": FORMAT} | vars(checkpoint) | {"parts": entries}
+    manifest = {"format": FORMAT, "time": time.time()} | vars(checkpoint) | {"parts": entries}
+    if cipher:
+        manifest["encryption"] = {"scheme": encryption.NAME, "salt": cipher.salt.hex()}
     write_file(folder / MANIFEST, json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode())
 
 
-def read_checkpoint(folder: Path, only: Iterable[str] | None = None) -> Checkpoint:
+def read_checkpoint(folder: Path, secret: bytes | None = None, only: Iterable[str] | None = None) -> Checkpoint:
     folder = folder.resolve()  # a link may move on while we read
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
@@ -67,7 +73,12 @@ def read_checkpoint(folder: Path, only: Iterable[str] | None = None) -> Checkpoi
             )
         if manifest.pop("sha256") != _digest(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
-        parts = {name: _part(folder, manifest["parts"][name]) for name in only or manifest["parts"]}
+        cipher = None
+        if "encryption" in manifest:
+            if secret is None:
+                raise RequestError(f"{folder} is encrypted. Give checkpoint.key_file or checkpoint.key_variable.")
+            cipher = Cipher.derive(secret, bytes.fromhex(manifest["encryption"]["salt"]))
+        parts = {name: _part(folder, manifest["parts"][name], cipher) for name in only or manifest["parts"]}
     except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {error}.") from None
     return Checkpoint(manifest["phase"], manifest["position"], manifest["architecture"], parts)
@@ -77,10 +88,12 @@ def _digest(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _part(folder: Path, entry: dict[str, Any]) -> State:
+def _part(folder: Path, entry: dict[str, Any], cipher: Cipher | None) -> State:
     if "file" not in entry:
         return entry["values"]
     content = (folder / entry["file"]).read_bytes()
     if hashlib.sha256(content).hexdigest() != entry["sha256"]:
         raise ValueError(f"{entry['file']} does not match its checksum")
-    return entry["values"] | safetensors.torch.load(content)
+    if (plain := cipher.decrypt(content, entry["file"]) if cipher else content) is None:
+        raise RequestError(f"{folder} was encrypted with another key. Give the one that the run was started with.")
+    return entry["values"] | safetensors.torch.load(plain)

@@ -1,7 +1,9 @@
 """What can be added to a training step without changing the loop."""
 
+import random
 from typing import Any
 
+import numpy as np
 import torch
 
 
@@ -39,3 +41,5 @@ class Reseed(Hook):
         seed = (self._seed * 0x9E3779B1 + (step + 1) * 0x85EBCA6B + self._rank * 0xC2B2AE35) % 2**63
         for generator in self._generators:
             generator.manual_seed(seed)
+        random.seed(seed)
+        np.random.seed(seed % 2**32)

@@ -1,22 +1,32 @@
-"""What a rank reports. Every rank calls it; rank 0 alone writes to the run."""
+"""What a rank reports. Every rank calls it; rank 0 alone writes to the run, and only through its attempt's fence."""
 
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from torch.utils.tensorboard import SummaryWriter
 
 from launcher.runs import files, metrics
 from launcher.runs.directory import Attempt, Submission
+from launcher.script import dump_stacks_unless_called_again
 
-PROGRESS_SECONDS = 1
+BEAT_SECONDS = 0.5
 
 
 class Journal:
     def __init__(self, submission: Submission, attempt: Attempt, writes: bool) -> None:
-        self._submission, self._attempt, self._writes = submission, attempt, writes
+        self._submission, self._attempt, self._writes = attempt.fenced(submission), attempt, writes
         self._board: SummaryWriter | None = None
-        self._progress_at = 0.0
+        self._progress: dict[str, Any] = {"starting": True}
+        self._beat_at, self._beating, self._waits = 0.0, threading.Lock(), 0
+        threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
+        self.beat()
+
+    @property
+    def step(self) -> int:
+        return self._progress.get("step", 0)
 
     def say(self, message: str) -> None:
         """For this rank's log."""
@@ -35,21 +45,47 @@ class Journal:
     def begin(self, step: int, total_steps: int) -> None:
         """Training continues after `step`. What an earlier attempt logged beyond it is taken back."""
         if self._writes:
-            metrics.forget_after(self._attempt.run, step)
+            metrics.forget_after(self._submission.run, step)
             self._board = SummaryWriter(str(self._attempt.run.tensorboard), purge_step=step + 1, flush_secs=30)
-        self.progress(step, total_steps, force=True)
+        self._progress |= {"step": step, "total_steps": total_steps}
+        self.beat(force=True)
 
-    def progress(self, step: int, total_steps: int, force: bool = False) -> None:
-        if self._writes and (force or time.monotonic() >= self._progress_at):
-            self._progress_at = time.monotonic() + PROGRESS_SECONDS
-            report = {"step": step, "total_steps": total_steps, "time": time.time()}
-            files.replace_records(self._attempt.progress_file, [report], durable=False)
+    def progress(self, step: int, force: bool = False) -> None:
+        force = self._progress.pop("starting", False) or force
+        self._progress["step"] = step
+        self.beat(force)
+
+    def beat(self, force: bool = False) -> None:
+        """Tell the supervisor that the run has not hung."""
+        with self._beating:
+            if force or time.monotonic() >= self._beat_at:
+                self._beat_at = time.monotonic() + BEAT_SECONDS
+                dump_stacks_unless_called_again("starting" in self._progress)
+                if self._writes:
+                    report = self._progress | {"time": time.time()}
+                    files.replace_records(self._attempt.progress_file, [report], durable=False)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Around long work that is progress, but has no steps to count: compiling, and waiting for the disk."""
+        self._waits += 1
+        try:
+            yield
+        finally:
+            self._waits -= 1
+
+    def _beat_while_busy(self) -> None:
+        while True:
+            time.sleep(BEAT_SECONDS)
+            if self._waits:
+                with suppress(OSError):  # the loop's own next beat reports it
+                    self.beat()
 
     def metrics(self, split: str, step: int, epoch: float, values: Mapping[str, float]) -> None:
         if not self._writes:
             return
         record = {"split": split, "step": step, "epoch": epoch, "time": time.time(), **values}
-        files.append_record(self._attempt.run.metrics, record)
+        files.append_record(self._submission.run.metrics, record)
         self.say(metrics.summary(record))
         for name, value in values.items():
             if self._board:

@@ -23,6 +23,22 @@ class Learner:
     backend: Backend
     hooks: list[Hook]
 
+    def rehearse(self, batch: Batch) -> None:
+        """A pass that leaves no trace.
+
+        DDP regroups its gradients after its first backward pass, which changes the order of a sum over three or more
+        ranks. Without this, the first step after a resume would be rounded differently from an unbroken run's.
+        """
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        with self.backend.passing(last=True):
+            with self.precision.autocast():
+                loss = self.loss(self.model, batch)
+            loss.backward()
+        self.backend.finish_gradients()
+        self.backend.zero_gradients()
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
     def learn(self, step: int, batches: Iterator[Batch]) -> torch.Tensor:
         """Returns this rank's term of the global batch's mean loss, still on the device."""
         for hook in self.hooks:

@@ -3,9 +3,11 @@
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 
+from launcher.runtime.divergence import Divergence
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Batch, Learner
 from launcher.runtime.saver import Saver
@@ -36,7 +38,7 @@ def train(
     saver: Saver,
     stop: StopRequest,
 ) -> bool:
-    """Returns whether the course was finished. Either way, its last step has been saved."""
+    """Returns whether the course was finished. Either way, its last step has been handed to `saver`."""
 
     def validate_and_save(step: int, save: bool) -> bool:
         if (scores := validate(stop)) is None:
@@ -51,18 +53,28 @@ def train(
         return False
     backend = learner.backend
     losses: list[torch.Tensor] = []
+    divergence = Divergence()
+    if course.start < course.end:
+        first = next(batches)
+        learner.rehearse(first)
+        batches = chain([first], batches)
     since = time.perf_counter()
     for step in range(course.start + 1, course.end + 1):
         losses.append(learner.learn(step - 1, batches))
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
         validating = course.validates(step)
         if validating or stopping or step % course.log_every == 0 or step == course.start + 1:
-            loss = backend.sum(torch.stack(losses).mean()).item()
+            means = backend.sum(torch.stack(losses)).tolist()
             speed = len(losses) * course.batch_size / (time.perf_counter() - since)
-            values = {"loss": loss, "lr": learner.optimizer.param_groups[0]["lr"], "samples_per_second": speed}
+            values = {
+                "loss": sum(means) / len(means),
+                "lr": learner.optimizer.param_groups[0]["lr"],
+                "samples_per_second": speed,
+            }
             journal.metrics("train", step, step / course.steps_per_epoch, values)
+            divergence.note(means)
             losses, since = [], time.perf_counter()
-        journal.progress(step, course.end, force=validating or stopping)
+        journal.progress(step, force=validating or stopping)
 
         paused = time.perf_counter()
         if stopping or (save_due and not validating):

@@ -87,6 +87,10 @@ def _of_trainer(job: Job) -> Iterator[Conflict]:
         yield "resources.ranks_per_node", f"is more than the {resources.gpus_per_node} GPUs. Each rank needs its own."
     if job.data.short_side < job.data.image_size:
         yield "data.val_resize", f"is smaller than the crop of {job.data.image_size}. Raise it, or write null."
+    if job.checkpoint.key_file and job.checkpoint.key_variable:
+        yield "checkpoint.key_variable", "cannot go with checkpoint.key_file. Keep one."
+    elif job.checkpoint.key_variable in job.env:
+        yield "checkpoint.key_variable", "is in env, which is written to the run. Export it in your shell instead."
     if job.optimizer.name == "nesterov" and job.optimizer.momentum == 0:
         yield "optimizer.momentum", "is 0, but nesterov needs momentum. Raise it, or use sgd."
     if job.train.batch_size < resources.ranks:

@@ -43,6 +43,10 @@ class Job(Section):
     schedule: Schedule = Schedule.model_construct()
     checkpoint: Checkpoint = Checkpoint.model_construct()
 
+    @property
+    def resumable(self) -> bool:
+        return self.command is None or self.launch.resumable
+
     def changed(self, **changes: Any) -> "Job":
         """A copy with other values, which are not validated. A dict changes some options of a section."""
         update = {}

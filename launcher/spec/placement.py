@@ -9,6 +9,7 @@ from launcher.spec.fields import (
     Megabytes,
     Minutes,
     NullsCleared,
+    Seconds,
     Section,
     Whole,
     absolute,
@@ -63,5 +64,13 @@ class Launch(Section):
     """What starts the ranks. `auto` is `srun` on Slurm; elsewhere the supervisor itself, or `mpirun` for Horovod."""
     mpi: Line | None = None
     """srun's `--mpi`, such as `pmix`. Default: `pmix` for Horovod, else the site's."""
+    max_restarts: Whole = 3
+    """Retries of failures in a row with no new checkpoint between them. Preemptions and time limits are free."""
+    hang_timeout: Seconds | None = 900
+    """After this long without progress, the ranks' stacks are dumped and the run restarts."""
+    stop_timeout: Seconds = 120
+    """How long the ranks have to save once they are told to stop. The time limit's warning comes this much earlier."""
+    resumable: bool = False
+    """Your `command` continues from its own checkpoints, so it may be restarted and requeued."""
     python: Annotated[str, from_text(lambda text: absolute(text) if "/" in text else text)] | None = None
     """The ranks' Python: a path, or a name on `PATH` after `setup`. Default: the image's, else the one that submits."""

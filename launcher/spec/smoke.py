@@ -31,7 +31,7 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str]) -> Jo
 
 def shrunk(job: Job) -> Job:
     """A few small steps, a validation and a checkpoint. `job` is already fitted to this machine."""
-    job = job.changed(name=f"{job.name}-smoke")
+    job = job.changed(name=f"{job.name}-smoke", launch={"max_restarts": 0})
     if job.command:
         return job
     data: dict[str, int | None] = {"max_val_samples": VAL_SAMPLES}

@@ -130,3 +130,9 @@ class Checkpoint(Section):
     """Also save at each multiple of this many steps."""
     keep: Count = 3
     """How many of the newest to keep. `best` is never dropped."""
+    keep_every: Seconds | None = None
+    """Also keep, for good, the first checkpoint of each period of this length, such as `6h`."""
+    key_file: Location | None = None
+    """Encrypt the tensors with AES-GCM, with the secret in this file."""
+    key_variable: Line | None = None
+    """Or with the secret in the environment variable of this name."""

@@ -29,6 +29,7 @@ MAX_VAL_BATCH = 256
 class Assembly:
     job: Job
     backend: Backend
+    journal: Journal
     device: torch.device
     task: Task
     facts: Facts
@@ -52,6 +53,7 @@ class Assembly:
             while True:
                 tensors = next(batches, None)
                 stopping, more = self.backend.any([stop.is_set(), tensors is not None])
+                self.journal.beat()
                 if stopping or not more:
                     break
                 if tensors is not None:
@@ -75,6 +77,7 @@ def assemble(
     world = backend.world
     device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
     facts, datasets = from_first(backend, lambda: TASKS[job.task].survey(job, splits, known, journal.notice))
+    journal.beat()
     task = TASKS[job.task](job, facts, device)
 
     torch.manual_seed(job.train.seed)
@@ -99,7 +102,7 @@ def assemble(
     precision = Precision(choose_precision(job.train.precision, device, backend, journal.notice), model, device)
     feed = Feed(job.data, device, backend, journal)
     journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
-    return Assembly(job, backend, device, task, facts, datasets, feed, model.train(), precision)
+    return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision)
 
 
 def _to_channels_last(model: nn.Module) -> None:

@@ -1,5 +1,7 @@
 """A run whose whole work is one validation."""
 
+import gc
+
 from launcher.runtime.backend import Backend
 from launcher.runtime.journal import Journal
 from launcher.runtime.stopping import StopRequest
@@ -10,8 +12,9 @@ from launcher.trainer.initial import initial_weights
 
 def evaluate(job: Job, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
     """Returns whether it was finished."""
-    stored = initial_weights(job.model, backend)
+    stored = initial_weights(job, backend)
     rank = assemble(job, backend, journal, ("val",), stored.facts if stored else None, stored)
+    gc.enable()
     position = stored.position if stored else {}
     if scores := rank.validate(stop):
         journal.metrics("val", position.get("step", 0), position.get("epoch", 0.0), scores)

@@ -10,11 +10,12 @@ from launcher.runs.directory import RunDirectory
 from launcher.runs.files import replace_file
 from launcher.runs.snapshot import Code
 from launcher.runtime.checkpoint import Checkpoint, read_checkpoint, serialized
+from launcher.spec.secret import read_secret
 from launcher.tasks import TASKS
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
-    checkpoint = read_checkpoint(source, only=["model"])
+    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model"])
     if out.suffix.lower() == ".pt2":
         content = _program(run, checkpoint)
     else:

@@ -7,15 +7,12 @@ import torch
 
 from launcher.data.loader import Dataset, auto_workers, load
 from launcher.data.sampler import Order
+from launcher.errors import Hopeless
 from launcher.runtime.backend import Backend
 from launcher.runtime.hooks import Hook
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Batch
 from launcher.spec.training import Data
-
-
-class TooManyUnreadable(Exception):
-    pass
 
 
 class Feed(Hook):
@@ -43,7 +40,7 @@ class Feed(Hook):
                 count = f"{len(self._known)} so far, of {self._limit} allowed"
                 self._journal.notice(f"{name} is unreadable ({why}), and was replaced: {count}.")
                 if len(self._known) > self._limit:
-                    raise TooManyUnreadable(
+                    raise Hopeless(
                         f"More than {self._limit} images are unreadable; the last is {name} ({why}). "
                         "Repair or remove them, or resume with a higher data.max_unreadable."
                     )

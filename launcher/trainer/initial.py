@@ -11,7 +11,9 @@ from launcher.errors import RequestError
 from launcher.runs.checkpoints import locate_weights
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import read_checkpoint
-from launcher.spec.training import PRETRAINED, Model
+from launcher.spec.job import Job
+from launcher.spec.secret import read_secret
+from launcher.spec.training import PRETRAINED
 from launcher.tasks.task import Facts
 
 
@@ -22,18 +24,18 @@ class StoredWeights:
     position: dict[str, Any] = field(default_factory=dict)
 
 
-def initial_weights(options: Model, backend: Backend) -> StoredWeights | None:
+def initial_weights(job: Job, backend: Backend) -> StoredWeights | None:
     """On rank 0, the weights that are in a file or a run. The others get them when the model is broadcast."""
     found: list[StoredWeights] = []
-    if options.weights not in (None, PRETRAINED):
-        from_first(backend, lambda: found.append(_read(str(options.weights))))
+    if job.model.weights not in (None, PRETRAINED):
+        from_first(backend, lambda: found.append(_read(str(job.model.weights), read_secret(job.checkpoint))))
     return found[0] if found else None
 
 
-def _read(weights: str) -> StoredWeights:
+def _read(weights: str, secret: bytes | None) -> StoredWeights:
     path = locate_weights(Path(weights))
     if path.is_dir():
-        checkpoint = read_checkpoint(path, only=["model"])
+        checkpoint = read_checkpoint(path, secret, only=["model"])
         return StoredWeights(checkpoint.parts["model"], checkpoint.architecture["facts"], checkpoint.position)
     try:
         return StoredWeights(safetensors.torch.load(path.read_bytes()))

@@ -11,19 +11,20 @@ from typing import Any, NoReturn, TextIO
 
 import torch
 
-from launcher.errors import RequestError
-from launcher.runs.directory import STOPPED, Attempt, Submission
+from launcher.errors import Hopeless, RequestError
+from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST, Attempt, Submission
 from launcher.runtime.backend import Backend, connect, from_first
 from launcher.runtime.journal import Journal
 from launcher.runtime.stopping import StopRequest
 from launcher.runtime.world import find_world
+from launcher.script import dump_stacks_unless_called_again
 from launcher.spec.job import Job
 from launcher.trainer.evaluation import evaluate
-from launcher.trainer.feed import TooManyUnreadable
 from launcher.trainer.training import train
 
 
 def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
+    dump_stacks_unless_called_again(starting=True)
     backend = connect(job.backend, find_world(os.environ))
     submission = from_first(backend, attempt.run.last_submission)
     _leave(_work(job, submission, attempt, backend)[0], backend)
@@ -48,30 +49,35 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
     log = attempt.log(world.rank).open("a", buffering=1)
     sys.stdout = sys.stderr = _Both(log, sys.stderr)
     status, reason = _work(job, submission, attempt, backend)
-    if world.is_first:
+    if world.is_first and not attempt.is_superseded():
         submission.record("ended", state={0: "completed", STOPPED: "cancelled"}.get(status, "failed"), reason=reason)
-    _leave(status, backend, stopped=1)
+    _leave(status if status in (0, STOPPED, WRONG_REQUEST) else 1, backend, stopped=1)
 
 
 def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) -> tuple[int, str | None]:
     """The exit status, and for a failure its reason."""
     first = backend.world.is_first
+    journal = Journal(submission, attempt, writes=first)
     try:
-        with contextlib.closing(Journal(submission, attempt, writes=first)) as journal:
+        with contextlib.closing(journal):
             stop = StopRequest([attempt.stop_file, submission.cancel_file] if first else [])
             if from_first(backend, attempt.run.about)["purpose"] == "eval":
                 finished = evaluate(job, backend, journal, stop)
             else:
                 finished = train(job, attempt, backend, journal, stop)
             return 0 if finished else STOPPED, None
-    except (RequestError, TooManyUnreadable) as error:
-        print(error, file=sys.stderr)
-        return 2 if isinstance(error, RequestError) else 1, str(error)
+    except (RequestError, Hopeless) as error:
+        status, reason = WRONG_REQUEST if isinstance(error, RequestError) else HOPELESS, " ".join(str(error).split())
+        print(reason, file=sys.stderr)
     except Exception as error:
         traceback.print_exc()
-        if "view size is not compatible" in str(error) and job.train.channels_last:
-            print("The model calls view on a channels-last tensor. Use reshape, or set train.channels_last=false.")
-        return 1, f"{type(error).__name__}: {error}"
+        status, reason = 1, f"{type(error).__name__}: {' '.join(str(error).split())}"
+        if "view size is not compatible" in reason and job.train.channels_last:
+            reason = (
+                "RuntimeError: view was called on a channels-last tensor. Use reshape, or train.channels_last=false"
+            )
+        print(f"After step {journal.step}: {reason}", file=sys.stderr)  # rank.sh passes the last line on
+    return status, reason
 
 
 def _leave(status: int, backend: Backend, stopped: int = STOPPED) -> NoReturn:

@@ -1,10 +1,8 @@
 """Assembles a rank for training: optimizer, restore, backend, compile; then runs the loop."""
 
+import gc
 from contextlib import closing
-from typing import Any, cast
-
-import torch
-from torch import nn
+from typing import Any
 
 from launcher.data.sampler import TrainSampler
 from launcher.errors import RequestError
@@ -13,6 +11,7 @@ from launcher.runs.directory import Attempt
 from launcher.runtime import loop
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import Checkpoint, Stateful
+from launcher.runtime.compiling import compiled
 from launcher.runtime.hooks import Hook, Reseed
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Learner
@@ -30,7 +29,7 @@ from launcher.trainer.initial import initial_weights
 def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
     """Returns whether the run is finished."""
     world = backend.world
-    restored = from_first(backend, lambda: newest_whole(attempt.run, journal.notice))
+    restored = from_first(backend, lambda: newest_whole(attempt, job.checkpoint, journal))
     rank = _assemble(job, restored, backend, journal)
     sampler = _sampler(rank, journal)
     steps_per_epoch = sampler.steps_per_epoch
@@ -55,7 +54,7 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
 
     model = backend.wrap(rank.model, compress=job.train.gradient_compression == "fp16")
     if job.train.compile is True:
-        model = cast(nn.Module, torch.compile(model))
+        model = compiled(model, journal)
     sizes = [part.stop - part.start for part in sampler.micro_batches()]
     shares = [size / sampler.batch_size for size in sizes]
     learner = Learner(model, rank.task.loss, shares, optimizer, rank.precision, backend, list(hooks.values()))
@@ -67,16 +66,21 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     if world.is_first:
         _announce(rank, course, sizes, restored, attempt, journal)
     del restored
+    gc.freeze()
+    gc.enable()
     journal.begin(start, max(start, end))
     with closing(rank.feed.batches(rank.datasets["train"], sampler.orders(range(start, end)))) as batches:
-        return loop.train(learner, batches, rank.validate, course, journal, saver, stop)
+        try:
+            return loop.train(learner, batches, rank.validate, course, journal, saver, stop)
+        finally:
+            saver.finish()  # also after a failure: what was being written is work done
 
 
 def _assemble(job: Job, restored: Checkpoint | None, backend: Backend, journal: Journal) -> Assembly:
     if restored:
         job = job.changed(model={"weights": None})
     known = restored.architecture["facts"] if restored else None
-    rank = assemble(job, backend, journal, ("train", "val"), known, initial_weights(job.model, backend))
+    rank = assemble(job, backend, journal, ("train", "val"), known, initial_weights(job, backend))
     if known and known != rank.facts:
         changed = ", ".join(name for name in known if known[name] != rank.facts.get(name))
         raise RequestError(

@@ -73,7 +73,7 @@ def test_submissions_of_one_second_get_a_directory_each_and_a_name_finds_the_new
 
 def test_the_python_api_is_these_names():
     assert [getattr(api, name).__name__ for name in api.__all__] == api.__all__
-    assert api.__all__ == ["Job", "RequestError", "Run", "Status", "load_job", "submit"]
+    assert api.__all__ == ["Job", "RequestError", "Run", "Status", "heartbeat", "load_job", "should_stop", "submit"]
 
 
 def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines():

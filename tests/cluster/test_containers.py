@@ -83,7 +83,8 @@ def test_horovod_trains_in_a_container(runtime, via, cluster, inside, ten_steps)
 def test_data_and_weights_are_mounted_without_asking(cluster, inside, ten_steps, photos, tmp_path):
     (tmp_path / "elsewhere").mkdir()
     (photos / "val").rename(tmp_path / "elsewhere/val")
-    (photos / "val").symlink_to("../elsewhere/val")
+    (tmp_path / "scratch").symlink_to("elsewhere")
+    (photos / "val").symlink_to("../scratch/val")
     Path("classes.txt").write_text("\n".join(["ant", "bee", "cat", *"defghij"]))
     options = [*inside("docker", trainer=True), f"data.root={photos}", "data.classes=classes.txt"]
     line = cluster.launcher("eval", ten_steps.reference, *options, "--json", host="node1").stdout

@@ -40,6 +40,7 @@ def test_enroot_gets_its_own_spelling(image, address):
 
 
 def test_gpus_are_asked_of_the_runtime():
+    assert "NVIDIA_VISIBLE_DEVICES=all" in dry_run("container.runtime=pyxis").stdout
     assert " --nv " in dry_run("container.image=a.sif").stdout
     assert "engine.sh docker gpu launcher:latest " in dry_run("container.runtime=docker").stdout
 

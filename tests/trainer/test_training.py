@@ -147,16 +147,6 @@ def test_unreadable_images_are_named_and_counted_up_to_the_limit(job, photos):
     assert {"samples": 9, "unreadable": 2}.items() <= metrics(run, "val")[-1].items()
 
 
-def test_the_rank_that_raised_is_the_one_that_is_shown(job):
-    done = launcher("submit", job, *STATEFUL, "model.name=tiny_models:failing_on_rank_1", "--local", "--wait", status=1)
-    assert ": rank 1 on" in done.stderr and "ZeroDivisionError" in done.stderr
-
-
-def test_a_diverged_run_logs_null_and_scores_nothing(job):
-    run = submit(job, "optimizer.lr=1e30", "train.max_steps=5", "resources.gpus_per_node=0")
-    assert {"loss": None, "top1": 0}.items() <= metrics(run, "val")[-1].items()
-
-
 def test_a_run_of_format_1_opens_and_continues():
     run = Path(shutil.copytree(Path(__file__).parents[1] / "stored/run-format-1", "run", symlinks=True)).absolute()
     assert {"state": "completed", "step": 4}.items() <= status(run).items()

@@ -1,4 +1,4 @@
-"""The shipped recipes, built for real on a base that brings the oldest Python and torch that are supported."""
+"""The shipped recipes, built for real on a base that brings a torch of its own, built for CPUs."""
 
 import os
 import shutil
@@ -27,7 +27,7 @@ def base(tmp_path_factory):
         "--relocate-prefix",
         "/opt/conda",
     ]
-    subprocess.run([*conda, "python=3.10", "torchvision=0.26=cpu*", "pip"], check=True)
+    subprocess.run([*conda, "python=3.11", "pytorch=2.13=cpu*", "torchvision=0.28=cpu*", "pip"], check=True)
     (root / "usr/local/bin/python3").symlink_to("/opt/conda/bin/python3")
     # Whatever this machine needs in order to reach its package sources.
     for setting in map(
@@ -45,7 +45,15 @@ def check_the_demo_learns(*overrides, **options):
 
 def test_the_apptainer_definition_builds_and_the_trainer_runs_in_it(base):
     require("apptainer")
-    launcher("image", "build", "apptainer", "--cpu", "--base", base)
+    # A build wants every capability. Root in a container lacks some, but has them all in a user namespace.
+    with subprocess.Popen(
+        ["unshare", "--user", "sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as holder:
+        holder.stdout.readline()
+        for ids in ("uid_map", "gid_map"):
+            Path(f"/proc/{holder.pid}/{ids}").write_text("0 0 65536")
+        capable = ["nsenter", "--user", f"--target={holder.pid}", "unshare", "--mount"]
+        launcher("image", "build", "apptainer", "--cpu", "--base", base, before=capable)
     check_the_demo_learns("container.runtime=apptainer")
 
 

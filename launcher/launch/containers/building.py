@@ -6,6 +6,7 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.launch.command import Command
 from launcher.spec.container import ADDRESS
+from launcher.spec.fields import absolute
 
 
 def build_command(runtime: str, recipes: Path, image: str, base: str | None, cpu: bool, horovod: bool) -> Command:
@@ -26,7 +27,8 @@ def build_command(runtime: str, recipes: Path, image: str, base: str | None, cpu
 
 def _bootstrap(base: str) -> dict[str, str]:
     if address := ADDRESS.match(base):
-        return {"BOOTSTRAP": address[0].rstrip(":/"), "BASE_IMAGE": base[address.end() :]}
+        name = base[address.end() :]
+        return {"BOOTSTRAP": address[0].rstrip(":/"), "BASE_IMAGE": absolute(name) if "archive" in address[0] else name}
     if Path(base).exists():
         return {"BOOTSTRAP": "localimage", "BASE_IMAGE": str(Path(base).absolute())}
     if base.endswith(".sif") or base.startswith(("/", ".")):

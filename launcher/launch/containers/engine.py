@@ -26,7 +26,7 @@ class Engine:
         if subprocess.run(self.fetch_on_each_node(image, SCRIPT.parents[1]), stdout=2, check=False).returncode:
             raise RequestError(
                 f"container.image: {self.program} has no {image}, and could not pull it. "
-                f"Check the name, or make it with `launcher image build {self.program}`."
+                f"Check that it runs and the name is right, or make it with `launcher image build {self.program}`."
             )
 
     def fetch_on_each_node(self, image: str, scripts: Path) -> list[str]:

@@ -7,6 +7,7 @@ engine=$1 mode=$2 image=$3
 shift 3
 
 if [ "$mode" = fetch ]; then
+  "$engine" info >/dev/null || { echo "$engine does not answer on $(uname -n)." >&2; exit 1; }
   "$engine" image inspect "$image" >/dev/null 2>&1 || exec "$engine" pull "$image"
   exit
 fi
@@ -30,8 +31,15 @@ set -- --env=HOME=/tmp "--env=USER=${USER:-$(id -u)}" "$@"
 # Where an MPI inside finds the PMIx server of srun or mpirun.
 [ ! -d "${PMIX_SERVER_TMPDIR-}" ] || set -- "--volume=$PMIX_SERVER_TMPDIR:$PMIX_SERVER_TMPDIR" "$@"
 
+limit() { awk -v name="Max $1" 'index($0, name) == 1 { sub("unlimited", -1, $(NF - 1)); print $(NF - 1) }' /proc/self/limits; }
+# Podman has no daemon, so it cannot raise a limit beyond the job's own, as its defaults try to.
+[ "$engine" = docker ] || set -- "--ulimit=nofile=$(limit 'open files')" "--ulimit=nproc=$(limit processes)" "$@"
+
 # Without these, NCCL falls back to sockets in silence.
-[ ! -d /dev/infiniband ] || set -- --device=/dev/infiniband --cap-add=IPC_LOCK --ulimit=memlock=-1:-1 "$@"
+if [ -d /dev/infiniband ]; then
+  [ "$engine" = docker ] && locked=-1 || locked=$(limit 'locked memory')
+  set -- --device=/dev/infiniband --cap-add=IPC_LOCK "--ulimit=memlock=$locked" "$@"
+fi
 
 if [ "$mode" = gpu ] && command -v nvidia-smi >/dev/null; then
   # By UUID: the daemon is outside the job's cgroup, where the same numbers mean other people's GPUs.
@@ -48,4 +56,10 @@ folder=$(mktemp -d)
 mkfifo "$folder/lifeline"
 exec 0<>"$folder/lifeline"
 rm -r "$folder"
-exec "$engine" run --rm --interactive --pull=never "--label=launcher.run=$LAUNCHER_RUN_DIR" "$@"
+name=launcher-$LAUNCHER_RANK_TAG
+trap : HUP INT TERM  # the client gets its own
+status=0
+"$engine" run --rm --interactive --pull=never "--name=$name" "$@" || status=$?
+# --rm misses a container whose client was ended before it had started.
+[ $status = 0 ] || "$engine" rm --force "$name" >/dev/null 2>&1 || true
+exit $status

@@ -11,6 +11,7 @@ while [ "$1" != -- ]; do
 done
 shift
 export PYTHONPATH="$LAUNCHER_CODE${PYTHONPATH:+:$PYTHONPATH}"
+[ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM  # as in rank.sh: the runtime has undone that
 
 if [ "$1" = python ] && ! command -v python >/dev/null; then
   shift

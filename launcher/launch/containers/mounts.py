@@ -10,6 +10,8 @@ from launcher.runs.directory import RunDirectory
 from launcher.runs.snapshot import ABOUT, checkout_of
 from launcher.spec.job import Job
 
+MAX_LINKS = 40
+
 
 @dataclass(frozen=True)
 class Mount:
@@ -36,20 +38,32 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
     # A snapshot links to the checkout for what it left out, and an evaluation's links to the run that it scores.
     written = [run.path, checkout_of(workdir) or workdir]
     read = [(run.code / ABOUT).resolve().parent]
-    if not job.command:
-        named = [Path(path) for path in (job.data.root, job.data.classes, job.model.weights) if path]
+    caches = (os.environ | job.env).get
+    written += [Path(path) for name in ("TORCH_HOME", "HF_HOME") if (path := caches(name)) and Path(path).is_dir()]
+    if job.command:
+        # Such as `data -> /scratch/data`.
+        written += [entry for entry in sorted(workdir.glob("[!.]*")) if entry.is_symlink() and entry.is_dir()]
+    else:
+        named = [Path(p) for p in (job.data.root, job.data.classes, job.model.weights, job.checkpoint.key_file) if p]
         read += [path for path in named if path.is_absolute() and (path.exists() or str(path) == job.data.root)]
-        read += [
-            link.resolve() for path in named[:1] for split in ("train", "val") if (link := path / split).is_symlink()
-        ]
+        read += [link for path in named[:1] for split in ("train", "val") if (link := path / split).is_symlink()]
     mounts = [Mount.parse(text) for text in job.container.mounts]
-    for path in sorted(dict.fromkeys(written)) + sorted(dict.fromkeys(read)):
-        covering = (m for m in mounts if m.source == m.target and path.is_relative_to(m.target))
-        seen = [mount for mount in covering if not (mount.read_only and path in written)]
-        if path == path.parent or any(mount.target == str(path) for mount in mounts):
-            continue
-        if not seen:
-            mounts.append(Mount(str(path), str(path), read_only=path not in written))
-        elif (real := os.path.realpath(path)) != str(path) and not any(mount.target == real for mount in mounts):
-            mounts.append(Mount(real, real, read_only=True))  # what is seen is a link to somewhere else
+    for read_only, paths in ((False, written), (True, read)):
+        for needed in sorted(map(Path.absolute, paths)):
+            _make_visible(needed, read_only, mounts)
     return sorted(mounts, key=lambda mount: Path(mount.target).parts)
+
+
+def _make_visible(path: Path, read_only: bool, mounts: list[Mount], hops: int = 0) -> None:
+    if path == path.parent or hops > MAX_LINKS or any(mount.target == str(path) for mount in mounts):
+        return
+    usable = (mount for mount in mounts if mount.source == mount.target and (read_only or not mount.read_only))
+    within = [Path(mount.target) for mount in usable if path.is_relative_to(mount.target)]
+    if not within:
+        mounts.append(Mount(str(path), str(path), read_only))
+        return
+    # A link that a mount shows is followed inside the container, so what it spells out must be there too.
+    for step in (*reversed(path.parents), path):
+        if max(within) in step.parents and step.is_symlink():
+            spelled = Path(os.path.normpath(step.parent / step.readlink() / path.relative_to(step)))
+            return _make_visible(spelled, read_only, mounts, hops + 1)

@@ -24,8 +24,10 @@ def fetch_in_allocation(job: Job, allocation: Allocation, scripts: Path) -> None
         return
     runtime, image = RUNTIMES[job.container.runtime], job.container.image
     if allocation.job_id and (command := runtime.fetch_on_each_node(image, scripts)):
-        if not scheduler.on_each_node(allocation.nodes, command):
-            raise RequestError(f"container.image: a node has no {image}, and could not pull it. Push it to a registry.")
+        if not scheduler.on_each_node(allocation.hosts, command):
+            raise RequestError(
+                f"A node could not get {image}: is {job.container.runtime} running there, and the image in a registry?"
+            )
     elif runtime.is_installed():
         runtime.fetch(image, Path(job.runs_dir))
     else:

@@ -37,7 +37,11 @@ class Pyxis:
             f"--container-mounts={mounts}",
             f"--container-workdir={request.cwd}",
         ]
-        return Entrance(srun_flags=[*flags, "--no-container-remap-root", "--no-container-entrypoint", *request.args])
+        # Enroot passes in no GPU unless these are set, and only NVIDIA's own images set them.
+        gpus = (
+            {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if request.gpus else {}
+        )
+        return Entrance([], [*flags, "--no-container-remap-root", "--no-container-entrypoint", *request.args], gpus)
 
 
 def enroot_address(image: str) -> str:

@@ -23,6 +23,7 @@ class Entrance:
 
     prefix: list[str] = field(default_factory=list)
     srun_flags: list[str] = field(default_factory=list)
+    env: dict[str, str] = field(default_factory=dict)  # for the runtime itself
 
 
 class Runtime(Protocol):

@@ -1,0 +1,79 @@
+"""Watching the ranks of one attempt until they end, fail or hang."""
+
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+
+from launcher.launch.exits import reported
+from launcher.runs import files
+from launcher.runs.diagnosis import Ending
+from launcher.runs.directory import STOPPED, Attempt
+from launcher.script import allowed_silence
+from launcher.spec.job import Job
+
+# A command that is not resumable may never look at the stop file.
+BRIEF_GRACE_SECONDS = 5
+# The ranks dump their stacks at the timeout itself, each by its own clock.
+DUMP_SECONDS = 2
+
+
+class Pulse:
+    """Whether the progress file still changes, by this process's clock: the nodes' own may disagree."""
+
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._file, self._timeout, self._is_trainer = attempt.progress_file, job.launch.hang_timeout, not job.command
+        self._seen: tuple[int, int] | None = None
+        self._since = time.monotonic()
+
+    def has_stopped(self) -> bool:
+        if self._timeout is None:
+            return False
+        try:
+            about = self._file.stat()
+            if (seen := (about.st_mtime_ns, about.st_ino)) != self._seen:
+                self._seen, self._since = seen, time.monotonic()
+        except FileNotFoundError:
+            if not self._is_trainer:
+                return False  # without heartbeats, a command is never taken for hung
+        silence = time.monotonic() - self._since - DUMP_SECONDS
+        if silence <= self._timeout:
+            return False
+        starting = self._is_trainer and (self._seen is None or "starting" in files.read_record(self._file))
+        return silence > allowed_silence(self._timeout, starting)
+
+
+def watch(
+    running: list[subprocess.Popen[bytes]],
+    job: Job,
+    attempt: Attempt,
+    must_end: Callable[[], bool],
+    warned: Callable[[], bool],
+) -> Ending:
+    """`must_end`: the run is cancelled, or Slurm is ending it. `warned`: its time limit is near."""
+    output, exits, pulse = files.Tail(attempt.starter_log), list[Ending](), Pulse(job, attempt)
+    stopping, give_up_at, look_at = False, float("inf"), 0.0
+    while True:
+        statuses = [process.poll() for process in running]
+        exits += reported(output.new_lines())
+        failures = [ending for ending in exits if ending.status != STOPPED] or [Ending(s) for s in statuses if s]
+        # While stopping, one rank's exit must not cut short another's saving.
+        if None not in statuses or (failures and not stopping):
+            # A rank that was killed takes its peers with it, and they leave with an ordinary error, or by TERM.
+            killed = [ending for ending in failures if ending.status < 0 and ending.status != -signal.SIGTERM]
+            return (killed or failures or exits or [Ending(0)])[0]
+        if (now := time.monotonic()) >= look_at:
+            look_at = now + 0.2
+            ending = bool(exits) or must_end()
+            if not stopping and (ending or warned()):
+                attempt.stop_file.touch()
+                stopping = True
+            # A command that will not be continued is left whatever time it has.
+            if ending or (stopping and job.resumable):
+                grace = job.launch.stop_timeout if job.resumable or exits else BRIEF_GRACE_SECONDS
+                give_up_at = min(give_up_at, now + grace)
+            if pulse.has_stopped():
+                return Ending(-signal.SIGTERM, hung=True)
+        if now > give_up_at:
+            return (failures or [Ending(-signal.SIGTERM)])[0]
+        time.sleep(0.02)

@@ -1,0 +1,154 @@
+"""Why an attempt ended, and what to do about it. Pure: the supervisor gathers the evidence, and acts."""
+
+import re
+import signal
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from itertools import takewhile
+from typing import Literal
+
+from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST
+from launcher.runs.files import Record
+
+Action = Literal["complete", "cancel", "fail", "restart", "requeue", "exclude"]
+Interruption = Literal["cancelled", "time_limit", "preempted"]
+
+STRIKES = 3  # failures in a row on one node, before it is excluded
+FRUITLESS_STOPS = 10
+HARDWARE = re.compile(r"\bECC\b|\bXid\b|NVLink|fallen off the bus|unspecified launch failure|busy or unavailable")
+NETWORK = re.compile(r"(?i)nccl|gloo|Dist(Network|Backend|Store)Error|HorovodInternalError|connection (reset|closed)")
+EXCEPTION = re.compile(r"\w*(Error|Exception)\b")
+
+
+@dataclass(frozen=True)
+class Ending:
+    """What is known about the end of one attempt. These are the fields of its `attempt_ended` event."""
+
+    status: int  # of the first rank to fail, else 0; negative for a signal
+    rank: int | None = None
+    host: str | None = None
+    last_line: str = ""  # of that rank's log
+    step: int | None = None
+    seconds: float = 0
+    saved: bool = False  # a new checkpoint appeared
+    hung: bool = False
+    lost: Sequence[str] = ()  # nodes that no longer answer
+    interruption: Interruption | None = None
+
+    @classmethod
+    def from_event(cls, event: Record) -> "Ending":
+        return cls(**{field.name: event[field.name] for field in fields(cls) if field.name in event})
+
+
+@dataclass(frozen=True)
+class Evidence:
+    endings: Sequence[Ending]  # since the user last submitted or resumed; the one to judge is the last
+    is_trainer: bool
+    resumable: bool
+    max_restarts: int
+    on_slurm: bool
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    cause: str
+    action: Action
+    rank: int | None
+    node: str | None
+    evidence: str
+    advice: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.evidence}. {self.advice}" if self.advice else self.evidence
+
+
+def cause_of(ending: Ending, is_trainer: bool) -> str:
+    # A command that leaves with status 0 when it is cancelled has not thereby finished.
+    if ending.status == 0 and (is_trainer or ending.interruption != "cancelled"):
+        return "completed"
+    if ending.interruption:
+        return ending.interruption
+    if ending.lost or ending.hung:
+        return "lost_node" if ending.lost else "hang"
+    if ending.status == STOPPED:
+        return "stopped"
+    if re.search("No space left on device|Disk quota exceeded", ending.last_line):
+        return "full_disk"
+    if is_trainer and ending.rank is not None and ending.status in (WRONG_REQUEST, HOPELESS):
+        return "non_finite_loss" if "not finite" in ending.last_line else "refused"
+    if ending.status < 0:
+        return "signal"
+    for cause, pattern in (("hardware", HARDWARE), ("network", NETWORK), ("exception", EXCEPTION)):
+        if pattern.search(ending.last_line):
+            return cause
+    return "unknown"
+
+
+def diagnose(evidence: Evidence) -> Diagnosis:
+    last = evidence.endings[-1]
+    cause = cause_of(last, evidence.is_trainer)
+    action, advice = _decide(cause, evidence)
+    return Diagnosis(cause, action, last.rank, _node_of(last), _describe(cause, last), advice)
+
+
+def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
+    if cause in ("completed", "cancelled"):
+        return "complete" if cause == "completed" else "cancel", ""
+    if cause in ("full_disk", "refused", "non_finite_loss"):
+        return "fail", "Free some space, then resume: the checkpoints are intact" if cause == "full_disk" else ""
+    if not evidence.resumable:
+        return "fail", "A command is continued only with launch.resumable: true" if cause != "exception" else ""
+    judged = [(cause_of(ending, evidence.is_trainer), ending) for ending in reversed(evidence.endings)]
+    if cause in ("time_limit", "preempted", "stopped"):
+        if len(list(takewhile(lambda pair: _is_fruitless(*pair), judged))) >= FRUITLESS_STOPS:
+            return "fail", f"That is {FRUITLESS_STOPS} times in a row with nothing saved. Is resources.time too short?"
+        return "requeue" if evidence.on_slurm and cause != "stopped" else "restart", ""
+
+    failures = [(why, ending) for why, ending in judged if why not in ("time_limit", "preempted", "stopped")]
+    if len(failures) > 1 and _same_exception(failures[0], failures[1]):
+        return "fail", "The same exception came twice at the same step, so a restart would not help"
+    # An attempt that saved and then failed is the first of a new row.
+    unsaved = len(list(takewhile(lambda pair: not pair[1].saved, judged)))
+    in_a_row = sum(pair in failures for pair in judged[: unsaved + 1])
+    if in_a_row > evidence.max_restarts:
+        gave_up = f"That is {in_a_row} failures with no new checkpoint; launch.max_restarts is {evidence.max_restarts}"
+        return "fail", gave_up if evidence.max_restarts else ""
+    # A Python exception or a hang says nothing against the node that it showed on.
+    nodes = [_node_of(ending) for why, ending in failures[:STRIKES] if why not in ("exception", "network", "hang")]
+    if evidence.on_slurm and nodes[:1] != [None] and len(nodes) == STRIKES and len(set(nodes)) == 1:
+        return "exclude", f"That is {STRIKES} failures in a row on {nodes[0]}"
+    return "requeue" if cause == "lost_node" else "restart", ""
+
+
+def _is_fruitless(cause: str, ending: Ending) -> bool:
+    """Stops are free, so one that never gets anywhere would go on for ever."""
+    never_stopped = cause == "time_limit" and ending.status != STOPPED
+    return not ending.saved and (never_stopped or (cause == "stopped" and ending.seconds < 5))
+
+
+def _same_exception(first: tuple[str, Ending], second: tuple[str, Ending]) -> bool:
+    # Addresses and byte counts differ between two tellings of one error.
+    marks = {(why, e.step, re.sub(r"0x\w+|[\d.]+", "", e.last_line)) for why, e in (first, second)}
+    return len(marks) == 1 and first[0] == "exception" and first[1].step is not None
+
+
+def _node_of(ending: Ending) -> str | None:
+    return ending.lost[0] if ending.lost else ending.host
+
+
+def _describe(cause: str, ending: Ending) -> str:
+    if fixed := {
+        "completed": "it completed",
+        "cancelled": "it was cancelled",
+        "time_limit": "it reached its time limit",
+        "preempted": "Slurm took its nodes back",
+        "stopped": "it saved, and asked to be continued",
+        "lost_node": f"{', '.join(ending.lost)} stopped answering",
+        "hang": "it made no progress for launch.hang_timeout; the ranks' logs show where they were",
+    }.get(cause):
+        return fixed
+    who = "the starter of the ranks" if ending.rank is None else f"rank {ending.rank} on {ending.host}"
+    if ending.status < 0:
+        return f"{who} was killed by signal {-ending.status} ({signal.strsignal(-ending.status)})"
+    said = f": {ending.last_line.rstrip('.')}" if ending.last_line and cause != "unknown" else ""
+    return f"{who} exited with status {ending.status}{said}"
