@@ -58,7 +58,8 @@ def watch(
         exits += reported(output.new_lines())
         failures = [ending for ending in exits if ending.status != STOPPED] or [Ending(s) for s in statuses if s]
         # While stopping, one rank's exit must not cut short another's saving.
-        if None not in statuses or (failures and not stopping):
+        # Nor is the starter waited for once every rank has reported: after a TERM, mpirun lingers.
+        if None not in statuses or len(exits) == job.resources.ranks or (failures and not stopping):
             # A rank that was killed takes its peers with it, and they leave with an ordinary error, or by TERM.
             killed = [ending for ending in failures if ending.status < 0 and ending.status != -signal.SIGTERM]
             return (killed or failures or exits or [Ending(0)])[0]

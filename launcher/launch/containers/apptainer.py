@@ -41,4 +41,14 @@ class Apptainer:
             f"--pwd={request.cwd}",
             *(mount.flag for mount in request.mounts),
         ]
-        return Entrance([self.program, "exec", *flags, *request.args, request.image])
+        return Entrance(
+            [
+                "/bin/sh",
+                str(request.scripts / "containers/apptainer.sh"),
+                self.program,
+                "exec",
+                *flags,
+                *request.args,
+                request.image,
+            ]
+        )
