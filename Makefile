@@ -19,7 +19,7 @@ run: install
 	$(BIN)/python -m launcher submit jobs/demo.yaml --local --wait
 
 test: install
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
 # Without a .venv it uses the Python on PATH, such as that of a GPU image.
 test-gpu:
