@@ -36,7 +36,7 @@ def attempt_commands(
         program = [
             "/bin/sh",
             str(code.scripts / "containers/inside.sh"),
-            _path(code, cwd),
+            _path(job, code, cwd),
             *assignments,
             "--",
             *program,
@@ -44,7 +44,9 @@ def attempt_commands(
         # The job's variables are for the image: a PATH among them would hide the runtime. Nor is our Python's for it.
         env = ours | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | entrance.env
     else:
-        env["PYTHONPATH"] = f"{_path(code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(":")
+        env["PYTHONPATH"] = f"{_path(job, code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(
+            ":"
+        )
     rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *entrance.prefix, *program), cwd, env)
     return STARTERS[starter_for(job, allocation.job_id is not None)](rank, job, allocation, entrance.srun_flags)
 
@@ -92,7 +94,10 @@ def _program(job: Job, attempt: Attempt) -> list[str]:
     return job.command
 
 
-def _path(code: Code, cwd: Path) -> str:
+def _path(job: Job, code: Code, cwd: Path) -> str:
+    paths = [code.root, code.start]
+    if job.command and job.resumable:
+        paths.insert(1, code.scripts / "shielded")
     # PYTHONPATH has no way to quote a colon. Python makes a relative entry absolute as it starts.
-    folders = [os.path.relpath(path, cwd) if ":" in str(path) else str(path) for path in (code.root, code.start)]
+    folders = [os.path.relpath(path, cwd) if ":" in str(path) else str(path) for path in paths]
     return ":".join(dict.fromkeys(folders))

@@ -61,6 +61,8 @@ def cancel(run: RunDirectory) -> Status:
     submission = run.last_submission()
     submission.cancel_file.touch()
     owner = submission.owner()
+    if current.state == "pending" and owner.job_id:  # the user's own sbatch script, too, once it is requeued
+        owner = Owner(owner.job_id)
     _alert(
         owner, has_ranks=current.state == "running" and last_word(submission.events()).get("event") == "attempt_started"
     )

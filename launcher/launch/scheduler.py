@@ -3,6 +3,8 @@
 import os
 import re
 import subprocess
+import time
+from typing import Literal
 
 from launcher.runs.diagnosis import Interruption
 from launcher.runs.state import View
@@ -52,21 +54,38 @@ def view_of(job_id: str) -> View:
     return View("gone") if view.state in ("pending", "running") else view
 
 
-def why_ending(job_id: str) -> Interruption | None:
+def _persistently(*argv: str) -> subprocess.CompletedProcess[str]:
+    """A controller that is preempting many jobs is a busy one."""
+    for pause in (1, 4):
+        result = _call(*argv)
+        if not re.search("(?i)timed out|unable to contact|temporarily|zero bytes", result.stderr):
+            return result
+        time.sleep(pause)
+    return _call(*argv)
+
+
+def why_ending(job_id: str) -> Interruption | Literal["unknown"] | None:
     """From inside a job: why Slurm is ending it, if it is. Its state says only COMPLETING."""
-    shown = _call("scontrol", "--oneliner", "show", "job", job_id).stdout
-    about = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|PreemptTime)=(\S+)", shown)))
-    if about.get("JobState", "RUNNING") in ("RUNNING", "SUSPENDED"):
-        return None
+    shown = _persistently("scontrol", "--oneliner", "show", "job", job_id).stdout
+    return ending_from(shown, int(os.environ.get("SLURM_RESTART_COUNT", 0)))
+
+
+def ending_from(shown: str, restarts: int) -> Interruption | Literal["unknown"] | None:
+    about = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|StartTime|PreemptTime)=(\S+)", shown)))
+    if "JobState" not in about:
+        return "unknown"
+    preempted_at = about.get("PreemptTime", "None")
+    if about["JobState"] in ("RUNNING", "SUSPENDED"):  # as it still is during a GraceTime
+        return "preempted" if preempted_at != "None" and preempted_at >= about["StartTime"] else None
     if about["Reason"] == "TimeLimit":
         return "time_limit"
-    requeued = about["JobState"] == "PENDING" or int(about["Restarts"]) > int(os.environ.get("SLURM_RESTART_COUNT", 0))
-    return "preempted" if requeued or about.get("PreemptTime", "None") != "None" else "cancelled"
+    requeued = about["JobState"] == "PENDING" or int(about["Restarts"]) > restarts
+    return "preempted" if requeued or preempted_at != "None" else "cancelled"
 
 
 def requeue(job_id: str) -> None:
     """Slurm refuses if it has already done so itself, which is as good."""
-    _call("scontrol", "requeue", job_id)
+    _persistently("scontrol", "requeue", job_id)
 
 
 def would_accept(script: str, hidden: list[str]) -> bool:
@@ -99,6 +118,8 @@ def silent_nodes(hosts: list[str], command: list[str], seconds: float) -> list[s
     argv = [*_one_task_a_node(hosts), "/bin/sh", "-c", '"$@"; echo "$SLURMD_NODENAME"', "-", *command]
     try:
         answers = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, timeout=seconds).stdout
+        if not answers:
+            return []  # srun itself was refused, which says nothing of the nodes
     except subprocess.TimeoutExpired as late:
         answers = late.stdout or b""
     alive = {os.environ.get("SLURMD_NODENAME"), *answers.decode().split()}

@@ -66,6 +66,7 @@ class Supervisor:
             saved=checkpoints.last_change(attempt.run) > saved_before,
             lost=lost,
             interruption=self._interruption(ending),
+            terminated=signal.SIGTERM in self.signals,
         )
         self._record("attempt_ended", attempt=attempt.number, **asdict(ending))
         return ending
@@ -85,7 +86,8 @@ class Supervisor:
         if self.submission.cancel_file.exists() or self.signals & {signal.SIGINT, signal.SIGHUP}:
             return "cancelled"
         # Slurm sends the same TERM for scancel, preemption and the time limit, and may reach the ranks before us.
-        if job_id and (ending.status or self.signals) and (why := scheduler.why_ending(job_id)):
+        why = scheduler.why_ending(job_id) if job_id and (ending.status or self.signals) else None
+        if why and why != "unknown":
             return why
         if signal.SIGTERM in self.signals:
             return "cancelled"
@@ -106,6 +108,10 @@ class Supervisor:
             if submit_successor(self.submission, diagnosis.node, str(diagnosis)):
                 return False  # the events are now the successor's
             self._record("notice", message=f"The job would not fit without {diagnosis.node}, so that is not excluded.")
+        elif action == "exclude":
+            self._record(
+                "notice", message=f"Only a job from `submit` can move. Give sbatch --exclude={diagnosis.node}."
+            )
         if action == "exclude":
             action = "requeue" if diagnosis.cause == "lost_node" else "restart"
         if action == "restart":

@@ -22,11 +22,16 @@ def take_over(job: Job, run_dir: Path | None, notices: list[str]) -> Submission:
     if run_dir and RunDirectory(run_dir).exists():
         run = RunDirectory.open(run_dir)
         stored = run.job()
-        if not job.resumable and me.restarts and me.job_id in run.job_ids():
+        requeued = me.restarts > 0 and me.job_id in run.job_ids()
+        if requeued and run.last_submission().cancel_file.exists():
+            raise RequestError(f"Slurm requeued this job, but {run_dir} was cancelled. `launcher resume` continues it.")
+        if requeued and not job.resumable:
             raise RequestError("Slurm requeued this job, but a command starts again only with launch.resumable: true.")
         check_same(stored, job, run_dir)
         submission = following_submission(run)
         submission.claim(me)
+        if requeued:  # so that its failures go on being counted
+            submission.record("submitted", executor="slurm", successor=True)
         # The stored code continues, so it gets only the keys that changed: an older release knows no newer ones.
         run.store_job(stored.with_changes_from(job), defaults=False)
     else:

@@ -23,7 +23,11 @@ def oldest_first(run: RunDirectory) -> list[Path]:
 
 def last_change(run: RunDirectory) -> int:
     """When a checkpoint last appeared: the trainer's, or whatever a command keeps in the folder."""
-    return max((entry.lstat().st_mtime_ns for entry in run.checkpoints.glob("[!.]*")), default=0)
+    times = [0]
+    for top in run.checkpoints.glob("[!.]*"):
+        with suppress(OSError):
+            times += [entry.lstat().st_mtime_ns for entry in (top, *top.rglob("*"))]
+    return max(times)
 
 
 @contextmanager

@@ -15,7 +15,10 @@ Interruption = Literal["cancelled", "time_limit", "preempted"]
 
 STRIKES = 3  # failures in a row on one node, before it is excluded
 FRUITLESS_STOPS = 10
-HARDWARE = re.compile(r"\bECC\b|\bXid\b|NVLink|fallen off the bus|unspecified launch failure|busy or unavailable")
+HARDWARE = re.compile(
+    r"\bECC\b|\bXid\b|NVLink|fallen off the bus|unspecified launch failure|busy or unavailable"
+    r"|CUDA (driver initialization failed|unknown error)"
+)
 NETWORK = re.compile(r"(?i)nccl|gloo|Dist(Network|Backend|Store)Error|HorovodInternalError|connection (reset|closed)")
 EXCEPTION = re.compile(r"\w*(Error|Exception)\b")
 
@@ -34,6 +37,7 @@ class Ending:
     hung: bool = False
     lost: Sequence[str] = ()  # nodes that no longer answer
     interruption: Interruption | None = None
+    terminated: bool = False  # the job was sent TERM
 
     @classmethod
     def from_event(cls, event: Record) -> "Ending":
@@ -63,8 +67,8 @@ class Diagnosis:
 
 
 def cause_of(ending: Ending, is_trainer: bool) -> str:
-    # A command that leaves with status 0 when it is cancelled has not thereby finished.
-    if ending.status == 0 and (is_trainer or ending.interruption != "cancelled"):
+    # A command that leaves with status 0 when it is told to end has not thereby finished.
+    if ending.status == 0 and (is_trainer or not (ending.terminated or ending.interruption == "cancelled")):
         return "completed"
     if ending.interruption:
         return ending.interruption
@@ -100,12 +104,15 @@ def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
         return "fail", "A command is continued only with launch.resumable: true" if cause != "exception" else ""
     judged = [(cause_of(ending, evidence.is_trainer), ending) for ending in reversed(evidence.endings)]
     if cause in ("time_limit", "preempted", "stopped"):
-        if len(list(takewhile(lambda pair: _is_fruitless(*pair), judged))) >= FRUITLESS_STOPS:
-            return "fail", f"That is {FRUITLESS_STOPS} times in a row with nothing saved. Is resources.time too short?"
+        if len(judged) >= FRUITLESS_STOPS and _are_fruitless(judged[:FRUITLESS_STOPS]):
+            return (
+                "fail",
+                f"That is {FRUITLESS_STOPS} times in a row without getting further. Is resources.time too short?",
+            )
         return "requeue" if evidence.on_slurm and cause != "stopped" else "restart", ""
 
     failures = [(why, ending) for why, ending in judged if why not in ("time_limit", "preempted", "stopped")]
-    if len(failures) > 1 and _same_exception(failures[0], failures[1]):
+    if len(judged) > 1 and _same_exception(judged[0], judged[1]):
         return "fail", "The same exception came twice at the same step, so a restart would not help"
     # An attempt that saved and then failed is the first of a new row.
     unsaved = len(list(takewhile(lambda pair: not pair[1].saved, judged)))
@@ -114,16 +121,24 @@ def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
         gave_up = f"That is {in_a_row} failures with no new checkpoint; launch.max_restarts is {evidence.max_restarts}"
         return "fail", gave_up if evidence.max_restarts else ""
     # A Python exception or a hang says nothing against the node that it showed on.
-    nodes = [_node_of(ending) for why, ending in failures[:STRIKES] if why not in ("exception", "network", "hang")]
+    nodes = [
+        _node_of(ending) for why, ending in judged[:STRIKES] if why in ("lost_node", "signal", "hardware", "unknown")
+    ]
     if evidence.on_slurm and nodes[:1] != [None] and len(nodes) == STRIKES and len(set(nodes)) == 1:
         return "exclude", f"That is {STRIKES} failures in a row on {nodes[0]}"
     return "requeue" if cause == "lost_node" else "restart", ""
 
 
-def _is_fruitless(cause: str, ending: Ending) -> bool:
-    """Stops are free, so one that never gets anywhere would go on for ever."""
-    never_stopped = cause == "time_limit" and ending.status != STOPPED
-    return not ending.saved and (never_stopped or (cause == "stopped" and ending.seconds < 5))
+def _are_fruitless(judged: list[tuple[str, Ending]]) -> bool:
+    """Stops are free, so ones that never get anywhere would go on for ever."""
+    steps = {ending.step if cause == "time_limit" else None for cause, ending in judged}
+    if len(steps) == 1 and steps != {None}:  # such as in a validation that outlasts the allocation
+        return True
+    return all(
+        not ending.saved
+        and ((cause == "time_limit" and ending.status != STOPPED) or (cause == "stopped" and ending.seconds < 5))
+        for cause, ending in judged
+    )
 
 
 def _same_exception(first: tuple[str, Ending], second: tuple[str, Ending]) -> bool:
@@ -144,7 +159,7 @@ def _describe(cause: str, ending: Ending) -> str:
         "preempted": "Slurm took its nodes back",
         "stopped": "it saved, and asked to be continued",
         "lost_node": f"{', '.join(ending.lost)} stopped answering",
-        "hang": "it made no progress for launch.hang_timeout; the ranks' logs show where they were",
+        "hang": "it made no progress for launch.hang_timeout",
     }.get(cause):
         return fixed
     who = "the starter of the ranks" if ending.rank is None else f"rank {ending.rank} on {ending.host}"

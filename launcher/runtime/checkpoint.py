@@ -1,5 +1,6 @@
 """What is inside a checkpoint: a safetensors file for each part with tensors, and a manifest. Nothing is pickled."""
 
+import errno
 import hashlib
 import json
 import time
@@ -79,7 +80,9 @@ def read_checkpoint(folder: Path, secret: bytes | None = None, only: Iterable[st
                 raise RequestError(f"{folder} is encrypted. Give checkpoint.key_file or checkpoint.key_variable.")
             cipher = Cipher.derive(secret, bytes.fromhex(manifest["encryption"]["salt"]))
         parts = {name: _part(folder, manifest["parts"][name], cipher) for name in only or manifest["parts"]}
-    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
+            raise  # such as a stale handle, which says nothing of the checkpoint
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {error}.") from None
     return Checkpoint(manifest["phase"], manifest["position"], manifest["architecture"], parts)
 

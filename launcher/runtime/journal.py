@@ -13,6 +13,7 @@ from launcher.runs.directory import Attempt, Submission
 from launcher.script import dump_stacks_unless_called_again
 
 BEAT_SECONDS = 0.5
+BUSY_SECONDS = 3600  # after which a write or a compilation is no longer taken for progress
 
 
 class Journal:
@@ -20,7 +21,7 @@ class Journal:
         self._submission, self._attempt, self._writes = attempt.fenced(submission), attempt, writes
         self._board: SummaryWriter | None = None
         self._progress: dict[str, Any] = {"starting": True}
-        self._beat_at, self._beating, self._waits = 0.0, threading.Lock(), 0
+        self._beat_at, self._beating, self._waits = 0.0, threading.Lock(), list[float]()
         threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
         self.beat()
 
@@ -42,10 +43,10 @@ class Journal:
             self.say(message)
             self.event("notice", message=message)
 
-    def begin(self, step: int, total_steps: int) -> None:
+    def begin(self, step: int, total_steps: int, owes_validation: bool) -> None:
         """Training continues after `step`. What an earlier attempt logged beyond it is taken back."""
         if self._writes:
-            metrics.forget_after(self._submission.run, step)
+            metrics.forget_after(self._submission.run, step, owes_validation)
             self._board = SummaryWriter(str(self._attempt.run.tensorboard), purge_step=step + 1, flush_secs=30)
         self._progress |= {"step": step, "total_steps": total_steps}
         self.beat(force=True)
@@ -68,16 +69,16 @@ class Journal:
     @contextmanager
     def busy(self) -> Iterator[None]:
         """Around long work that is progress, but has no steps to count: compiling, and waiting for the disk."""
-        self._waits += 1
+        self._waits.append(time.monotonic())
         try:
             yield
         finally:
-            self._waits -= 1
+            self._waits.pop()
 
     def _beat_while_busy(self) -> None:
         while True:
             time.sleep(BEAT_SECONDS)
-            if self._waits:
+            if any(time.monotonic() - began < BUSY_SECONDS for began in self._waits[-1:]):
                 with suppress(OSError):  # the loop's own next beat reports it
                     self.beat()
 

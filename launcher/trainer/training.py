@@ -68,7 +68,7 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     del restored
     gc.freeze()
     gc.enable()
-    journal.begin(start, max(start, end))
+    journal.begin(start, max(start, end), owed)
     with closing(rank.feed.batches(rank.datasets["train"], sampler.orders(range(start, end)))) as batches:
         try:
             return loop.train(learner, batches, rank.validate, course, journal, saver, stop)

@@ -56,3 +56,16 @@ for step in range(10**6):
     final = Run(run).wait()
     assert (final.state, final.attempts) == ("completed", 2)
     assert Path("saved-0").read_text() == Path("saved-1").read_text()
+
+
+def test_a_script_outlives_term_and_can_still_terminate_its_children():
+    source = """
+import multiprocessing
+os.kill(os.getpid(), 15)
+for child in multiprocessing.Process(target=time.sleep, args=[600]), subprocess.Popen(["sleep", "600"]):
+    getattr(child, "start", int)()
+    time.sleep(0.3)
+    child.terminate()
+    (getattr(child, "join", None) or child.wait)()
+"""
+    assert Run(submit(script_job(source, launch={"resumable": True}), wait=False)).wait(30).attempts == 1

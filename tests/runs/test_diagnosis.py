@@ -28,6 +28,9 @@ PREEMPTED = Ending(-15, interruption="preempted")
         ([RAISED], "exception", "restart"),
         ([RAISED, replace(RAISED, last_line=RAISED.last_line.replace("7f00", "7e11"))], "exception", "fail"),
         ([RAISED, replace(RAISED, step=6)], "exception", "restart"),
+        ([RAISED, LIMIT, RAISED], "exception", "restart"),
+        ([KILLED, LIMIT, KILLED, LIMIT, KILLED], "signal", "restart"),
+        ([replace(LIMIT, step=40)] * 10, "time_limit", "fail"),
         ([RESET] * 3, "network", "restart"),
         ([ECC] * 3, "hardware", "exclude"),
         ([Ending(-15, hung=True)], "hang", "restart"),
@@ -41,7 +44,9 @@ def test_the_endings_decide_what_happens_next(endings, cause, action):
     assert (diagnosis.cause, diagnosis.action) == (cause, action)
 
 
-@pytest.mark.parametrize("ending", [KILLED, LIMIT, PREEMPTED, Ending(75, 0, "node1")])
+@pytest.mark.parametrize(
+    "ending", [KILLED, LIMIT, PREEMPTED, Ending(75, 0, "node1"), Ending(0, interruption="time_limit", terminated=True)]
+)
 def test_a_command_that_is_not_resumable_never_starts_again(ending):
     diagnosis = diagnose(Evidence([ending], is_trainer=False, resumable=False, max_restarts=3, on_slurm=True))
     assert diagnosis.action == "fail" and "launch.resumable" in diagnosis.advice
