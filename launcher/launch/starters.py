@@ -60,15 +60,16 @@ def _mpirun(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -
     kind, resources = mpirun_kind(), job.resources
     env = rank.env | {"LAUNCHER_VIA": kind}
     if kind == "mpich":
-        own = ["-ppn", str(resources.local_ranks)]
+        # Hydra copies its own environment over each node's, and every failure would be blamed on this one.
+        own = ["env", "-u", "SLURMD_NODENAME", "mpirun", "-ppn", str(resources.local_ranks)]
     else:
         # By default Open MPI binds a rank to one core, with all its loader workers.
-        own = ["--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
+        own = ["mpirun", "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
         # On Slurm's TERM it would give the ranks one second.
         own += ["--mca", "odls_base_sigkill_timeout", str(round(job.launch.stop_timeout))]
         own += ["--allow-run-as-root"] * (os.getuid() == 0) + [word for name in env for word in ("-x", name)]
     # As one word, because mpirun takes a `:` or an `--mca` among the program's arguments as its own.
-    argv = ("mpirun", "-np", str(resources.ranks), *own, "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
+    argv = (*own, "-np", str(resources.ranks), "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
     return [replace(rank, argv=argv, env=env)]
 
 
