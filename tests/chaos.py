@@ -4,11 +4,13 @@ import contextlib
 import random
 import signal
 import time
+from pathlib import Path
 
 import psutil
 from driving import eventually, largest_difference, launcher, metrics, processes_of, records, submit, weights, write_job
 
 from launcher import Run
+from launcher.data.generated import GeneratedImages
 
 FAULTS = ["kill a rank", "kill everything", "freeze a rank", "stop", "kill during a save"]
 JOB = {
@@ -47,12 +49,25 @@ def attempts(run):
     return Run(run).status().attempts
 
 
-def survives(count, seed):
+def photos_and_pack():
+    """Overrides for the generated images as files, and for the same packed and staged."""
+    for split in ("train", "val"):
+        source = GeneratedImages(split)
+        for index, label in enumerate(source.labels):
+            (folder := Path("photos", split, str(label))).mkdir(parents=True, exist_ok=True)
+            (folder / f"{index}.jpg").write_bytes(source.read(index))
+    launcher("data", "pack", "photos", "pack", "--shard-size=0.5")
+    Path("disk").mkdir()
+    return ["data.root=photos"], ["data.root=pack", "data.stage=disk"]
+
+
+def survives(count, seed, packed):
+    plain_data, struck_data = photos_and_pack() if packed else ([], [])
     rng = random.Random(seed)
     faults = rng.sample(FAULTS * (count // len(FAULTS)), count)
     # An epoch is 20 steps of 0.1 s, so the faults cannot use the run up.
     job = write_job("job.yaml", JOB, train=JOB["train"] | {"epochs": 2 * count})
-    run = submit(job, wait=False)
+    run = submit(job, *struck_data, wait=False)
     (run / "slow").touch()
     struck = 0
     for fault in faults:
@@ -72,7 +87,7 @@ def survives(count, seed):
     final = Run(run).wait(1200)
     assert (final.state, final.attempts > count) == ("completed", True)
 
-    unbroken = submit(job, "checkpoint.every_steps=null")
+    unbroken = submit(job, *plain_data, "checkpoint.every_steps=null")
     for which in ("latest", "best"):
         assert largest_difference(weights(run, which), weights(unbroken, which)) == 0
     for split in ("train", "val"):

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import tiny_models
 
+from launcher.data.generated import GeneratedImages
+
 
 def _flag(name):
     return Path(os.environ["LAUNCHER_RUN_DIR"], name)
@@ -58,3 +60,16 @@ def slow_to_save(num_classes):
     fsync = os.fsync
     os.fsync = lambda descriptor: (time.sleep(0.02), fsync(descriptor))[1]
     return paced(num_classes, 0.05)
+
+
+def starving_on_rank_1(num_classes):
+    if os.environ["RANK"] == "1":
+        read = GeneratedImages.read
+        GeneratedImages.read = lambda source, index: (time.sleep(0.1), read(source, index))[1]
+    return tiny_models.plain(num_classes)
+
+
+def noting_sizes(num_classes):
+    model = tiny_models.stateful(num_classes)
+    model.register_forward_pre_hook(lambda _, given: print("side", model.training, given[0].shape[-1]))
+    return model

@@ -10,6 +10,7 @@ from launcher.runtime.backend import connect
 from launcher.runtime.learner import Learner
 from launcher.runtime.optimizers import OptimizerState, build_optimizer
 from launcher.runtime.precision import FullWeights, Precision
+from launcher.runtime.stopwatch import Stopwatch
 from launcher.runtime.world import World
 from launcher.spec.training import Optimizer
 
@@ -51,7 +52,8 @@ def learner_for(backend, precision="fp32", device="cpu", hooks=(), **options):
         "optimizer": OptimizerState(optimizer, arithmetic.parameters),
         "precision": arithmetic,
     }
-    return Learner(backend.wrap(model, compress=False), loss, [1.0], optimizer, arithmetic, backend, list(hooks)), parts
+    wrapped, watch = backend.wrap(model, compress=False), Stopwatch(torch.device(device))
+    return Learner(wrapped, loss, [1.0], optimizer, arithmetic, backend, list(hooks), watch), parts
 
 
 def learn(learner, given):

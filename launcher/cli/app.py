@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from launcher.cli import cancel, evaluate, export, image, init, resume, run, status, submit, train
+from launcher.cli import cancel, data, evaluate, export, image, init, resume, run, status, submit, train
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "submit": submit.submit,
@@ -27,4 +27,5 @@ app = typer.Typer(
 )
 for name, command in COMMANDS.items():
     app.command(name)(command)
+app.add_typer(data.app, name="data")
 app.add_typer(image.app, name="image")

@@ -32,7 +32,7 @@ def evaluate(
 ) -> None:
     """Score a run's checkpoint, or a job's `model.weights`, on the validation set."""
     job, source = _what_to_score(target, overrides or [], checkpoint)
-    job, notices = place(job.changed(name=f"{job.name}-eval"), Machine.here(job), local=not submit)
+    job, notices = place(job.changed(name=f"{job.name}-eval", copy_to=None), Machine.here(job), local=not submit)
     if submit:
         submission = submit_new(job, notices, None, "eval", source)
         return _print_score(submission, json) if json else announce(submission, wait=False)

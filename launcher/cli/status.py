@@ -8,6 +8,7 @@ from launcher.launch import control
 from launcher.runs import files
 from launcher.runs.lookup import find_run
 from launcher.runs.metrics import summary
+from launcher.runs.time_use import seconds_of, shares
 
 
 def status(run: RunName, json: Json = False) -> None:
@@ -20,5 +21,10 @@ def status(run: RunName, json: Json = False) -> None:
     print(headline(current))
     print(f"{current.path}, attempt {current.attempts}" + (f", Slurm job {current.job_id}" if current.job_id else ""))
     latest = {record["split"]: record for record in files.read_records(directory.metrics) if "split" in record}
-    for line in [*map(summary, latest.values()), *(failure_log(directory) if current.state == "failed" else ())]:
+    times = [shares(seconds)] if (seconds := seconds_of(directory)) else []
+    for line in [
+        *map(summary, latest.values()),
+        *times,
+        *(failure_log(directory) if current.state == "failed" else ()),
+    ]:
         print(line)

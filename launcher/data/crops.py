@@ -27,16 +27,20 @@ def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, in
     return (width - w) // 2, (height - h) // 2, w, h
 
 
+def flips(draws: Sequence[float]) -> bool:
+    return draws[2] < 0.5
+
+
 def random_crop(image: Encoded, draws: Sequence[float], out: Pixels) -> None:
     size = len(out)
     left, top, width, height = random_box(image.width, image.height, draws)
     # OpenCV's linear resize does not antialias. The decoder's reduction does, and leaves it a factor under 2.
-    pixels = image.pixels(next((by for by in (8, 4, 2) if min(width, height) >= by * size), 1))
-    x, y = pixels.shape[1] / image.width, pixels.shape[0] / image.height
-    crop = pixels[int(top * y) : math.ceil((top + height) * y), int(left * x) : math.ceil((left + width) * x)]
+    times = min(width, height) // size
+    pixels, by = image.top(top + height, 8 if times >= 8 else 4 if times >= 4 else 2 if times >= 2 else 1)
+    crop = pixels[top // by : -(-(top + height) // by), left // by : -(-(left + width) // by)]
     far = min(crop.shape[:2]) > 2 * size
     cv2.resize(crop, (size, size), dst=out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
-    if draws[2] < 0.5:
+    if flips(draws):
         cv2.flip(out, 1, dst=out)
 
 

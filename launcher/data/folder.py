@@ -34,31 +34,26 @@ class FolderImages:
 
 
 def class_folders(folder: Path) -> list[str]:
-    return [entry.name for entry in _entries(folder) if entry.is_dir()]
+    return [entry.name for entry in visible_entries(folder) if entry.is_dir()]
 
 
 def list_images(folder: Path, classes: list[str], listed_in: str, notice: Callable[[str], None]) -> FolderImages:
     """`listed_in` says where `classes` came from."""
     folders = class_folders(folder)
-    label_of = _labels(folders, classes)
-    if unknown := [name for name in folders if name not in label_of]:
-        raise RequestError(
-            f"{folder / unknown[0]} is not among the {len(classes)} classes of {listed_in}"
-            f"{f', nor are {len(unknown) - 1} more folders' if unknown[1:] else ''}. Add it there, or move the folder."
-        )
+    label_of = labels_for(folder, folders, classes, listed_in)
     with ThreadPoolExecutor(LISTING_THREADS) as pool:
         found = dict(zip(folders, pool.map(lambda name: list(_images(folder, name)), folders), strict=True))
     if not any(found.values()):
         raise RequestError(f"{folder} has no images in class folders. These count: {', '.join(SUFFIXES)}.")
     if empty := [name for name, images in found.items() if not images]:
         notice(f"{len(empty)} class folder(s) hold no image, such as {folder / empty[0]}.")
-    if loose := [entry.path for entry in _entries(folder) if _is_image(entry) and not entry.is_dir()]:
+    if loose := [entry.path for entry in visible_entries(folder) if _is_image(entry) and not entry.is_dir()]:
         notice(f"{len(loose)} image(s) are in no class folder, and are left out, such as {loose[0]}.")
     labels = [label_of[name] for name, images in found.items() for _ in images]
     return FolderImages(folder, [image for images in found.values() for image in images], labels)
 
 
-def _labels(folders: list[str], classes: list[str]) -> dict[str, int]:
+def labels_for(parent: Path, folders: list[str], classes: list[str], listed_in: str) -> dict[str, int]:
     """Match by the whole name; else, where only one class fits, in any letter case or by its first word.
 
     The first word is for lines like `n01440764 tench, Tinca tinca`, as ImageNet's own list has them.
@@ -68,10 +63,16 @@ def _labels(folders: list[str], classes: list[str]) -> dict[str, int]:
         for spelling in (name, *name.replace(",", " ").split()[:1]) if name not in folders else ():
             loosely.setdefault(spelling.casefold(), set()).add(label)
     labels = {name: min(fits) for name in folders if len(fits := loosely.get(name.casefold(), ())) == 1}
-    return labels | {name: label for label, name in enumerate(classes)}
+    labels |= {name: label for label, name in enumerate(classes)}
+    if unknown := [name for name in folders if name not in labels]:
+        raise RequestError(
+            f"{parent / unknown[0]} is not among the {len(classes)} classes of {listed_in}"
+            f"{f', nor are {len(unknown) - 1} more folders' if unknown[1:] else ''}. Add it there, or move the folder."
+        )
+    return labels
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     try:
         with os.scandir(folder) as entries:
             kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in STRAY]
@@ -87,7 +88,7 @@ def _is_image(entry: os.DirEntry[str]) -> bool:
 def _images(root: Path, relative: str) -> Iterator[str]:
     if relative.count("/") > MAX_DEPTH:
         raise RequestError(f"{root / relative} is over {MAX_DEPTH} folders deep. Is one of them a link to its parent?")
-    for entry in _entries(root / relative):
+    for entry in visible_entries(root / relative):
         # By name first: asking whether a link is a folder costs a call for each image.
         if _is_image(entry) and not entry.is_dir(follow_symlinks=False):
             yield f"{relative}/{entry.name}"

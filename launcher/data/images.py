@@ -3,18 +3,15 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from PIL import Image
 
-from launcher.data import crops
-from launcher.data.decode import Encoded
+from launcher.data import crops, device_decoding
+from launcher.data.decode import UNREADABLE, Encoded, Pixels, why_unreadable
 from launcher.data.draws import uniforms
-from launcher.data.loader import Loaded
+from launcher.data.loader import Filled
 from launcher.data.sampler import Order
 from launcher.data.source import Source
 
 NO_LABEL = -100  # what torch's cross entropy ignores
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  # Pillow raises all four
 
 
 @dataclass(frozen=True)
@@ -23,27 +20,32 @@ class TrainingImages:
 
     source: Source
     max_unreadable: int
+    decode_on_device: bool = False
 
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def __getitem__(self, order: Order) -> Loaded:
-        images = np.zeros((len(order.indices), order.size, order.size, 3), np.uint8)
+    def fill(self, order: Order, images: Pixels) -> Filled:
         labels = np.full(len(images), NO_LABEL, np.int64)
-        unreadable: dict[str, str] = {}
-        for row, draws in enumerate(uniforms(order.keys, crops.DRAWS).tolist()):
+        filled = Filled({"label": labels}, {}, {})
+        rows = zip(order.indices.tolist(), uniforms(order.keys, crops.DRAWS).tolist(), strict=True)
+        for row, (first, draws) in enumerate(rows):
             for ahead in range(len(self)):
-                index = (int(order.indices[row]) + ahead) % len(self)
+                index = (first + ahead) % len(self)
                 try:
-                    crops.random_crop(Encoded(self.source.read(index)), draws, images[row])
+                    content = self.source.read(index)
+                    if self.decode_on_device and (left := device_decoding.leave(content, draws, images[row])):
+                        filled.undecoded[row] = left
+                    else:
+                        crops.random_crop(Encoded(content), draws, images[row])
                 except UNREADABLE as error:
-                    unreadable[self.source.name(index)] = _reason(error)
-                    if len(unreadable) <= self.max_unreadable:
+                    filled.unreadable[self.source.name(index)] = why_unreadable(error)
+                    if len(filled.unreadable) <= self.max_unreadable:
                         continue
                 else:
                     labels[row] = self.source.labels[index]
                 break
-        return Loaded({"image": torch.from_numpy(images), "label": torch.from_numpy(labels)}, unreadable)
+        return filled
 
 
 @dataclass(frozen=True)
@@ -56,17 +58,12 @@ class ValidationImages:
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def __getitem__(self, order: Order) -> Loaded:
-        images = np.zeros((len(order.indices), order.size, order.size, 3), np.uint8)
+    def fill(self, order: Order, images: Pixels) -> Filled:
         labels = self.source.labels[order.indices].astype(np.int64)
         unreadable = {}
         for row, index in enumerate(order.indices.tolist()):
             try:
                 crops.centre_crop(Encoded(self.source.read(index)), self.short_side, images[row])
             except UNREADABLE as error:
-                unreadable[self.source.name(index)], labels[row] = _reason(error), NO_LABEL
-        return Loaded({"image": torch.from_numpy(images), "label": torch.from_numpy(labels)}, unreadable)
-
-
-def _reason(error: Exception) -> str:
-    return getattr(error, "strerror", None) or str(error)
+                unreadable[self.source.name(index)], labels[row], images[row] = why_unreadable(error), NO_LABEL, 0
+        return Filled({"label": labels}, unreadable, {})

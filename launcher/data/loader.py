@@ -1,31 +1,48 @@
-"""Filling orders in worker processes, and moving the batches to the device."""
+"""Filling orders in worker processes, straight into memory that the device copies from."""
 
 import functools
+import math
+import mmap
 import os
 import signal
 import threading
 import time
-from collections.abc import Generator, Iterable
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol, cast
 
 import cv2
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
+from launcher.data import device_decoding
+from launcher.data.decode import Pixels
 from launcher.data.sampler import Order
 
 MAX_WORKERS = 16
+PREFETCH = 2  # orders for each worker
+HELD = 2  # batches that the rank may still be using
+
+
+class Filled(NamedTuple):
+    arrays: dict[str, NDArray[Any]]  # the small parts of a batch, such as labels
+    unreadable: dict[str, str]  # a file's name, and what is wrong with it
+    undecoded: dict[int, device_decoding.Undecoded]
 
 
 class Loaded(NamedTuple):
     tensors: dict[str, torch.Tensor]
-    unreadable: dict[str, str]  # a file's name, and what is wrong with it
+    unreadable: dict[str, str]
 
 
 class Dataset(Protocol):
     def __len__(self) -> int: ...
 
-    def __getitem__(self, order: Order) -> Loaded: ...
+    def fill(self, order: Order, images: Pixels) -> Filled:
+        """Overwrite `images`, which holds an earlier batch."""
 
 
 def auto_workers(cpus: int, device: torch.device) -> int:
@@ -34,32 +51,78 @@ def auto_workers(cpus: int, device: torch.device) -> int:
 
 
 def load(
-    dataset: Dataset, orders: Iterable[Order], workers: int, device: torch.device
+    dataset: Dataset, orders: Iterable[Order], room: int, workers: int, device: torch.device
 ) -> Generator[Loaded, None, None]:
-    """The filled orders, in order, on `device`. Close it to end the workers."""
+    """The filled orders, in order, on `device`. `room` is the bytes of the largest. Close it to end the workers.
+
+    On a CPU, a batch's `image` is overwritten once the next but one is asked for.
+    """
     cv2.setNumThreads(0)
-    on_gpu = device.type == "cuda"
-    batches = DataLoader(
-        cast(Any, dataset),
+    ring = _Ring(dataset, PREFETCH * workers + HELD, room)
+    forked: dict[str, Any] = {"prefetch_factor": PREFETCH, "multiprocessing_context": "fork"} if workers else {}
+    loader = DataLoader(
+        cast(Any, ring),
         batch_size=None,
-        sampler=orders,
+        sampler=enumerate(orders),
         num_workers=workers,
-        pin_memory=on_gpu,
+        collate_fn=lambda result: result,
         worker_init_fn=_serve_only_the_rank,
         generator=torch.Generator(),  # or it would draw from the one that dropout uses
+        **forked,
     )
-    if not on_gpu:
-        yield from batches
+    results = iter(loader)  # the workers are forked before the memory is pinned
+    with _to(device, ring) as move:
+        for number, shape, filled in results:
+            on_host = {"image": ring.slot(number, shape), **filled.arrays}
+            tensors = move({name: torch.from_numpy(array) for name, array in on_host.items()})
+            if filled.undecoded:
+                device_decoding.decode(filled.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
+            yield Loaded(tensors, filled.unreadable)
+
+
+class _Ring:
+    """Slots for batches, shared with the workers. The mapping has no name, so a small /dev/shm does not matter."""
+
+    def __init__(self, dataset: Dataset, slots: int, room: int) -> None:
+        self._dataset = dataset
+        self.memory = np.frombuffer(mmap.mmap(-1, slots * room), np.uint8).reshape(slots, room)
+
+    def slot(self, number: int, shape: tuple[int, ...]) -> Pixels:
+        return self.memory[number % len(self.memory), : math.prod(shape)].reshape(shape)
+
+    def __getitem__(self, numbered: tuple[int, Order]) -> tuple[int, tuple[int, ...], Filled]:
+        number, order = numbered
+        return number, order.shape, self._dataset.fill(order, self.slot(number, order.shape))
+
+
+@contextmanager
+def _to(device: torch.device, ring: _Ring) -> Iterator[Any]:
+    """A function that moves a batch's tensors to the device."""
+    if device.type != "cuda":
+        yield lambda tensors: tensors
         return
     # The host runs ahead of the GPU, so on a stream of its own a copy overlaps the step before it.
-    copying, computing = _copy_stream(device), torch.cuda.current_stream(device)
-    for batch in batches:
+    copying, computing, copies = _copy_stream(device), torch.cuda.current_stream(device), deque[Any]()
+
+    def move(on_host: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
         with torch.cuda.stream(copying):
-            tensors = {name: tensor.to(device, non_blocking=True) for name, tensor in batch.tensors.items()}
+            pinned = {name: tensor if name == "image" else tensor.pin_memory() for name, tensor in on_host.items()}
+            tensors = {name: tensor.to(device, non_blocking=True) for name, tensor in pinned.items()}
+        copies.append(copying.record_event())
         computing.wait_stream(copying)
         for tensor in tensors.values():
             tensor.record_stream(computing)
-        yield Loaded(tensors, batch.unreadable)
+        if len(copies) == HELD:  # that slot goes to a worker next
+            copies.popleft().synchronize()
+        return tensors
+
+    cuda = torch.cuda.cudart()
+    torch.cuda.check_error(cuda.cudaHostRegister(ring.memory.ctypes.data, ring.memory.nbytes, 0))
+    try:
+        yield move
+    finally:
+        copying.synchronize()
+        cuda.cudaHostUnregister(ring.memory.ctypes.data)
 
 
 @functools.cache

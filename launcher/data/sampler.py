@@ -1,6 +1,6 @@
 """Which samples a rank loads for each step: arithmetic on the step, whatever the number of ranks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from launcher.data import draws
 
 SHUFFLE, AUGMENT = range(2)  # separate streams of draws
+STRIDE = 32
 
 
 class Order(NamedTuple):
@@ -19,6 +20,10 @@ class Order(NamedTuple):
     indices: NDArray[np.int64]
     keys: draws.Keys  # a sample's augmentation is a function of its key
     size: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.indices), self.size, self.size, 3
 
 
 def even_parts(total: int, parts: int) -> list[slice]:
@@ -34,7 +39,7 @@ class TrainSampler:
     samples: int
     batch_size: int
     micro_batch_size: int | None
-    image_size: int
+    sizes: Sequence[int]  # of the images in each epoch; the last one goes on
     seed: int
     rank: int
     ranks: int
@@ -50,6 +55,14 @@ class TrainSampler:
         parts = even_parts(size, -(-size // (self.micro_batch_size or size)))
         return [slice(share.start + part.start, share.start + part.stop) for part in parts]
 
+    def micro_batch_sizes(self) -> list[int]:
+        return [part.stop - part.start for part in self.micro_batches()]
+
+    @property
+    def room(self) -> int:
+        """The bytes of the largest order's images."""
+        return max(self.micro_batch_sizes()) * max(self.sizes) ** 2 * 3
+
     def orders(self, steps: range) -> Iterator[Order]:
         """`steps` count from 0."""
         positions, parts = np.arange(self.samples, dtype=np.uint64), self.micro_batches()
@@ -59,9 +72,19 @@ class TrainSampler:
             if epoch != shuffled_for:
                 shuffled, shuffled_for = np.argsort(draws.mix(draws.key(self.seed, SHUFFLE, epoch), positions)), epoch
                 epoch_key = draws.key(self.seed, AUGMENT, epoch)
+                size = self.sizes[min(epoch, len(self.sizes) - 1)]
             for part in parts:
                 taken = slice(batch * self.batch_size + part.start, batch * self.batch_size + part.stop)
-                yield Order(shuffled[taken], draws.mix(epoch_key, positions[taken]), self.image_size)
+                yield Order(shuffled[taken], draws.mix(epoch_key, positions[taken]), size)
+
+
+def growing_sizes(first: int, last: int, between: Sequence[float], epochs: int) -> list[int]:
+    """For each epoch. They grow in strides, since each new size is compiled and tuned anew."""
+    stages = [*range(first, last, STRIDE), last]
+    start, end = (fraction * epochs for fraction in between)
+    marks = np.linspace(end, start, len(stages) - 1)[::-1]
+    # The last epoch is always at the full size, which validation is closest to.
+    return [stages[np.count_nonzero(marks <= epoch)] for epoch in range(epochs - 1)] + [last]
 
 
 def validation_orders(samples: int, limit: int | None, batch: int, size: int, rank: int, ranks: int) -> list[Order]:

@@ -52,8 +52,8 @@ def attempt_commands(
 
 
 def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
-    resources = job.resources
-    return {
+    resources, stage = job.resources, job.data.stage_folder(os.environ)
+    return ({"LAUNCHER_STAGE": stage} if stage and job.container.runtime else {}) | {
         "MASTER_ADDR": allocation.hosts[0],
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(resources.ranks),

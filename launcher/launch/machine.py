@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from dataclasses import dataclass
 
+from launcher.cpus import usable_cpus
 from launcher.spec.job import Job
 
 
@@ -16,10 +17,9 @@ class Machine:
 
     @classmethod
     def here(cls, job: Job) -> "Machine":
-        cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         # Counting can take a second, so it is done only for a job that asks for GPUs.
         gpus = _gpus((os.environ | job.env).get("CUDA_VISIBLE_DEVICES")) if job.resources.gpus_per_node else 0
-        return cls(shutil.which("sbatch") is not None, gpus, cpus)
+        return cls(shutil.which("sbatch") is not None, gpus, usable_cpus())
 
 
 def _gpus(visible: str | None) -> int:

@@ -15,6 +15,7 @@ from launcher.launch.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
+from launcher.spec.pack import is_pack, open_pack
 from launcher.spec.secret import read_secret
 from launcher.spec.training import GENERATED, PRETRAINED
 
@@ -42,6 +43,12 @@ def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fre
     return problems
 
 
+def can_write(folder: Path) -> bool:
+    """Or make."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
 def refuse(problems: list[str]) -> None:
     if problems:
         raise RequestError("\n".join(problems))
@@ -54,6 +61,15 @@ def _of_data(root: Path, splits: tuple[str, ...]) -> Iterator[str]:
             "If that exists only on the compute nodes, set data.node_local=true."
         )
         return
+    if is_pack(root):
+        try:
+            open_pack(root, splits)
+        except RequestError as error:
+            yield f"data.root: {error}"
+        return
+    if (root / "ILSVRC2012_img_train.tar").exists() and not (root / "train").is_dir():
+        yield f"data.root: {root} holds ImageNet's tars. Give the folder that `launcher data pack` makes of them."
+        return
     for split in splits:
         folder = root / split
         if not folder.is_dir():
@@ -61,7 +77,7 @@ def _of_data(root: Path, splits: tuple[str, ...]) -> Iterator[str]:
             continue
         with os.scandir(folder) as entries:
             if not any(entry.is_dir() for entry in entries):
-                yield f"data.root: {folder} has no folders. Put each image in one named for its class."
+                yield f"data.root: {folder} has no folders. Put each image in its class's, or use `launcher data pack`."
 
 
 def _of_starter(job: Job) -> Iterator[str]:
@@ -78,6 +94,8 @@ def _of_programs(job: Job) -> Iterator[str]:
     workdir = Path(job.workdir)
     if not workdir.is_dir():
         yield f"workdir: {workdir} is not a folder. Point it at your code."
+    if job.copy_to and not can_write(Path(job.copy_to)):
+        yield f"copy_to: {job.copy_to} cannot be written. Choose a folder of your own."
     runtime = job.container.runtime
     for mount in map(Mount.parse, job.container.mounts):
         if not job.setup and not Path(mount.source).exists():

@@ -6,6 +6,7 @@ import socket
 import time
 import uuid
 from dataclasses import asdict, replace
+from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch import processes, reaper, scheduler
@@ -16,6 +17,7 @@ from launcher.launch.ports import free_port
 from launcher.launch.submit import submit_successor
 from launcher.launch.watch import watch
 from launcher.runs import checkpoints, files
+from launcher.runs.copying import copy_finished
 from launcher.runs.diagnosis import Diagnosis, Ending, Evidence, Interruption, diagnose
 from launcher.runs.directory import STOPPED, Attempt, Submission
 from launcher.runs.snapshot import Code
@@ -122,6 +124,8 @@ class Supervisor:
         if action == "requeue" and job_id:
             self._requeue(job_id, diagnosis)
         elif action == "complete":
+            if self.job.copy_to:
+                self._record("notice", message=copy_finished(self.submission, Path(self.job.copy_to)))
             self._end("completed")
         elif action == "cancel":
             self._cancelled()

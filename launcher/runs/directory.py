@@ -91,6 +91,10 @@ class RunDirectory:
     def code(self) -> Path:
         return self.path / "code"
 
+    @property
+    def cache(self) -> Path:
+        return self.path / "cache"
+
     def job(self, overrides: Iterable[str] = ()) -> Job:
         return load_job(self.job_file, overrides)
 
@@ -222,6 +226,10 @@ class Attempt:
     @property
     def progress_file(self) -> Path:
         return self.path / "progress.json"
+
+    @property
+    def trace(self) -> Path:
+        return self.path / "trace.json"
 
     @property
     def starter_log(self) -> Path:

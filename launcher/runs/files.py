@@ -1,5 +1,6 @@
 """How the run directory's files are written, so that a reader or a crash never meets half of one."""
 
+import hashlib
 import json
 import math
 import os
@@ -48,6 +49,14 @@ def replace_link(link: Path, target: str) -> None:
     scratch = scratch_beside(link)
     scratch.symlink_to(target)
     scratch.replace(link)
+
+
+def sha256_of(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(2**23):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
 def as_json(record: Record) -> str:

@@ -1,18 +1,66 @@
-"""torch.compile, whose minutes count as progress."""
+"""torch.compile: when it is used, where its cache is, and that its minutes count as progress."""
 
+import importlib.util
+import os
+import shutil
 from contextlib import ExitStack
-from typing import cast
+from pathlib import Path
+from typing import Literal, cast
 
 import torch
 from torch import nn
 
+from launcher.errors import RequestError
+from launcher.runtime.hooks import Hook
 from launcher.runtime.journal import Journal
 
+Mode = Literal["eager", "compiled", "cuda-graphs"]
 
-def compiled(model: nn.Module, journal: Journal) -> nn.Module:
+LONG_RUN = 5000  # steps, after which a minute or two of compiling is repaid
+MAX_SHAPES = 64
+CACHE = "TORCHINDUCTOR_CACHE_DIR"
+
+
+def choose_mode(
+    asked: str | bool, device: torch.device, steps: int, is_built_in: bool, accumulates: bool
+) -> tuple[Mode, str | None]:
+    """The mode, and a notice if it is less than was asked for."""
+    on_gpu = device.type == "cuda"
+    if asked is False or (asked == "auto" and not (on_gpu and is_built_in and steps >= LONG_RUN)):
+        return "eager", None
+    compiler = os.environ.get("CC", "gcc") if on_gpu else os.environ.get("CXX", "g++")
+    if lacking := ("Triton" if on_gpu and not importlib.util.find_spec("triton") else None) or (
+        None if shutil.which(compiler) else compiler
+    ):
+        if asked != "auto":
+            raise RequestError(f"train.compile needs {lacking}, which the ranks lack. Install it, or set it to false.")
+        return "eager", f"The model is not compiled, which would be faster: the ranks lack {lacking}."
+    if asked != "cuda-graphs":
+        return "compiled", None
+    if on_gpu and not accumulates:
+        return "cuda-graphs", None
+    # A replayed graph overwrites the gradients of the pass before it.
+    return "compiled", "The model is compiled without CUDA graphs, which need a GPU and one forward pass a step."
+
+
+def compiled(model: nn.Module, mode: Mode, cache: Path, journal: Journal) -> nn.Module:
+    """`cache` outlives a requeue, as the node's /tmp does not."""
+    if mode == "eager":
+        return model
     from torch._dynamo.callback import callback_handler
+    from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
+    if os.environ.get(CACHE, default_cache_dir()) == default_cache_dir():  # torch exports its default
+        os.environ[CACHE] = str(cache)
     compiling = ExitStack()
     callback_handler.register_start_callback(lambda *_: compiling.enter_context(journal.busy()))
     callback_handler.register_end_callback(lambda *_: compiling.close())
-    return cast(nn.Module, torch.compile(model))
+    torch._dynamo.config.recompile_limit = MAX_SHAPES
+    # A kernel for each image size is faster than one for all, and the same after a resume.
+    options = {"mode": "reduce-overhead"} if mode == "cuda-graphs" else {}
+    return cast(nn.Module, torch.compile(model, dynamic=False, **options))  # type: ignore[call-overload]
+
+
+class NewGraphStep(Hook):
+    def before_step(self, step: int) -> None:
+        torch.compiler.cudagraph_mark_step_begin()

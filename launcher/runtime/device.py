@@ -7,6 +7,7 @@ import torch
 
 from launcher.errors import RequestError
 from launcher.runtime.backend import Backend
+from launcher.runtime.memory import keep_freed_memory
 
 
 def choose_device(wants_gpu: bool, backend: Backend, notice: Callable[[str], None]) -> torch.device:
@@ -26,5 +27,7 @@ def choose_device(wants_gpu: bool, backend: Backend, notice: Callable[[str], Non
         torch.backends.cudnn.benchmark = True
     elif wants_gpu:
         notice(f"The job asks for GPUs, but torch {torch.__version__} can use none here. It runs on the CPU.")
+    if device.type == "cpu":
+        keep_freed_memory()
     backend.use(device)
     return device

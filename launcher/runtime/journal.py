@@ -56,6 +56,9 @@ class Journal:
         self._progress["step"] = step
         self.beat(force)
 
+    def time_use(self, seconds: Mapping[str, float]) -> None:
+        self._progress["seconds"] = seconds
+
     def beat(self, force: bool = False) -> None:
         """Tell the supervisor that the run has not hung."""
         with self._beating:

@@ -9,6 +9,7 @@ from torch import nn
 from launcher.runtime.backend import Backend
 from launcher.runtime.hooks import Hook
 from launcher.runtime.precision import Precision
+from launcher.runtime.stopwatch import Stopwatch
 
 Batch = dict[str, torch.Tensor]
 
@@ -22,6 +23,7 @@ class Learner:
     precision: Precision
     backend: Backend
     hooks: list[Hook]
+    watch: Stopwatch
 
     def rehearse(self, batch: Batch) -> None:
         """A pass that leaves no trace.
@@ -45,7 +47,9 @@ class Learner:
             hook.before_step(step)
         terms = []
         for number, share in enumerate(self.shares, 1):
+            self.watch.lap("compute")
             batch = next(batches)
+            self.watch.lap("data")
             with self.backend.passing(last=number == len(self.shares)):
                 with self.precision.autocast():
                     term = self.loss(self.model, batch).float() * share
@@ -53,6 +57,7 @@ class Learner:
                 self.precision.backward(term * self.backend.world.size)
             terms.append(term.detach())
         self.backend.finish_gradients()
+        self.watch.lap_since_gradients("communication")
         self.precision.unscale(self.optimizer)
         for hook in self.hooks:
             hook.before_update(step)
@@ -60,4 +65,5 @@ class Learner:
         self.backend.zero_gradients()
         for hook in self.hooks:
             hook.after_update(step)
+        self.watch.lap("compute")
         return torch.stack(terms).sum()

@@ -12,6 +12,7 @@ from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Batch, Learner
 from launcher.runtime.saver import Saver
 from launcher.runtime.stopping import StopRequest
+from launcher.runtime.time_report import TimeReport
 
 
 @dataclass(frozen=True)
@@ -37,31 +38,40 @@ def train(
     journal: Journal,
     saver: Saver,
     stop: StopRequest,
+    times: TimeReport,
 ) -> bool:
     """Returns whether the course was finished. Either way, its last step has been handed to `saver`."""
 
+    backend, watch = learner.backend, learner.watch
+
     def validate_and_save(step: int, save: bool) -> bool:
-        if (scores := validate(stop)) is None:
+        scores = validate(stop)
+        watch.lap("validation")
+        if scores is None:
             saver.save(step, owes_validation=True)
-            return False
-        journal.metrics("val", step, step / course.steps_per_epoch, scores)
-        if (best := saver.note_scores(scores)) or save:
-            saver.save(step, best=best)
-        return True
+        else:
+            journal.metrics("val", step, step / course.steps_per_epoch, scores)
+            if (best := saver.note_scores(scores)) or save:
+                saver.save(step, best=best)
+        watch.lap("checkpoint")
+        return scores is not None
 
     if course.owes_validation and not validate_and_save(course.start, save=True):
         return False
-    backend = learner.backend
     losses: list[torch.Tensor] = []
     divergence = Divergence()
     if course.start < course.end:
+        watch.read()
         first = next(batches)
         learner.rehearse(first)
+        watch.lap("startup")
+        watch.read(as_use="startup")
         batches = chain([first], batches)
     since = time.perf_counter()
     for step in range(course.start + 1, course.end + 1):
         losses.append(learner.learn(step - 1, batches))
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
+        watch.lap("communication")
         validating = course.validates(step)
         if validating or stopping or step % course.log_every == 0 or step == course.start + 1:
             means = backend.sum(torch.stack(losses)).tolist()
@@ -73,12 +83,14 @@ def train(
             }
             journal.metrics("train", step, step / course.steps_per_epoch, values)
             divergence.note(means)
+            times.update()
             losses, since = [], time.perf_counter()
         journal.progress(step, force=validating or stopping)
 
         paused = time.perf_counter()
         if stopping or (save_due and not validating):
             saver.save(step, owes_validation=validating)
+            watch.lap("checkpoint")
         if stopping or (validating and not validate_and_save(step, save=save_due or step == course.end)):
             return False
         since += time.perf_counter() - paused

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from launcher.cpus import quotas_here, usable_cpus
 from launcher.errors import RequestError
 
 PORTS = range(20000, 32000)
@@ -25,9 +26,8 @@ class World:
     @property
     def cpus(self) -> int:
         """What the supervisor gave this rank, or else its share of the machine."""
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        share = int(os.environ.get("LAUNCHER_CPUS", (os.cpu_count() or 1) // self.local_size))
-        return max(1, min(usable, share))
+        machine = min([os.cpu_count() or 1, *quotas_here()])
+        return max(1, min(usable_cpus(), int(os.environ.get("LAUNCHER_CPUS", machine // self.local_size))))
 
 
 def find_world(env: Mapping[str, str]) -> World:

@@ -87,6 +87,13 @@ def _of_trainer(job: Job) -> Iterator[Conflict]:
         yield "resources.ranks_per_node", f"is more than the {resources.gpus_per_node} GPUs. Each rank needs its own."
     if job.data.short_side < job.data.image_size:
         yield "data.val_resize", f"is smaller than the crop of {job.data.image_size}. Raise it, or write null."
+    if (job.data.grow_from or 0) > job.data.full_train_size:
+        yield (
+            "data.grow_from",
+            f"is more than the {job.data.full_train_size} that it grows to. Lower it, or write null.",
+        )
+    if job.data.grow_between != sorted(job.data.grow_between):
+        yield "data.grow_between", "ends before it starts. Give the smaller fraction first."
     if job.checkpoint.key_file and job.checkpoint.key_variable:
         yield "checkpoint.key_variable", "cannot go with checkpoint.key_file. Keep one."
     elif job.checkpoint.key_variable in job.env:

@@ -96,7 +96,7 @@ AnyCase = from_text(str.lower)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 NullsCleared = BeforeValidator(_without_nulls)
 AutoOrCount = _auto_or(_whole, "a whole number")
-AutoOrSwitch = _auto_or(SWITCHES.__getitem__, "true or false")
+Compiling = _auto_or({**SWITCHES, "cuda-graphs": "cuda-graphs"}.__getitem__, "true, false or cuda-graphs")
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]

@@ -17,6 +17,8 @@ class Job(Section):
     """Names the run's folder and the Slurm job. Default: the job file's name."""
     runs_dir: Location
     """Where run directories are made. Default: `runs` in the working directory."""
+    copy_to: Location | None = None
+    """When the run completes, copy its directory into this folder, such as from scratch space to a safe one."""
     workdir: Location
     """Your code's folder. Default: the job file's, if the script or model is there; else the working directory."""
     env: Annotated[dict[str, str], NullsCleared] = {}

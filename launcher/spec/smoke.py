@@ -31,11 +31,12 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str]) -> Jo
 
 def shrunk(job: Job) -> Job:
     """A few small steps, a validation and a checkpoint. `job` is already fitted to this machine."""
-    job = job.changed(name=f"{job.name}-smoke", launch={"max_restarts": 0})
+    job = job.changed(name=f"{job.name}-smoke", copy_to=None, launch={"max_restarts": 0})
     if job.command:
         return job
     data: dict[str, int | None] = {"max_val_samples": VAL_SAMPLES}
     if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and ":" not in job.model.name:
-        data |= {"image_size": IMAGE_SIZE, "val_resize": None}
+        data |= {"image_size": IMAGE_SIZE, "val_resize": None, "train_size": None, "grow_from": None}
     batch = min(job.train.batch_size, max(BATCH, 2 * job.resources.ranks))
-    return job.changed(data=data, train={"batch_size": batch, "max_steps": STEPS, "log_every": 1})
+    # Compiling alone would take minutes.
+    return job.changed(data=data, train={"batch_size": batch, "max_steps": STEPS, "log_every": 1, "compile": False})

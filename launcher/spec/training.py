@@ -1,5 +1,6 @@
 """The options of the built-in trainer."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
@@ -8,7 +9,7 @@ from launcher.spec.fields import (
     AnyCase,
     Arguments,
     AutoOrCount,
-    AutoOrSwitch,
+    Compiling,
     Count,
     Line,
     Location,
@@ -26,11 +27,19 @@ PRETRAINED = "pretrained"
 
 class Data(Section):
     root: Annotated[str, word_or_path(GENERATED)] | None = None
-    """A folder with `train/` and `val/`, each a folder of images per class; or `generated`, for made-up JPEGs."""
+    """A folder with `train/` and `val/`, each a folder per class; one made by `data pack`; or `generated`."""
+    stage: Annotated[str, word_or_path("auto")] | None = None
+    """Copy packed data to this folder on each node first. `auto` is `$SLURM_TMPDIR`, else `$TMPDIR`, else `/tmp`."""
     classes: Location | None = None
     """A file of class folder names, one a line, in label order. Default: the sorted folders of `train/`."""
     image_size: Count = 224
     """The side of the square that the model sees."""
+    train_size: Count | None = None
+    """The side in training, where that differs. Default: `image_size`."""
+    grow_from: Count | None = None
+    """Progressive resizing: training starts at this side, and grows to `train_size` by 32 pixels at a time."""
+    grow_between: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=2)] = [0.5, 0.8]
+    """When it grows first and last, as fractions of `train.epochs`."""
     val_resize: Count | None = None
     """Validation scales the short side to this, then crops the centre. Default: `image_size / 0.875`."""
     mean: Annotated[list[float], Field(min_length=3, max_length=3)] = [0.485, 0.456, 0.406]
@@ -39,6 +48,8 @@ class Data(Section):
     """What they are then divided by."""
     workers: Annotated[Literal["auto"] | int, AutoOrCount] = "auto"
     """Loader processes for each rank. `auto` follows the CPUs that the rank has."""
+    decode: Annotated[Literal["cpu", "gpu"], AnyCase] = "cpu"
+    """Where training JPEGs are decoded. `gpu` is for nodes with too few CPUs to feed theirs."""
     max_unreadable: Whole = 100
     """The run fails once more files than this have been unreadable."""
     max_val_samples: Count | None = None
@@ -49,6 +60,16 @@ class Data(Section):
     @property
     def short_side(self) -> int:
         return self.val_resize or int(self.image_size / 0.875)
+
+    @property
+    def full_train_size(self) -> int:
+        return self.train_size or self.image_size
+
+    def stage_folder(self, env: Mapping[str, str]) -> str | None:
+        """On the node that has `env`. The supervisor's choice wins, being the one that a container has mounted."""
+        if self.stage != "auto":
+            return self.stage
+        return next(filter(None, map(env.get, ("LAUNCHER_STAGE", "SLURM_TMPDIR", "TMPDIR"))), "/tmp")
 
 
 class Model(Section):
@@ -84,8 +105,10 @@ class Train(Section):
     """`auto` is the fastest that the hardware does natively."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the sample order, the augmentation and dropout."""
-    compile: Annotated[Literal["auto"] | bool, AutoOrSwitch] = "auto"
-    """Use `torch.compile`. `auto` does not."""
+    compile: Annotated[Literal["auto", "cuda-graphs"] | bool, Compiling] = "auto"
+    """`torch.compile`, or its `cuda-graphs` mode. `auto` compiles a built-in model on GPUs, from 5,000 steps."""
+    profile: bool = False
+    """Record a `torch.profiler` trace of three steps on rank 0, in each attempt."""
     channels_last: bool = True
     """Keep images and filters channels-last, which is faster. Turn it off for a model that calls `view` on them."""
     gradient_compression: Annotated[Literal["none", "fp16"], AnyCase] = "none"

@@ -13,12 +13,14 @@ from launcher.data.folder import class_folders, list_images
 from launcher.data.images import NO_LABEL, TrainingImages, ValidationImages
 from launcher.data.loader import Dataset
 from launcher.data.normalize import Normalize
+from launcher.data.packed import PackedImages
 from launcher.data.source import Source
 from launcher.models.build import build_classifier, pretrained_classifier
 from launcher.runtime.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
+from launcher.spec.pack import Pack, is_pack, open_pack
 from launcher.spec.training import GENERATED, Data
 from launcher.tasks.task import Facts
 
@@ -30,25 +32,28 @@ class Classification:
 
     def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
         self.outputs = len(facts["classes"])
-        self._model, self._size, self._device = job.model, job.data.image_size, device
+        self._model, self._data, self._device = job.model, job.data, device
         self._normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
 
     @staticmethod
     def survey(
         job: Job, splits: tuple[str, ...], known: Facts | None, notice: Callable[[str], None]
-    ) -> tuple[Facts, dict[str, Dataset]]:
-        data = job.data
-        sources: dict[str, Source]
+    ) -> tuple[Facts, dict[str, Source]]:
+        data, root = job.data, Path(str(job.data.root))
         if data.root == GENERATED:
             notice("The data is generated: JPEGs of ten made-up patterns, not photos.")
-            classes, sources = generated.CLASSES, {split: generated.GeneratedImages(split) for split in splits}
-        else:
-            classes, listed_in = _classes(data, known)
-            sources = {split: list_images(Path(str(data.root), split), classes, listed_in, notice) for split in splits}
-        datasets: dict[str, Dataset] = {"val": ValidationImages(sources["val"], data.short_side)}
-        if "train" in sources:
-            datasets["train"] = TrainingImages(sources["train"], data.max_unreadable)
-        return {"classes": classes}, datasets
+            return {"classes": generated.CLASSES}, {split: generated.GeneratedImages(split) for split in splits}
+        pack = open_pack(root, splits) if is_pack(root) else None
+        classes, listed_in = _classes(data, known, pack)
+        if pack:
+            return {"classes": classes}, {s: PackedImages(root, pack.splits[s], classes, listed_in) for s in splits}
+        return {"classes": classes}, {split: list_images(root / split, classes, listed_in, notice) for split in splits}
+
+    def dataset(self, split: str, source: Source) -> Dataset:
+        data = self._data
+        if split == "val":
+            return ValidationImages(source, data.short_side)
+        return TrainingImages(source, data.max_unreadable, data.decode == "gpu" and self._device.type == "cuda")
 
     def model(self) -> nn.Module:
         return build_classifier(self._model.name, self.outputs, self._model.args)
@@ -57,7 +62,7 @@ class Classification:
         return pretrained_classifier(self._model.name, self._model.args)
 
     def example_input(self) -> torch.Tensor:
-        return torch.zeros(2, 3, self._size, self._size)
+        return torch.zeros(2, 3, self._data.image_size, self._data.image_size)
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         output = model(self._normalize(batch["image"]))
@@ -69,12 +74,14 @@ class Classification:
         return Accuracy(self._normalize, self._device)
 
 
-def _classes(data: Data, known: Facts | None) -> tuple[list[str], str]:
+def _classes(data: Data, known: Facts | None, pack: Pack | None) -> tuple[list[str], str]:
     """The classes in label order, and where they come from."""
     if data.classes:
         return read_classes(Path(data.classes)), data.classes
     if known:
         return known["classes"], "the checkpoint"
+    if pack:
+        return (pack.splits.get("train") or pack.splits["val"]).classes, str(data.root)
     train = Path(str(data.root), "train")
     folder = train if train.is_dir() else train.with_name("val")
     return class_folders(folder), str(folder)

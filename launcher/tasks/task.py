@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from launcher.data.loader import Dataset
+from launcher.data.source import Source
 from launcher.runtime.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -32,8 +33,10 @@ class Task(Protocol):
     @staticmethod
     def survey(
         job: Job, splits: tuple[str, ...], known: Facts | None, notice: Callable[[str], None]
-    ) -> tuple[Facts, dict[str, Dataset]]:
+    ) -> tuple[Facts, dict[str, Source]]:
         """Look at the data, on rank 0 alone. `known` is from a checkpoint that the data must agree with."""
+
+    def dataset(self, split: str, source: Source) -> Dataset: ...
 
     def model(self) -> nn.Module: ...
 

@@ -2,11 +2,13 @@
 
 from contextlib import closing
 from dataclasses import dataclass
+from typing import cast
 
 import torch
 from torch import nn
 
 from launcher.data.loader import Dataset
+from launcher.data.packed import PackedImages
 from launcher.data.sampler import validation_orders
 from launcher.errors import RequestError
 from launcher.models.weights import load_weights
@@ -21,6 +23,7 @@ from launcher.tasks import TASKS
 from launcher.tasks.task import Facts, Task
 from launcher.trainer.feed import Feed
 from launcher.trainer.initial import StoredWeights
+from launcher.trainer.staging import staged_root
 
 MAX_VAL_BATCH = 256
 
@@ -48,7 +51,8 @@ class Assembly:
         self.backend.broadcast(self.model.buffers())  # rank 0's are the ones that a checkpoint holds
         evaluator = self.task.evaluator()
         self.model.eval()
-        with torch.no_grad(), self.precision.autocast(), closing(self.feed.batches(dataset, orders)) as batches:
+        fed = self.feed.batches(dataset, orders, batch * data.image_size**2 * 3)
+        with torch.no_grad(), self.precision.autocast(), closing(fed) as batches:
             # Ranks can differ by a batch, so they go on until none has one.
             while True:
                 tensors = next(batches, None)
@@ -69,6 +73,7 @@ def assemble(
     job: Job,
     backend: Backend,
     journal: Journal,
+    stop: StopRequest,
     splits: tuple[str, ...],
     known: Facts | None,
     stored: StoredWeights | None,
@@ -76,9 +81,13 @@ def assemble(
     """`known` and `stored` matter on rank 0 only. Without `stored`, `model.weights` is `pretrained` or nothing."""
     world = backend.world
     device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
-    facts, datasets = from_first(backend, lambda: TASKS[job.task].survey(job, splits, known, journal.notice))
+    facts, sources = from_first(backend, lambda: TASKS[job.task].survey(job, splits, known, journal.notice))
     journal.beat()
     task = TASKS[job.task](job, facts, device)
+    if copy := staged_root(job.data, splits, backend, journal, stop):
+        for source in sources.values():
+            cast(PackedImages, source).root = copy
+    datasets = {split: task.dataset(split, source) for split, source in sources.items()}
 
     torch.manual_seed(job.train.seed)
     model = task.model()

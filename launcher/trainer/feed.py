@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from pathlib import Path
 
 import torch
 
@@ -12,21 +13,39 @@ from launcher.runtime.backend import Backend
 from launcher.runtime.hooks import Hook
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Batch
-from launcher.spec.training import Data
+from launcher.spec.pack import MANIFEST, read_manifest
+from launcher.spec.training import GENERATED, Data
 
 
 class Feed(Hook):
     def __init__(self, data: Data, device: torch.device, backend: Backend, journal: Journal) -> None:
         self.workers = auto_workers(backend.world.cpus, device) if data.workers == "auto" else data.workers
         self._limit, self._device, self._backend, self._journal = data.max_unreadable, device, backend, journal
+        self._data = data
+        if data.decode == "gpu" and device.type != "cuda":
+            journal.notice("data.decode is gpu, but there is none. The CPU decodes.")
         self._known: set[str] = set()
         self._news: dict[str, str] = {}
 
-    def batches(self, dataset: Dataset, orders: Iterable[Order]) -> Generator[Batch, None, None]:
-        with closing(load(dataset, orders, self.workers, self._device)) as loaded:
+    def batches(self, dataset: Dataset, orders: Iterable[Order], room: int) -> Generator[Batch, None, None]:
+        with closing(load(dataset, orders, room, self.workers, self._device)) as loaded:
             for tensors, unreadable in loaded:
                 self._news |= {name: why for name, why in unreadable.items() if name not in self._known}
                 yield tensors
+
+    def remedy(self) -> str:
+        """What would feed the ranks faster."""
+        data, cpus, root = self._data, self._backend.world.cpus, Path(str(self._data.root))
+        ways = [f"raise resources.cpus_per_rank (a rank has {cpus}, and {self.workers} loader workers)"]
+        if self.workers < cpus - 1:
+            ways.insert(0, f"set data.workers={min(cpus - 1, 2 * self.workers + 1)}")
+        if data.root != GENERATED and self._backend.world.is_first:
+            packed = (root / MANIFEST).exists()
+            if not packed or read_manifest(root / MANIFEST).encoding.kind == "original":
+                ways.insert(0, "use `launcher data pack SRC DEST --short-side 375`")
+            if packed and not data.stage:
+                ways.insert(0, "set data.stage=auto")
+        return f"To feed it faster: {'; or '.join(ways)}."
 
     def before_update(self, step: int) -> None:
         self.count_unreadable()

@@ -7,11 +7,13 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
 import torch
 
 from launcher.errors import Hopeless, RequestError
+from launcher.runs.copying import copy_finished
 from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST, Attempt, Submission
 from launcher.runtime.backend import Backend, connect, from_first
 from launcher.runtime.journal import Journal
@@ -50,6 +52,9 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
     sys.stdout = sys.stderr = _Both(log, sys.stderr)
     status, reason = _work(job, submission, attempt, backend)
     if world.is_first and not attempt.is_superseded():
+        if status == 0 and job.copy_to:
+            print(message := copy_finished(submission, Path(job.copy_to)))
+            submission.record("notice", message=message)
         submission.record("ended", state={0: "completed", STOPPED: "cancelled"}.get(status, "failed"), reason=reason)
     _leave(status if status in (0, STOPPED, WRONG_REQUEST) else 1, backend, stopped=1)
 

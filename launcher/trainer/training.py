@@ -4,22 +4,27 @@ import gc
 from contextlib import closing
 from typing import Any
 
-from launcher.data.sampler import TrainSampler
+import torch
+
+from launcher.data.sampler import TrainSampler, growing_sizes
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runtime import loop
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import Checkpoint, Stateful
-from launcher.runtime.compiling import compiled
+from launcher.runtime.compiling import NewGraphStep, choose_mode, compiled
 from launcher.runtime.hooks import Hook, Reseed
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Learner
 from launcher.runtime.optimizers import OptimizerState, build_optimizer
 from launcher.runtime.precision import FullWeights
+from launcher.runtime.profiling import Profile
 from launcher.runtime.saver import Saver, newest_whole
 from launcher.runtime.schedules import LearningRate
 from launcher.runtime.stopping import StopRequest
+from launcher.runtime.stopwatch import Stopwatch
+from launcher.runtime.time_report import TimeReport
 from launcher.spec.conflicts import too_few_samples
 from launcher.spec.job import Job
 from launcher.trainer.assembly import Assembly, assemble
@@ -30,7 +35,7 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     """Returns whether the run is finished."""
     world = backend.world
     restored = from_first(backend, lambda: newest_whole(attempt, job.checkpoint, journal))
-    rank = _assemble(job, restored, backend, journal)
+    rank = _assemble(job, restored, backend, journal, stop)
     sampler = _sampler(rank, journal)
     steps_per_epoch = sampler.steps_per_epoch
 
@@ -52,35 +57,61 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     if restored:
         saver.restore(restored)
 
-    model = backend.wrap(rank.model, compress=job.train.gradient_compression == "fp16")
-    if job.train.compile is True:
-        model = compiled(model, journal)
-    sizes = [part.stop - part.start for part in sampler.micro_batches()]
-    shares = [size / sampler.batch_size for size in sizes]
-    learner = Learner(model, rank.task.loss, shares, optimizer, rank.precision, backend, list(hooks.values()))
-
     start = restored.position["step"] if restored else 0
     end = min(job.train.epochs * steps_per_epoch, job.train.max_steps or 2**63)
+    learner = _learner(rank, sampler, optimizer, list(hooks.values()), range(start, end), attempt)
+    times = TimeReport(learner.watch, rank.feed.remedy, rank.device, backend, journal)
     owed = restored is not None and restored.position.get("owes_validation", False)
     course = loop.Course(start, end, steps_per_epoch, sampler.batch_size, job.train.log_every, owed)
     if world.is_first:
-        _announce(rank, course, sizes, restored, attempt, journal)
+        _announce(rank, course, sampler.micro_batch_sizes(), restored, attempt, journal)
     del restored
     gc.freeze()
     gc.enable()
     journal.begin(start, max(start, end), owed)
-    with closing(rank.feed.batches(rank.datasets["train"], sampler.orders(range(start, end)))) as batches:
+    fed = rank.feed.batches(rank.datasets["train"], sampler.orders(range(start, end)), sampler.room)
+    with closing(fed) as batches:
         try:
-            return loop.train(learner, batches, rank.validate, course, journal, saver, stop)
+            finished = loop.train(learner, batches, rank.validate, course, journal, saver, stop, times)
         finally:
             saver.finish()  # also after a failure: what was being written is work done
+    learner.watch.lap("checkpoint")
+    times.conclude()
+    return finished
 
 
-def _assemble(job: Job, restored: Checkpoint | None, backend: Backend, journal: Journal) -> Assembly:
+def _learner(
+    rank: Assembly,
+    sampler: TrainSampler,
+    optimizer: torch.optim.Optimizer,
+    hooks: list[Hook],
+    steps: range,
+    attempt: Attempt,
+) -> Learner:
+    job, backend, journal, world = rank.job, rank.backend, rank.journal, rank.backend.world
+    shares = [size / sampler.batch_size for size in sampler.micro_batch_sizes()]
+    watch = Stopwatch(rank.device)
+    watch.lap_after_gradients(rank.model.parameters())
+    model = backend.wrap(rank.model, compress=job.train.gradient_compression == "fp16")
+
+    # By the whole run's length, so that a resumed run computes as an unbroken one does.
+    facts = (job.train.compile, rank.device, steps.stop, ":" not in job.model.name, len(shares) > 1)
+    mode, notice = from_first(backend, lambda: choose_mode(*facts))
+    if notice or mode != "eager":
+        journal.notice(notice or "The model is compiled before its first step, which can take minutes.")
+    model = compiled(model, mode, attempt.run.cache / f"node-{world.rank // world.local_size}", journal)
+    if mode == "cuda-graphs":
+        hooks.append(NewGraphStep())
+    if job.train.profile and world.is_first:
+        hooks.append(Profile(attempt.trace, steps, journal))
+    return Learner(model, rank.task.loss, shares, optimizer, rank.precision, backend, hooks, watch)
+
+
+def _assemble(job: Job, restored: Checkpoint | None, backend: Backend, journal: Journal, stop: StopRequest) -> Assembly:
     if restored:
         job = job.changed(model={"weights": None})
     known = restored.architecture["facts"] if restored else None
-    rank = assemble(job, backend, journal, ("train", "val"), known, initial_weights(job, backend))
+    rank = assemble(job, backend, journal, stop, ("train", "val"), known, initial_weights(job, backend))
     if known and known != rank.facts:
         changed = ", ".join(name for name in known if known[name] != rank.facts.get(name))
         raise RequestError(
@@ -97,8 +128,14 @@ def _sampler(rank: Assembly, journal: Journal) -> TrainSampler:
         journal.notice(f"train.batch_size is {options.batch_size}, but a batch is all {samples} training samples.")
     if batch_size < world.size:
         raise RequestError(f"train.batch_size {too_few_samples(batch_size, world.size)}")
-    size = rank.job.data.image_size
-    return TrainSampler(samples, batch_size, options.micro_batch_size, size, options.seed, world.rank, world.size)
+    data = rank.job.data
+    sizes = growing_sizes(
+        data.grow_from or data.full_train_size, data.full_train_size, data.grow_between, options.epochs
+    )
+    if data.grow_from:
+        stages = (f"{size} from epoch {sizes.index(size)}" for size in sorted(set(sizes)))
+        journal.notice(f"The training images' side is {', '.join(stages)}.")
+    return TrainSampler(samples, batch_size, options.micro_batch_size, sizes, options.seed, world.rank, world.size)
 
 
 def _announce(

@@ -1,4 +1,7 @@
 import io
+import random
+import time
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -9,6 +12,7 @@ from torchvision import transforms
 from launcher.data import crops
 from launcher.data.decode import Encoded
 from launcher.data.folder import list_images
+from launcher.data.generated import GeneratedImages
 from launcher.data.images import NO_LABEL, TrainingImages, ValidationImages
 from launcher.data.loader import load
 from launcher.data.normalize import Normalize
@@ -84,17 +88,45 @@ def test_an_unreadable_image_is_named_and_replaced(photos):
     cut.write_bytes(cut.read_bytes()[:-200])
     source = list_images(photos / "val", CLASSES, "", print)
     order = Order(np.array([2, 3]), np.zeros(2, np.uint64), 16)
-    training, validation = TrainingImages(source, 5)[order], ValidationImages(source, 18)[order]
+    crops_made, blanks = np.ones((2, *order.shape), np.uint8)
+    training = TrainingImages(source, 5).fill(order, crops_made)
+    validation = ValidationImages(source, 18).fill(order, blanks)
     assert list(training.unreadable) == list(validation.unreadable) == [str(cut)]
-    assert training.tensors["label"].tolist() == [1, 1] and torch.equal(*training.tensors["image"])
-    assert validation.tensors["label"].tolist() == [NO_LABEL, 1]
+    assert training.arrays["label"].tolist() == [1, 1] and np.array_equal(*crops_made)
+    assert validation.arrays["label"].tolist() == [NO_LABEL, 1] and not blanks[0].any()
 
 
-def test_batches_do_not_depend_on_the_workers(photos):
+def images_of(dataset, sampler, steps, workers):
+    for batch in load(dataset, sampler.orders(range(steps)), sampler.room, workers, torch.device("cpu")):
+        yield batch.tensors["image"]
+
+
+def test_workers_give_the_same_batches_and_leave_the_one_before_alone(photos):
     dataset = TrainingImages(list_images(photos / "train", CLASSES, "", print), 0)
-    sampler = TrainSampler(24, 8, 3, 16, 0, 0, 1)
-    alone, helped = (
-        torch.cat([batch.tensors["image"] for batch in load(dataset, sampler.orders(range(7)), n, torch.device("cpu"))])
-        for n in (0, 2)
-    )
-    assert alone.dtype == torch.uint8 and len(alone) == 56 and torch.equal(alone, helped)
+    sampler = TrainSampler(24, 8, 3, [16, 24], 0, 0, 1)
+    alone = [images.clone() for images in images_of(dataset, sampler, 7, 0)]
+    assert [len(alone), alone[0].shape, alone[-1].shape] == [21, (3, 16, 16, 3), (2, 24, 24, 3)]
+    for held, expected in zip(pairwise(images_of(dataset, sampler, 7, 2)), pairwise(alone), strict=True):
+        time.sleep(0.02)  # for the workers to get as far ahead as they may
+        assert all(map(torch.equal, held, expected))
+
+
+def test_jpegs_left_for_the_device_become_the_same_crops():
+    sampler, source = TrainSampler(2000, 16, None, [128], 0, 0, 1), GeneratedImages("train")
+    leaving, order = TrainingImages(source, 0, decode_on_device=True), next(sampler.orders(range(1)))
+    assert len(leaving.fill(order, np.zeros(order.shape, np.uint8)).undecoded) == 16
+    (ours,), (expected,) = (images_of(dataset, sampler, 1, 0) for dataset in (leaving, TrainingImages(source, 0)))
+    assert (ours.float() - expected).abs().mean((1, 2, 3)).max() < 5
+
+
+def test_the_top_of_a_jpeg_is_that_of_the_whole():
+    rng = random.Random(0)
+    for _ in range(150):
+        image = picture(rng.randrange(1, 300), rng.randrange(1, 300)).convert(rng.choice(["RGB", "L"]))
+        options = {"subsampling": rng.randrange(3), "progressive": rng.random() < 0.2}
+        exif = b"Exif\0\0" + encoded(picture(9, 9)) if rng.random() < 0.3 else b""  # a thumbnail has a height too
+        jpeg, rows = Encoded(encoded(image, exif=exif, **options)), rng.randrange(1, image.height + 1)
+        (top, by), (whole, whole_by) = jpeg.top(rows, reduction := rng.choice([1, 2, 4, 8])), jpeg.top(999, reduction)
+        if by == whole_by:  # a strip of a few pixels cannot always be reduced
+            assert len(top) >= rows / by and np.array_equal(top[: rows // by], whole[: rows // by])
+        assert top.shape[1] == -(-image.width // by)

@@ -3,11 +3,11 @@ import random
 import numpy as np
 
 from launcher.data.draws import key, mix, uniforms
-from launcher.data.sampler import TrainSampler, validation_orders
+from launcher.data.sampler import TrainSampler, growing_sizes, validation_orders
 
 
 def global_batch(samples, batch, micro, ranks, step, seed=0):
-    samplers = [TrainSampler(samples, batch, micro, 8, seed, rank, ranks) for rank in range(ranks)]
+    samplers = [TrainSampler(samples, batch, micro, [8], seed, rank, ranks) for rank in range(ranks)]
     orders = [order for sampler in samplers for order in sampler.orders(range(step, step + 1))]
     assert all(0 < len(order.indices) <= (micro or batch) for order in orders)
     return [pair for order in orders for pair in zip(order.indices.tolist(), order.keys.tolist(), strict=True)]
@@ -51,3 +51,12 @@ def test_the_draws_are_splitmix64s_and_uniform():
     drawn = uniforms(mix(key(1), np.arange(20_000, dtype=np.uint64)), 4)
     assert np.abs(drawn.mean(0) - 0.5).max() < 0.01
     assert np.abs(np.corrcoef(drawn.T) - np.eye(4)).max() < 0.03
+
+
+def test_images_only_grow_and_end_at_their_full_size():
+    assert growing_sizes(128, 192, [0.5, 0.8], 10) == [128] * 5 + [160] * 3 + [192] * 2
+    rng = random.Random(0)
+    for _ in range(200):
+        first, last = sorted(rng.randrange(1, 400) for _ in range(2))
+        sizes = growing_sizes(first, last, sorted([rng.random(), rng.random()]), epochs := rng.randrange(1, 50))
+        assert len(sizes) == epochs and sizes == sorted(sizes) and first <= sizes[0] and sizes[-1] == last

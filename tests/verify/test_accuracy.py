@@ -11,16 +11,23 @@ from torchvision import datasets, transforms
 pytestmark = pytest.mark.verify
 
 
-def test_two_ranks_learn_imagenette(samples):
+def imagenette(samples, packing):
+    if packing is None:
+        return str(samples / "imagenette")
+    return launcher("data", "pack", samples / "imagenette", "pack", *packing).stdout.strip()
+
+
+@pytest.mark.parametrize("packing", [None, ["--short-side=160"]], ids=["files", "packed"])
+def test_two_ranks_learn_imagenette(packing, samples):
     job = {
         "resources": {"ranks_per_node": 2},
-        "data": {"root": str(samples / "imagenette"), "image_size": 64},
+        "data": {"root": imagenette(samples, packing), "image_size": 64},
         "model": {"name": "resnet18"},
         "train": {"epochs": 10, "batch_size": 64},
         "optimizer": {"lr": 0.02, "momentum": 0.9, "weight_decay": 1e-4},
     }
     last = metrics(submit(write_job("job.yaml", job)), "val")[-1]
-    print(f"\nImagenette on two ranks: {last['top1']}% top-1")
+    print(f"\nImagenette on two ranks, packed with {packing}: {last['top1']}% top-1")
     assert last["top1"] >= 50
 
 
@@ -38,11 +45,11 @@ def right_by_torchvision(samples):
     return hits[:, 0].sum().item(), hits.sum().item()
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
-def test_a_published_model_scores_as_with_torchvisions_transforms(ranks, samples, right_by_torchvision):
+@pytest.mark.parametrize(("ranks", "packing"), [(1, None), (2, None), (3, None), (2, []), (3, ["--raw"])])
+def test_a_published_model_scores_as_with_torchvisions_transforms(ranks, packing, samples, right_by_torchvision):
     job = {
         "resources": {"ranks_per_node": ranks},
-        "data": {"root": str(samples / "imagenette"), "classes": str(samples / "imagenet-classes.txt")},
+        "data": {"root": imagenette(samples, packing), "classes": str(samples / "imagenet-classes.txt")},
         "model": {"name": "timm/resnet18.a1_in1k", "weights": "pretrained"},
         "train": {"precision": "fp32"},
     }
@@ -58,7 +65,10 @@ def test_the_main_job_takes_a_full_size_step_on_real_photos(samples):
     assert metrics(run, "train")[0]["loss"] == pytest.approx(2.3, abs=0.5)
 
 
-def test_a_compiled_model_reaches_the_same_weights():
-    job = write_job("job.yaml", resources={"ranks_per_node": 2})
-    eager, compiled = (submit(job, "train.max_steps=10", f"train.compile={switch}") for switch in (False, True))
+def test_a_compiled_model_reaches_the_same_weights_and_a_resume_compiles_nothing():
+    job = write_job("job.yaml", resources={"ranks_per_node": 2}, runs_dir="my runs")
+    eager, compiled = submit(job, "train.max_steps=10"), submit(job, "train.max_steps=5", "train.compile=true")
+    built = {file: file.stat().st_mtime for file in (compiled / "cache").rglob("*.so")}
+    launcher("resume", compiled, "train.max_steps=10", "--wait")
+    assert built and built == {file: file.stat().st_mtime for file in (compiled / "cache").rglob("*.so")}
     assert largest_difference(weights(eager), weights(compiled)) < 1e-5

@@ -1,0 +1,1 @@
+"""`data pack`: from images as they are found to shards with an index."""
