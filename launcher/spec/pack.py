@@ -1,4 +1,4 @@
-"""`pack.json`, which describes packed data. docs/data.md has the format."""
+"""`pack.json`, which describes packed data. docs/speed.md has the format."""
 
 import hashlib
 import json

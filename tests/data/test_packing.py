@@ -16,6 +16,7 @@ from launcher.data.folder import list_images
 from launcher.data.packed import PackedImages
 from launcher.data.packing.labels import DEVKIT, GROUND_TRUTH, read_labels
 from launcher.data.packing.originals import list_originals
+from launcher.data.packing.recoding import recoded
 from launcher.data.packing.writing import write_pack
 from launcher.errors import RequestError
 from launcher.spec.pack import Encoding, open_pack
@@ -66,6 +67,13 @@ def test_training_images_are_shrunk_but_never_enlarged_and_validation_keeps_its_
             np.abs(np.asarray(before.resize(after.shape[1::-1], Image.Resampling.BILINEAR), int) - after).mean() < error
         )
     assert samples(opened("val")) == samples(list_images(photos / "val", CLASSES, "", print))
+
+
+@pytest.mark.parametrize(("saved_at", "kept"), [(100, False), (40, True)])
+def test_a_small_jpeg_is_encoded_again_only_if_that_saves_bytes(saved_at, kept, photos):
+    Image.open(photos / "train/ant/0.JPEG").save(file := io.BytesIO(), "JPEG", quality=saved_at)
+    stored = recoded(file.getvalue(), Encoding(kind="jpeg", short_side=375, quality=90))
+    assert stored == file.getvalue() if kept else len(stored) < len(file.getvalue())
 
 
 def test_packing_that_is_interrupted_anywhere_continues_to_the_same_bytes(photos):
