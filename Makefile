@@ -1,7 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without a .venv, the Python on PATH, such as that of a GPU image.
+ANY_PYTHON = PYTHONPATH=$(CURDIR) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install run test test-gpu verify lint docs bench horovod
+.PHONY: install run test test-gpu verify lint docs bench bench-costs horovod
 
 install: .venv/.installed
 
@@ -21,9 +23,8 @@ run: install
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
 
-# Without a .venv it uses the Python on PATH, such as that of a GPU image.
 test-gpu:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) -m pytest tests/gpu
+	$(ANY_PYTHON) -m pytest tests/gpu
 
 verify: install
 	$(BIN)/python -m pytest -m verify -s
@@ -38,5 +39,9 @@ lint: install
 docs: install
 	$(BIN)/python tools/job_reference.py > docs/job-reference.md
 
-bench: install
-	for script in benchmarks/*.py; do $(BIN)/python $$script || exit; done
+bench:
+	$(ANY_PYTHON) benchmarks/loader.py
+	$(ANY_PYTHON) benchmarks/training.py
+
+bench-costs: install
+	for name in startup recovery pack supervision; do $(BIN)/python benchmarks/$$name.py || exit; done

@@ -1,45 +1,54 @@
-"""Training images per CPU-second on one core, beside torchvision's ImageFolder, on full-size ImageNet JPEGs."""
+"""Training images per CPU-second on one core, beside torchvision's and timm's loaders. The repeats take turns."""
 
-import os
-import statistics
-import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
-from torchvision import datasets, transforms
+from parts import photos, results, rivals
 
 from launcher.data.folder import class_folders, list_images
 from launcher.data.images import TrainingImages
 from launcher.data.loader import load
+from launcher.data.packed import PackedImages
 from launcher.data.sampler import TrainSampler
+from launcher.data.source import Source
+from launcher.spec.pack import open_pack
 
-REPEATS, EPOCHS, BATCH = 5, 4, 50
-if "SAMPLE_DATA" not in os.environ:
-    sys.exit("The loader benchmark needs real photos: set SAMPLE_DATA (CONTRIBUTING.md says what it holds).")
-FOLDER = Path(os.environ["SAMPLE_DATA"], "imagenet-fullsize")
-
-
-def plain() -> int:
-    crop = [transforms.RandomResizedCrop(224), transforms.RandomHorizontalFlip(), transforms.ToTensor()]
-    prepare = transforms.Compose([*crop, transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
-    loader = torch.utils.data.DataLoader(datasets.ImageFolder(FOLDER, prepare), BATCH, shuffle=True)
-    return sum(len(labels) for _ in range(EPOCHS) for _, labels in loader)
-
-
-def ours() -> int:
-    dataset = TrainingImages(list_images(FOLDER, class_folders(FOLDER), "", print), 0)
-    sampler = TrainSampler(len(dataset), BATCH, None, 224, 0, 0, 1)
-    batches = load(dataset, sampler.orders(range(EPOCHS * sampler.steps_per_epoch)), 0, torch.device("cpu"))
-    return sum(len(batch.tensors["label"]) for batch in batches)
+REPEATS, BATCHES, BATCH = 5, 10, 50
+CPU = torch.device("cpu")
+PACKS = {
+    "packed as they are": [],
+    "packed at 375": ["--short-side=375"],
+    "packed at 256": ["--short-side=256"],
+    "packed raw at 256": ["--short-side=256", "--raw"],
+}
 
 
-def rate(loader: Callable[[], int]) -> float:
+def ours(source: Source) -> Iterator[object]:
+    """As uint8: the model's device normalises them."""
+    sampler = TrainSampler(len(source.labels), BATCH, None, [224], 0, 0, 1)
+    return load(TrainingImages(source, 0), sampler.orders(range(10**6)), sampler.room, 0, CPU)
+
+
+def rate(batches: Iterator[object]) -> float:
     began = time.process_time()
-    return loader() / (time.process_time() - began)
+    return sum(BATCH for _ in islice(batches, BATCHES)) / (time.process_time() - began)
 
 
 torch.set_num_threads(1)
-theirs, mine = map(statistics.median, zip(*[(rate(plain), rate(ours)) for _ in range(REPEATS)], strict=True))
-print(f"torchvision {theirs:6.0f} images per CPU-second\nlauncher    {mine:6.0f}, {mine / theirs:.1f} times as many")
+with tempfile.TemporaryDirectory() as scratch:
+    train = photos.linked(Path(scratch, "photos"), 1) / "train"
+    loaders: dict[str, Iterator[object]] = {
+        "torchvision": rivals.of_torchvision(train, BATCH, 0, CPU),
+        "timm": rivals.of_timm(train, BATCH, 0, CPU),
+        "launcher, the same files": ours(list_images(train, classes := class_folders(train), "", print)),
+    }
+    for name, options in PACKS.items():
+        pack = photos.packed(train.parent, *options)
+        loaders[f"launcher, {name}"] = ours(PackedImages(pack, open_pack(pack).splits["train"], classes, ""))
+    rounds = [{name: rate(batches) for name, batches in loaders.items()} for _ in range(1 + REPEATS)][1:]
+title = f"Training images per CPU-second on one core of {results.processor()}"
+results.show("loader", title, {name: [rates[name] for rates in rounds] for name in loaders})
