@@ -61,6 +61,12 @@ def status(run, **options):
     return json.loads(launcher("status", run, "--json", **options).stdout)
 
 
+def why(run, *arguments, **options):
+    """Also holds what people see to one screen."""
+    assert len(launcher("why", run, *arguments, **options).stdout.splitlines()) <= 24
+    return json.loads(launcher("why", run, *arguments, "--json", **options).stdout)
+
+
 def records(path):
     return [json.loads(line) for line in Path(path).read_text().splitlines()] if Path(path).exists() else []
 

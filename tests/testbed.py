@@ -33,6 +33,9 @@ class Cluster:
         with (self.folder / log).open("w") as output:
             subprocess.run([*self.on(host), "setsid", "-f", *argv], stdout=output, stderr=output, check=True)
 
+    def cut(self, host):
+        subprocess.run([PROJECT / "tools/testbed.sh", "cut", self.folder, host], check=True)
+
     def start_engines(self, host):
         """Docker and Podman, with images of that host's own."""
         require("dockerd", "docker", "podman", "runc")

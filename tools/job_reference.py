@@ -1,15 +1,13 @@
 """Prints docs/job-reference.md from the job's models. `make docs` runs it."""
 
-import ast
-import inspect
 import json
 from collections.abc import Iterator
-from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin
 
 from launcher.spec.fields import Section
 from launcher.spec.job import Job
 from launcher.spec.keys import SECTIONS
+from launcher.spec.schema import meanings
 
 HEADER = """\
 # Job reference
@@ -19,28 +17,18 @@ This page is made from `launcher/spec` by `make docs`.
 """
 
 
-def docstrings(model: type[Section]) -> dict[str, str]:
-    # pydantic can collect these, but only by parsing the source at every start of the command line.
-    [definition] = ast.parse(inspect.getsource(model)).body
-    return {
-        ast.unparse(field.target): ast.literal_eval(text.value)
-        for field, text in pairwise(ast.iter_child_nodes(definition))
-        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
-    }
-
-
 def shown(value: Any) -> str:
     return f"`{value if isinstance(value, str) else json.dumps(value)}`" if value not in (None, {}, []) else ""
 
 
 def table(model: type[Section]) -> Iterator[str]:
     yield "| key | default | meaning |\n|---|---|---|"
-    defaults, meanings = model.model_construct().model_dump(), docstrings(model)
+    defaults, described = model.model_construct().model_dump(), meanings(model)
     for name, field in model.model_fields.items():
         if model is not Job or name not in SECTIONS:
             choices = get_args(field.annotation) if get_origin(field.annotation) is Literal else ()
             listed = f"{', '.join(map(shown, choices))}. " if len(choices) > 1 else ""
-            yield f"| `{name}` | {shown(defaults.get(name))} | {listed}{meanings[name]} |"
+            yield f"| `{name}` | {shown(defaults.get(name))} | {listed}{described[name]} |"
 
 
 if __name__ == "__main__":

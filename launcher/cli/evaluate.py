@@ -8,9 +8,9 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.arguments import Json, Overrides, Which
+from launcher.cli.arguments import Json, Overrides, Site, Which
 from launcher.cli.follow import announce, conclude, follow
-from launcher.cli.printing import failure_log, say
+from launcher.cli.printing import say
 from launcher.errors import RequestError
 from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
@@ -29,9 +29,10 @@ def evaluate(
     checkpoint: Which = None,
     json: Json = False,
     submit: Annotated[bool, typer.Option("--submit", help="Queue it as a run of its own, like `submit`.")] = False,
+    site: Site = None,
 ) -> None:
     """Score a run's checkpoint, or a job's `model.weights`, on the validation set."""
-    job, source = _what_to_score(target, overrides or [], checkpoint)
+    job, source = _what_to_score(target, overrides or [], checkpoint, site)
     job, notices = place(job.changed(name=f"{job.name}-eval", copy_to=None), Machine.here(job), local=not submit)
     if submit:
         submission = submit_new(job, notices, None, "eval", source)
@@ -46,10 +47,12 @@ def evaluate(
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _what_to_score(target: str, overrides: list[str], checkpoint: str | None) -> tuple[Job, RunDirectory | None]:
+def _what_to_score(
+    target: str, overrides: list[str], checkpoint: str | None, site: str | None
+) -> tuple[Job, RunDirectory | None]:
     is_job = Path(target).is_file() or target.lower().endswith((".yaml", ".yml"))
     run = None if is_job else find_run(target)
-    job = run.job(overrides) if run else load_job(target, overrides)
+    job = run.job(overrides) if run else load_job(target, overrides, site=site)
     if job.command:
         raise RequestError(f"{target} runs a command of its own. Only the built-in trainer's models can be scored.")
     if run and (checkpoint or job.model.weights == run.job().model.weights):
@@ -70,7 +73,7 @@ def _what_to_score(target: str, overrides: list[str], checkpoint: str | None) ->
 def _print_score(submission: Submission, json: bool) -> None:
     status = follow(submission, metrics=False)
     if status.state == "failed" and any(event.get("status") == 2 for event in submission.events()):
-        say("\n".join(failure_log(submission.run)))
+        say(next(event["last_line"] for event in submission.events() if event.get("status") == 2))
         raise typer.Exit(2)
     if status.state != "completed":
         conclude(submission, status)

@@ -4,13 +4,15 @@ import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import typer
 
-from launcher.cli.printing import command_for, failure_log, headline, say, say_notices
+from launcher.cli.printing import account_of, command_for, headline, say, say_notices
 from launcher.launch import control
 from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
+from launcher.runs.explanation import explain
 from launcher.runs.metrics import summary
 from launcher.runs.state import ACTIVE, Status
 
@@ -30,19 +32,18 @@ def announce(submission: Submission, wait: bool) -> None:
 
 
 def conclude(submission: Submission, status: Status) -> None:
+    say(headline(replace(status, reason=None) if status.state == "failed" else status))
     if status.state == "failed":
-        for line in failure_log(submission.run):
-            say(line)
-    say(headline(status))
+        say("\n".join(account_of(explain(submission.run, status))))
     if status.state != "completed":
         if (submission.run.checkpoints / "latest").exists():
             say(f"Continue it with: {command_for('resume', submission.run)}")
         raise typer.Exit(1)
 
 
-def follow(submission: Submission, seconds: float | None = None, metrics: bool = True) -> Status:
+def follow(submission: Submission, seconds: float | None = None, metrics: bool = True, output: bool = True) -> Status:
     """Show the run until it ends, or for so many `seconds`."""
-    run, news, began = submission.run, _News(submission, metrics), time.monotonic()
+    run, news, began = submission.run, _News(submission, metrics, output), time.monotonic()
     try:
         with _bar() if sys.stdout.isatty() and sys.stderr.isatty() else _plain() as show:
             for status in control.watch(run):
@@ -61,11 +62,11 @@ def follow(submission: Submission, seconds: float | None = None, metrics: bool =
 class _News:
     """The notices and metrics of a submission, or a command's output from rank 0, as they appear."""
 
-    def __init__(self, submission: Submission, metrics: bool) -> None:
+    def __init__(self, submission: Submission, metrics: bool, output: bool) -> None:
         self.submission, self.run = submission, submission.run
         self.events = files.Tail(self.run.events)
         self.metrics = files.Tail(self.run.metrics) if metrics else None
-        self.has_command = self.run.job().command is not None
+        self.has_command = output and self.run.job().command is not None
         self.output: files.Tail | None = None
         self.since = float("inf")
 

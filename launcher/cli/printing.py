@@ -2,12 +2,18 @@
 
 import shlex
 import sys
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
-from launcher.runs import files
-from launcher.runs.directory import Attempt, RunDirectory, Submission
+from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.explanation import Explanation
 from launcher.runs.state import Status
+from launcher.runs.sweep import Sweep
+from launcher.spec.units import roughly
 
-LOG_LINES = 15
+WIDTH = 120
 
 
 def say(message: str) -> None:
@@ -20,25 +26,53 @@ def say_notices(submission: Submission) -> None:
             say(event["message"])
 
 
-def command_for(verb: str, run: RunDirectory) -> str:
-    return f"python -m launcher {verb} {shlex.quote(str(run.path))}"
+def short(path: Path | str) -> str:
+    """From the working directory, if it is below that."""
+    return str(Path(path).relative_to(Path.cwd()) if Path.cwd() in Path(path).parents else path)
+
+
+def command_for(verb: str, run: RunDirectory | Sweep) -> str:
+    return f"python -m launcher {verb} {shlex.quote(short(run.path))}"
 
 
 def headline(status: Status) -> str:
     steps = f" at step {status.step} of {status.total_steps}" if status.total_steps else ""
+    steps = steps or (f" at step {status.step}" if status.step else "")
     return f"{status.name}: {status.state}{steps}{f': {status.reason}' if status.reason else ''}"
 
 
-def failure_log(run: RunDirectory) -> list[str]:
-    """The end of the log that most likely explains a failed run."""
-    submission = run.last_submission()
-    logs = [submission.log]
-    for event in submission.events():
-        if event["event"] == "attempt_started":
-            logs[1:] = [Attempt(run, event["attempt"]).starter_log, Attempt(run, event["attempt"]).log(0)]
-        elif event["event"] == "attempt_ended":
-            logs[2:] = [] if event["rank"] is None else [Attempt(run, event["attempt"]).log(event["rank"])]
-    for log in reversed(logs):
-        if lines := files.last_lines(log, LOG_LINES):
-            return [f"The end of {log}:", *(f"  {line}" for line in lines)]
-    return []
+def figures(status: Status) -> dict[str, str]:
+    """Empty where they are not known."""
+    speed, left, best = status.samples_per_second, status.seconds_left, status.best_score
+    return {
+        "step": f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step or ""),
+        "samples/s": "" if speed is None else f"{speed:.0f}",
+        "left": "" if left is None else roughly(left),
+        "best": "" if best is None else f"{status.score} {best:.2f}",
+    }
+
+
+def table(rows: Sequence[dict[str, str]]) -> str:
+    """Without the columns that are empty."""
+    names = [name for name in {name: None for row in rows for name in row} if any(row.get(name) for row in rows)]
+    lines = [names, *([row.get(name, "") for name in names] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+
+
+def account_of(found: Explanation) -> list[str]:
+    """A screen at most."""
+
+    def field(name: str, text: str) -> list[str]:
+        options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False, "max_lines": 4}
+        return textwrap.wrap(text, WIDTH, initial_indent=f"{name:9}", subsequent_indent=" " * 9, **options)
+
+    place = [f"{name} {value}" for name in ("rank", "node", "attempt") if (value := getattr(found, name)) is not None]
+    quoted = [f"{'':9}| {line[: WIDTH + 40]}" for line in found.lines]
+    return [
+        *field("cause", found.cause + (f" ({', '.join(place)})" if place else "")),
+        *field("what", found.summary),
+        *([*field("log", short(found.log)), *quoted] if found.log and quoted else []),
+        *(line for earlier in found.earlier for line in field("earlier", textwrap.shorten(earlier, WIDTH - 9))),
+        *field("advice", found.advice),
+    ]

@@ -4,10 +4,16 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.arguments import Overrides, RunName, Wait
+from launcher.cli import sweeps
+from launcher.cli.arguments import AfterRuns, AtOnce, Overrides, RunName, Wait
 from launcher.cli.follow import announce
+from launcher.cli.printing import say
+from launcher.errors import RequestError
 from launcher.launch import submit
-from launcher.runs.lookup import find_run
+from launcher.launch.chains import After
+from launcher.launch.sweeps import retry_sweep
+from launcher.runs.lookup import find
+from launcher.runs.sweep import Sweep
 
 
 def resume(
@@ -15,6 +21,15 @@ def resume(
     overrides: Overrides = None,
     update_code: Annotated[bool, typer.Option("--update-code", help="Take a new snapshot of the code.")] = False,
     wait: Wait = False,
+    after: AfterRuns = None,
+    at_once: AtOnce = None,
 ) -> None:
-    """Continue a run from its latest checkpoint, with its stored job and code."""
-    announce(submit.resume(find_run(run), overrides or [], update_code), wait)
+    """Continue a run from its latest checkpoint, or those of a sweep's runs that failed or were cancelled."""
+    found, awaited = find(run), After.of(after or [])
+    if not isinstance(found, Sweep):
+        if at_once:
+            raise RequestError(f"--at-once is for sweeps, and {run} is one run. Leave it out.")
+        return announce(submit.resume(found, overrides or [], update_code, awaited), wait)
+    count = retry_sweep(found, overrides or [], update_code, awaited, at_once)
+    say(f"Retrying {count} of its runs." if count else "None of its runs has failed or been cancelled.")
+    sweeps.announce(found, wait)

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from launcher.cli.arguments import JobFile, Overrides, RunDir
+from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
 from launcher.cli.follow import conclude, follow
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
@@ -26,10 +26,10 @@ from launcher.spec.load import load_job
 SET_UP = "LAUNCHER_SET_UP"
 
 
-def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) -> None:
+def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
     """Supervise a job in the allocation that this command finds, or on this machine. For your own sbatch scripts."""
-    given = load_job(job_file, overrides or [])
-    if given.setup and SUBMISSION not in os.environ and not os.environ.pop(SET_UP, None):
+    given = load_job(job_file, overrides or [], site=site)
+    if given.setup_lines and SUBMISSION not in os.environ and not os.environ.pop(SET_UP, None):
         _start_again_after_setup(given)
     allocation = Allocation.found(given)
     if allocation.job_id is None and given.resources.nodes > 1:
@@ -63,5 +63,6 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) 
 def _start_again_after_setup(job: Job) -> NoReturn:
     again = Command((sys.executable, "-m", "launcher", *sys.argv[1:]), Path.cwd(), {SET_UP: "1"})
     os.execvp(
-        "bash", ["bash", "-lc", "\n".join(supervisor_lines(job.setup, Path(job.workdir), again, os.environ["PATH"]))]
+        "bash",
+        ["bash", "-lc", "\n".join(supervisor_lines(job.setup_lines, Path(job.workdir), again, os.environ["PATH"]))],
     )

@@ -5,16 +5,21 @@ from typing import Annotated
 
 import typer
 
-from launcher.cli.arguments import JobFile, Overrides, RunDir, Wait
+from launcher.cli import sweeps
+from launcher.cli.arguments import AfterRuns, AtOnce, JobFile, Local, Overrides, RunDir, Site, Wait
 from launcher.cli.follow import announce, conclude, follow
 from launcher.cli.printing import say
+from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch import submit as submitting
+from launcher.launch.chains import After
 from launcher.launch.fitting import cluster_needs, place
 from launcher.launch.machine import Machine
 from launcher.launch.preflight import problems_with
+from launcher.launch.sweeps import Member, dry_run_of_sweep, submit_sweep
 from launcher.runs.directory import Submission
 from launcher.runs.state import ACTIVE
+from launcher.spec.grid import grid
 from launcher.spec.load import load_job
 from launcher.spec.smoke import load_for_smoke, shrunk
 
@@ -27,27 +32,40 @@ def submit(
     run_dir: RunDir = None,
     wait: Wait = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script and commands; start nothing.")] = False,
-    local: Annotated[bool, typer.Option("--local", help="Fit the job to this machine, and skip its setup.")] = False,
+    local: Local = False,
     smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse here, briefly, on generated data.")] = False,
+    site: Site = None,
+    sweep: Annotated[list[str] | None, typer.Option(metavar="KEY=[a,b]", help="A run for each value.")] = None,
+    at_once: AtOnce = None,
+    after: AfterRuns = None,
 ) -> None:
     """Start a job on Slurm, or on this machine, and print its run directory."""
-    job = (load_for_smoke if smoke else load_job)(job_file, overrides or [])
-    machine = Machine.here(job)
-    if dry_run and cluster_needs(job):
-        machine = replace(machine, has_slurm=True)
-    job, notices = place(job, machine, local or smoke)
+    if at_once and not sweep:
+        raise RequestError("--at-once limits the runs of a sweep. Add --sweep, or leave it out.")
+    members, machines = [], dict[str, Machine]()
+    for settings in grid(sweep or []):
+        typed = [*(overrides or []), *map("=".join, settings.items())]
+        job = (load_for_smoke if smoke else load_job)(job_file, typed, site=site)
+        if (kind := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
+            machines[kind] = Machine.here(job)
+        machine = replace(machines[kind], has_slurm=True) if dry_run and cluster_needs(job) else machines[kind]
+        members.append(Member(settings, *place(job, machine, local or smoke)))
+    job, notices, awaited = members[0].job, members[0].notices, After.of([] if smoke else after or [])
     if smoke:
-        job = shrunk(job)
+        job, sweep = shrunk(job), None
+        notices += [f"All {len(members)} runs are valid jobs. The first is rehearsed."] * (len(members) > 1)
     if dry_run:
-        print(submitting.dry_run(job, machine, run_dir))
-        for line in notices + [f"A real submission would stop here: {problem}" for problem in problems_with(job)]:
+        whole = sweep and dry_run_of_sweep(members, machine, run_dir, awaited, at_once)
+        print(whole or submitting.dry_run(job, machine, run_dir, awaited))
+        problems = problems_with(awaited.checkable(job))
+        for line in notices + [f"A real submission would stop here: {problem}" for problem in problems]:
             say(line)
-        return
-    submission = submitting.submit_new(job, notices, run_dir)
-    if smoke and job.command:
-        _rehearse_command(submission)
+    elif sweep:
+        sweeps.announce(submit_sweep(members, run_dir, awaited, at_once), wait)
+    elif smoke and job.command:
+        _rehearse_command(submitting.submit_new(job, notices, run_dir))
     else:
-        announce(submission, wait or smoke)
+        announce(submitting.submit_new(job, notices, run_dir, after=awaited), wait or smoke)
 
 
 def _rehearse_command(submission: Submission) -> None:

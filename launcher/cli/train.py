@@ -4,7 +4,7 @@ import gc
 import os
 from pathlib import Path
 
-from launcher.cli.arguments import JobFile, Overrides, RunDir
+from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
 from launcher.cli.torch_needed import require_torch
 from launcher.errors import RequestError
 from launcher.launch.preflight import problems_with_data, refuse
@@ -13,9 +13,9 @@ from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.spec.load import load_job
 
 
-def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None) -> None:
+def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
     """Be one rank of the built-in trainer: alone, or under mpirun, srun or torchrun."""
-    job = load_job(job_file, overrides or [])
+    job = load_job(job_file, overrides or [], site=site)
     if job.command:
         raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
     require_torch("train")

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from launcher.launch import scheduler
 from launcher.launch.machine import Machine
+from launcher.runs.owner import this_job_id
 from launcher.spec.job import Job
 
 
@@ -33,7 +34,7 @@ class Allocation:
 
     @classmethod
     def found(cls, job: Job) -> "Allocation":
-        job_id = os.environ.get("SLURM_JOB_ID")
+        job_id = this_job_id()
         if job_id is None or job.launch.executor == "local":
             return cls.local(Machine.here(job))
         hosts = scheduler.host_names(os.environ["SLURM_JOB_NODELIST"])

@@ -23,13 +23,20 @@ IN_AN_IMAGE = {
 
 
 def attempt_commands(
-    job: Job, allocation: Allocation, attempt: Attempt, code: Code, port: int, inherited: Mapping[str, str]
+    job: Job,
+    allocation: Allocation,
+    attempt: Attempt,
+    code: Code,
+    port: int,
+    inherited: Mapping[str, str],
+    probe: list[str] | None = None,
 ) -> list[Command]:
+    """`probe`: arguments for the ranks' Python, to run in place of the job's program."""
     # Outside git, a working directory that holds a `launcher` folder would shadow the snapshot's.
     cwd = code.start if job.command else code.root
     ours = _variables(job, allocation, attempt, port)
     env = {name: inherited.get(name, value) for name, value in _defaults(ours, allocation).items()} | ours | job.env
-    program, entrance = [code.copy_of(word) for word in _program(job, attempt)], Entrance()
+    program, entrance = [code.copy_of(word) for word in _program(job, attempt, probe)], Entrance()
     if job.container.runtime:
         entrance = _entrance(job, attempt, code, cwd)
         assignments = [f"{name}={value}" for name, value in (IN_AN_IMAGE | env).items()]
@@ -43,6 +50,7 @@ def attempt_commands(
         ]
         # The job's variables are for the image: a PATH among them would hide the runtime. Nor is our Python's for it.
         env = ours | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | entrance.env
+        env |= {"LAUNCHER_PASS_ENV": " ".join(job.pass_env)} if job.pass_env else {}
     else:
         env["PYTHONPATH"] = f"{_path(job, code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(
             ":"
@@ -83,15 +91,19 @@ def _entrance(job: Job, attempt: Attempt, code: Code, cwd: Path) -> Entrance:
     return runtime.entrance(Request(image, mounts_for(job, attempt.run), cwd, gpus, job.container.args, code.scripts))
 
 
-def _program(job: Job, attempt: Attempt) -> list[str]:
+def _program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[str]:
     python = job.launch.python or ("python" if job.container.runtime else sys.executable)
     if not job.command:
-        return [python, "-m", "launcher", "train", str(attempt.run.job_file), "--run-dir", str(attempt.run.path)]
+        train = ["-m", "launcher", "train", str(attempt.run.job_file), "--run-dir", str(attempt.run.path)]
+        return [python, *(probe or train)]
+    program, *arguments = job.command
+    if probe and not Path(program).name.startswith("python"):
+        program = "python3"
     # Someone who names an image, or activates an environment in `setup`, means its python.
-    has_own = job.container.runtime or job.setup or "PATH" in job.env
-    if job.command[0] in ("python", "python3") and (job.launch.python or not has_own):
-        return [python, *job.command[1:]]
-    return job.command
+    has_own = job.container.runtime or job.setup_lines or "PATH" in job.env
+    if program in ("python", "python3") and (job.launch.python or not has_own):
+        program = python
+    return [program, *(probe or arguments)]
 
 
 def _path(job: Job, code: Code, cwd: Path) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import os
 import signal
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from launcher.errors import RequestError
 from launcher.launch import scheduler
@@ -13,35 +13,52 @@ from launcher.runs.owner import Owner
 from launcher.runs.state import ACTIVE, Status, View, is_settled, last_word, status_of
 
 
-def view_of(owner: Owner) -> View:
-    alive = owner.is_alive()
-    if alive is not None:
-        return View("running" if alive else "gone")
-    if owner.job_id is None:
-        return View("unknown", f"only {owner.host} can see its process") if owner.host else View("gone")
-    view = scheduler.view_of(owner.job_id)
-    # That the user's own allocation ended well says nothing of a run inside it.
-    return View("gone") if view.state == "completed" and not owner.is_batch_job else view
+def views_of(owners: Sequence[Owner]) -> list[View]:
+    """Slurm is asked once for all of them."""
+    alive = [owner.is_alive() for owner in owners]
+    jobs = scheduler.views_of({o.job_id for o, seen in zip(owners, alive, strict=True) if seen is None and o.job_id})
+
+    def view_of(owner: Owner, seen: bool | None) -> View:
+        if seen is not None:
+            return View("gone") if not seen else View("pending" if owner.waits_for else "running", owner.waits_for)
+        if owner.job_id is None:
+            return View("unknown", f"only {owner.host} can see its process") if owner.host else View("gone")
+        # That the user's own allocation ended well says nothing of a run inside it.
+        view = jobs[owner.job_id]
+        return View("gone") if view.state == "completed" and not owner.is_batch_job else view
+
+    return list(map(view_of, owners, alive))
+
+
+def statuses(runs: Sequence[RunDirectory]) -> list[Status]:
+    submissions = [run.last_submission() for run in runs]
+    unsettled = [submission for submission in submissions if not is_settled(submission.words())]
+    views = dict(zip(unsettled, views_of([submission.owner() for submission in unsettled]), strict=True))
+    return [status_of(submission, views.get(submission, View("unknown"))) for submission in submissions]
 
 
 def status(run: RunDirectory) -> Status:
-    submission = run.last_submission()
-    return status_of(submission, View("unknown") if is_settled(submission.events()) else view_of(submission.owner()))
+    return statuses([run])[0]
 
 
 def watch(run: RunDirectory) -> Iterator[Status]:
     """The status, again and again, ending with a final one. Slurm is asked less often the longer this takes."""
-    began, ask_at, view, word = time.monotonic(), 0.0, View("unknown"), {}
+    began, ask_at, view, seen = time.monotonic(), 0.0, View("unknown"), None
     while True:
         submission = run.last_submission()
         owner, now = submission.owner(), time.monotonic()
-        word, earlier = last_word(submission.events()), word
-        if now >= ask_at or word != earlier or owner.job_id is None:
-            view, ask_at = view_of(owner), now + min(60, 1 + (now - began) / 10)
+        seen, earlier = (owner, last_word(submission.words())), seen
+        if now >= ask_at or seen != earlier or owner.job_id is None:
+            [view], ask_at = views_of([owner]), now + pause_after(now - began)
         yield (current := status_of(submission, view))
         if current.state not in ACTIVE:
             return
         time.sleep(min(2, 0.1 + (now - began) / 300))
+
+
+def pause_after(seconds: float) -> float:
+    """Between two questions to Slurm, after waiting for so long."""
+    return min(60, 1 + seconds / 10)
 
 
 def following_submission(run: RunDirectory) -> Submission:
@@ -61,6 +78,9 @@ def cancel(run: RunDirectory) -> Status:
     submission = run.last_submission()
     submission.cancel_file.touch()
     owner = submission.owner()
+    if owner.waits_for:  # that process has others to start, and passes over a run with a cancel file
+        submission.record("ended", state="cancelled", reason="it never started")
+        return status(run)
     if current.state == "pending" and owner.job_id:  # the user's own sbatch script, too, once it is requeued
         owner = Owner(owner.job_id)
     _alert(

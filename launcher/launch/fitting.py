@@ -42,8 +42,8 @@ def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
     if local and runtime and (runtime == "pyxis" or not RUNTIMES[runtime].is_installed()):
         job = fitted = fitted.changed(container=Container())
         notices.append(f"{runtime} cannot be used here, so the job runs without its container.")
-    if local and job.setup:
-        fitted = fitted.changed(setup=[])
+    if local and job.setup_lines:
+        fitted = fitted.changed(setup=[], modules=[])
         notices.append("Skipping the job's setup lines.")
     if local and job.launch.python and not job.container.runtime and not shutil.which(job.launch.python):
         fitted = fitted.changed(launch={"python": None})

@@ -21,7 +21,8 @@ from launcher.spec.training import GENERATED, PRETRAINED
 
 
 def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
-    return [*_of_programs(job), *(() if job.command else problems_with_data(job, splits, fresh))]
+    ours = [problem for check in (of_programs, of_runtime, of_mounts, of_variables) for problem in check(job)]
+    return [*ours, *(() if job.command else problems_with_data(job, splits, fresh))]
 
 
 def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
@@ -31,7 +32,7 @@ def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fre
         problems += _of_data(Path(str(job.data.root)), splits)
     readings: list[tuple[object, Callable[[], object]]] = [
         (job.data.classes and not job.data.node_local, lambda: read_classes(Path(str(job.data.classes)))),
-        (not job.setup, lambda: read_secret(job.checkpoint)),
+        (not job.setup_lines, lambda: read_secret(job.checkpoint)),
         (fresh and job.model.weights not in (None, PRETRAINED), lambda: locate_weights(Path(str(job.model.weights)))),
     ]
     for applies, read in readings:
@@ -90,26 +91,39 @@ def _of_starter(job: Job) -> Iterator[str]:
             yield f"launch.mpi: this Slurm has no {mpi}. See `srun --mpi=list`, or use launch.via: mpirun."
 
 
-def _of_programs(job: Job) -> Iterator[str]:
+def of_runtime(job: Job) -> Iterator[str]:
+    if (runtime := job.container.runtime) and not job.setup_lines and not RUNTIMES[runtime].is_installed():
+        yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
+
+
+def of_mounts(job: Job) -> Iterator[str]:
+    for mount in map(Mount.parse, job.container.mounts):
+        if not job.setup and not Path(mount.source).exists():
+            yield f"container.mounts: {mount.source} does not exist. If only the nodes have it, `mkdir -p` it in setup."
+
+
+def of_variables(job: Job) -> Iterator[str]:
+    for number, name in enumerate(job.pass_env, 1):
+        if name not in os.environ and not job.setup:
+            # A name in lower case may be the secret itself, which the shell has expanded.
+            yield f"pass_env: {name if name.isupper() else f'name {number}'} is not set. Export it, here or in setup."
+
+
+def of_programs(job: Job) -> Iterator[str]:
     workdir = Path(job.workdir)
     if not workdir.is_dir():
         yield f"workdir: {workdir} is not a folder. Point it at your code."
     if job.copy_to and not can_write(Path(job.copy_to)):
         yield f"copy_to: {job.copy_to} cannot be written. Choose a folder of your own."
     runtime = job.container.runtime
-    for mount in map(Mount.parse, job.container.mounts):
-        if not job.setup and not Path(mount.source).exists():
-            yield f"container.mounts: {mount.source} does not exist. If only the nodes have it, `mkdir -p` it in setup."
     if not (job.command or job.launch.python or runtime):
         if importlib.util.find_spec("torch") is None:
             yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
         elif job.backend == "horovod" and importlib.util.find_spec("horovod") is None:
             yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
-    if job.setup:
+    if job.setup_lines:
         return  # it may provide any program
     yield from _of_starter(job)
-    if runtime and not RUNTIMES[runtime].is_installed():
-        yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
     if runtime:
         return  # the other programs are in the image
     if job.launch.python and not shutil.which(job.launch.python):

@@ -12,14 +12,29 @@ case $LAUNCHER_VIA in
 esac
 export RANK LOCAL_RANK GROUP_RANK=$((RANK / LOCAL_WORLD_SIZE))
 tag=${LAUNCHER_TAG-}-$RANK
+# Under another name, which an image's own variables cannot replace. inside.sh changes it back.
+for name in ${LAUNCHER_PASS_ENV-}; do eval "[ -z \"\${$name+set}\" ] || export LAUNCHER_PASSED_$name=\"\$$name\""; done
 
 # Starters signal a rank's whole process group, so the program gets its own copy, and we stay to see it end.
 trap : HUP INT TERM USR1 USR2
 # Before a preemption Slurm sends TERM to everything. A program that can save is to learn of it from the stop file.
 [ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM
 log=$LAUNCHER_RUN_DIR/logs/attempt-$LAUNCHER_ATTEMPT.rank-$RANK.log
+
+# How many processes the kernel has killed for lack of memory: in our control group, or else on this node.
+oom_kills() {
+  v2=$(sed -n 's/^0:://p' /proc/self/cgroup) v1=$(sed -n 's/^[0-9]*:memory://p' /proc/self/cgroup)
+  cat "/sys/fs/cgroup$v2/memory.events" "/sys/fs/cgroup/memory$v1/memory.oom_control" /proc/vmstat |
+    sed -n '/^oom_kill /{p;q;}'
+} 2>/dev/null
+kills=$(oom_kills)
+
+case $RANK:${1##*/} in 0:python*) "$1" "${0%/*}/../packages.py" 2>/dev/null ;; esac
 { LAUNCHER_RANK_TAG=$tag "$@"; } </dev/null >>"$log" 2>&1
 status=$?
+if [ $status = 137 ] || { [ $status = 1 ] && tail -n 3 "$log" | grep -q 'DataLoader worker'; }; then
+  [ "$(oom_kills)" = "$kills" ] || echo "The kernel killed a process for lack of memory." >>"$log"
+fi
 
 # Through the starter's own output: a file written here could stay hidden from the supervisor's node for a minute.
 if [ $status != 0 ]; then

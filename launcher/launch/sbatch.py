@@ -7,15 +7,18 @@ import contextlib
 import io
 import os
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import SlurmExecutor
 
 from launcher.errors import RequestError
+from launcher.launch import scheduler
+from launcher.launch.chains import After
 from launcher.launch.environment import hidden_from_sbatch
-from launcher.launch.plan import Plan
-from launcher.runs.directory import Submission
+from launcher.launch.partitions import remedy_for
+from launcher.launch.plan import Plan, Planned, arrays
 from launcher.runs.owner import Owner
 
 
@@ -51,13 +54,35 @@ def render(plan: Plan) -> str:
     return _Executor(plan, ".")._make_submission_file_text("", "")
 
 
-def start(plan: Plan, submission: Submission) -> Owner:
+def try_out(plan: Plan) -> tuple[bool, str]:
+    return scheduler.try_out(render(plan), hidden_from_sbatch(os.environ, plan.options))
+
+
+def start(planned: Planned, after: After) -> None:
+    plan, submission = planned
+    submission.hand_to(Owner(job_id=_submit(plan.after("afterok", after.job_ids()))))
+
+
+def start_sweep(members: Sequence[Planned], after: After, at_once: int | None) -> None:
+    """All of them, or none."""
+    job_ids: list[str] = []
+    try:
+        for array, submissions in arrays(members, at_once):
+            # A limit holds within one array, so several take turns.
+            waiting = array.after("afterok", after.job_ids()).after("afterany", job_ids[-1:] if at_once else [])
+            job_ids.append(_submit(waiting))
+            for submission in submissions:
+                submission.hand_to(Owner(job_id=f"{job_ids[-1]}_{submission.run.path.name}"))
+    except RequestError:
+        for job_id in job_ids:
+            scheduler.cancel(job_id)
+        raise
+
+
+def _submit(plan: Plan) -> str:
     # submitit's own folder gets only its bookkeeping, and it prints sbatch's complaint as well as raising it.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
-            return Owner(job_id=_Executor(plan, folder)._submit_command("").job_id)
+            return _Executor(plan, folder)._submit_command("").job_id
         except FailedJobError as error:
-            raise RequestError(
-                f"Slurm refused the job:\n{error}\n"
-                "Compare `resources` and `slurm` with `sinfo`. If this is no cluster, submit with --local."
-            ) from None
+            raise RequestError(f"Slurm refused the job:\n{error}\n{remedy_for(str(error))}") from None

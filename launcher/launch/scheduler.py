@@ -4,10 +4,11 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Collection
 from typing import Literal
 
 from launcher.runs.diagnosis import Interruption
-from launcher.runs.state import View
+from launcher.runs.state import ACTIVE, View
 
 PENDING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 FAILED = {
@@ -21,9 +22,9 @@ FAILED = {
 }
 
 
-def _call(*argv: str) -> subprocess.CompletedProcess[str]:
+def call(*argv: str) -> subprocess.CompletedProcess[str]:
     # A user's SQUEUE_PARTITION and the like would filter the answer.
-    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))}
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
     try:
         return subprocess.run(argv, capture_output=True, text=True, timeout=60, env=env, check=False)
     except (OSError, subprocess.TimeoutExpired) as error:
@@ -41,27 +42,50 @@ def view_from(state: str, reason: str = "None") -> View:
     return View("completed" if state == "COMPLETED" else "running")
 
 
-def view_of(job_id: str) -> View:
-    """The controller remembers a job for some minutes after its end; `sacct`, where there is one, for longer."""
-    queue = _call("squeue", "--noheader", "--states=all", f"--jobs={job_id}", "--format=%T|%r")
-    if queue.stdout.strip():
-        return view_from(*queue.stdout.strip().splitlines()[0].split("|", 1))
+def views_of(job_ids: Collection[str]) -> dict[str, View]:
+    """In two calls at most. The controller remembers a job for minutes after its end; any `sacct`, for longer."""
+    if not job_ids:
+        return {}
+    queue = call("squeue", "--noheader", "--states=all", "--array", f"--jobs={','.join(job_ids)}", "--format=%i|%T|%r")
     if queue.returncode and "Invalid job id" not in queue.stderr:
-        return View("unknown", f"Slurm could not be asked: {queue.stderr.strip()}")
-    states = _call("sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={job_id}", "--format=State").stdout
-    view = view_from(states.strip().splitlines()[-1]) if states.strip() else View("gone")
-    # The database can lag, or miss an end altogether. The controller is right that the job is over.
-    return View("gone") if view.state in ("pending", "running") else view
+        return dict.fromkeys(job_ids, View("unknown", f"Slurm could not be asked: {queue.stderr.strip()}"))
+    views = {row[0]: view_from(*row[1:3]) for row in rows(queue.stdout)}
+    if forgotten := ",".join(job_id for job_id in job_ids if job_id not in views):
+        past = call(
+            "sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={forgotten}", "--format=JobID,State"
+        )
+        remembered = {job_id: view_from(state) for job_id, state in rows(past.stdout)}
+        # The database can lag, or miss an end altogether. The controller is right that the job is over.
+        views = {job_id: view for job_id, view in remembered.items() if view.state not in ACTIVE} | views
+    return {job_id: views.get(job_id, View("gone")) for job_id in job_ids}
+
+
+def rows(table: str) -> list[list[str]]:
+    return [line.strip().split("|") for line in table.splitlines() if "|" in line]
+
+
+def expected_start(job_id: str) -> str | None:
+    start = call("squeue", "--noheader", f"--jobs={job_id}", "--format=%S").stdout.strip()
+    return start if start[:1].isdecimal() else None
+
+
+def pass_on_dependents(old: str, new: str) -> None:
+    """Jobs that wait for `old` wait for `new` instead."""
+    mention = re.compile(rf"(?<=afterok:){old}(?![\d_])")
+    for job_id, wait in rows(call("squeue", "--noheader", "--me", "--states=pending", "--format=%i|%E").stdout):
+        if mention.search(wait):
+            dependency = re.sub(r"\(\w+\)", "", mention.sub(new, wait))  # as in afterok:12(unfulfilled)
+            call("scontrol", "update", f"JobId={re.sub(r'%[0-9]+', '', job_id)}", f"Dependency={dependency}")
 
 
 def _persistently(*argv: str) -> subprocess.CompletedProcess[str]:
     """A controller that is preempting many jobs is a busy one."""
     for pause in (1, 4):
-        result = _call(*argv)
+        result = call(*argv)
         if not re.search("(?i)timed out|unable to contact|temporarily|zero bytes", result.stderr):
             return result
         time.sleep(pause)
-    return _call(*argv)
+    return call(*argv)
 
 
 def why_ending(job_id: str) -> Interruption | Literal["unknown"] | None:
@@ -88,9 +112,11 @@ def requeue(job_id: str) -> None:
     _persistently("scontrol", "requeue", job_id)
 
 
-def would_accept(script: str, hidden: list[str]) -> bool:
+def try_out(script: str, hidden: list[str]) -> tuple[bool, str]:
+    """Whether Slurm could run the job, and what it said. Nothing is queued."""
     env = {name: value for name, value in os.environ.items() if name not in hidden}
-    return not subprocess.run(["sbatch", "--test-only"], input=script.encode(), env=env, capture_output=True).returncode
+    done = subprocess.run(["sbatch", "--test-only"], input=script.encode(), env=env, capture_output=True)
+    return not done.returncode, done.stderr.decode(errors="replace").strip()
 
 
 def host_names(host_list: str) -> list[str]:
@@ -126,12 +152,12 @@ def silent_nodes(hosts: list[str], command: list[str], seconds: float) -> list[s
     return [host for host in hosts if host not in alive]
 
 
-def cancel(job_id: str) -> str | None:
+def cancel(*job_ids: str) -> str | None:
     """What went wrong, if anything."""
-    result = _call("scancel", job_id)
+    result = call("scancel", *job_ids)
     return result.stderr.strip() if result.returncode else None
 
 
 def wake_supervisor(job_id: str) -> None:
     """TERM for the batch script alone, which by now is the supervisor."""
-    _call("scancel", "--batch", "--signal=TERM", job_id)
+    call("scancel", "--batch", "--signal=TERM", job_id)

@@ -67,7 +67,9 @@ def _mpirun(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -
         own = ["mpirun", "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
         # On Slurm's TERM it would give the ranks one second.
         own += ["--mca", "odls_base_sigkill_timeout", str(round(job.launch.stop_timeout))]
-        own += ["--allow-run-as-root"] * (os.getuid() == 0) + [word for name in env for word in ("-x", name)]
+        own += ["--allow-run-as-root"] * (os.getuid() == 0) + [
+            word for name in (*env, *job.pass_env) for word in ("-x", name)
+        ]
     # As one word, because mpirun takes a `:` or an `--mca` among the program's arguments as its own.
     argv = (*own, "-np", str(resources.ranks), "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
     return [replace(rank, argv=argv, env=env)]

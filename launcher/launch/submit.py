@@ -4,20 +4,21 @@ import importlib
 import os
 import shutil
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol, cast
+from typing import Any, Protocol, cast
 
 from launcher.errors import RequestError
-from launcher.launch import scheduler
+from launcher.launch import checks, scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
+from launcher.launch.chains import After
 from launcher.launch.containers.pulling import fetch_before_queueing
 from launcher.launch.control import following_submission
-from launcher.launch.environment import hidden_from_sbatch
 from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
-from launcher.launch.plan import Plan, plan
+from launcher.launch.plan import Plan, Planned, plan
 from launcher.launch.preflight import problems_with, refuse
 from launcher.runs import files
 from launcher.runs.creation import create_run, place_for
@@ -27,63 +28,106 @@ from launcher.runs.snapshot import Code, take_snapshot
 from launcher.spec.changes import check_resumable
 from launcher.spec.job import Job
 
+NOW = After()
+
 
 class Executor(Protocol):
+    """Starting a submission hands it to its new owner."""
+
     def render(self, plan: Plan) -> str: ...
 
-    def start(self, plan: Plan, submission: Submission) -> Owner: ...
+    def start(self, planned: Planned, after: After) -> None: ...
+
+    def start_sweep(self, members: Sequence[Planned], after: After, at_once: int | None) -> None: ...
 
 
 # By name, because importing submitit is a fifth of a command's start-up.
 EXECUTORS = {"slurm": "launcher.launch.sbatch", "local": "launcher.launch.detached"}
 
 
-def _executor(job: Job) -> Executor:
+def executor_of(job: Job) -> Executor:
     return cast(Executor, importlib.import_module(EXECUTORS[job.launch.executor]))
 
 
+def admit(
+    jobs: Sequence[Job], more: Iterable[checks.Finding] = (), purpose: str = "train", fresh: bool = True
+) -> list[str]:
+    """The quick checks, with all their problems in one refusal; then the image. Returns warnings."""
+    splits = ("val",) if purpose == "eval" else ("train", "val")
+    requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}
+    found = [*(finding for job in requests.values() for finding in checks.of_slurm(job, for_real_next=True)), *more]
+    problems = [problem for job in jobs for problem in problems_with(job, splits, fresh)]
+    refuse(list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"])))
+    for job in {repr(job.container): job for job in jobs}.values():
+        fetch_before_queueing(job)
+    return [finding.message for finding in found if finding.level == "warning"]
+
+
 def submit_new(
-    job: Job, notices: list[str], run_dir: Path | None, purpose: str = "train", code_of: RunDirectory | None = None
+    job: Job,
+    notices: list[str],
+    run_dir: Path | None,
+    purpose: str = "train",
+    code_of: RunDirectory | None = None,
+    after: After = NOW,
 ) -> Submission:
     """`job` has been placed, and `notices` say what that changed."""
-    refuse(problems_with(job, ("val",) if purpose == "eval" else ("train", "val")))
-    place_for(job, run_dir)  # an occupied directory is refused before a long pull
-    fetch_before_queueing(job)
+    notices = notices + admit([after.checkable(job)], checks.of_room(job, run_dir), purpose)
+    with new_run(job, notices, run_dir, after, purpose, code_of) as planned:
+        executor_of(job).start(planned, after)
+    return planned[1]
+
+
+@contextmanager
+def new_run(
+    job: Job,
+    notices: list[str],
+    run_dir: Path | None,
+    after: After,
+    purpose: str = "train",
+    code_of: RunDirectory | None = None,
+) -> Iterator[Planned]:
+    """Ready to be started, and removed again if that is refused."""
     run, about_code = create_run(job, run_dir, purpose, code_of)
     try:
         submission = Submission(run, 1)
         submission.claim(Owner.process(os.getpid()))
-        _start(job, submission, notices + about_code)
+        yield _prepare(job, submission, notices + about_code, after=after.paths)
     except RequestError:
         shutil.rmtree(run.path)  # it was never queued, and holds nothing of the user's
         raise
-    return submission
 
 
-def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool) -> Submission:
+def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool, after: After = NOW) -> Submission:
+    with resumed_run(run, overrides, update_code, after) as (job, planned):
+        executor_of(job).start(planned, after)
+    return planned[1]
+
+
+@contextmanager
+def resumed_run(
+    run: RunDirectory, overrides: Iterable[str], update_code: bool, after: After
+) -> Iterator[tuple[Job, Planned]]:
+    """Ready to be started. If that is refused, the stored job is put back."""
     submission = following_submission(run)
     stored, given = run.job(), run.job(overrides)
     has_checkpoint = (run.checkpoints / "latest").exists()
     check_resumable(stored, given, has_checkpoint)
     job, notices = place(given, Machine.here(given), local=False)
-    splits = ("val",) if run.about()["purpose"] == "eval" else ("train", "val")
     # A command's files are in the snapshot, whatever has become of the originals.
-    refuse(
-        problems_with(job if update_code else job.changed(workdir=str(Code.of(run).start)), splits, not has_checkpoint)
-    )
-    fetch_before_queueing(job)
+    as_it_runs = job if update_code else job.changed(workdir=str(Code.of(run).start))
+    notices += admit([after.checkable(as_it_runs)], purpose=run.about()["purpose"], fresh=not has_checkpoint)
     submission.claim(Owner.process(os.getpid()))
     before = run.job_file.read_bytes()
     try:
         if update_code:
             notices += take_snapshot(job, run)
         run.store_job(job, defaults=update_code)
-        _start(job, submission, notices)
+        yield job, _prepare(job, submission, notices, after=after.paths)
     except RequestError as error:
         files.replace_file(run.job_file, before)
         submission.record("ended", state="failed", reason=str(error))
         raise
-    return submission
 
 
 def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
@@ -91,6 +135,8 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
 
     Returns False, having done nothing, if the job would not fit the cluster without that node.
     """
+    from launcher.launch import sbatch
+
     run, submission = current.run, current.next()
     stored = run.job()
     excluded = ",".join(filter(None, [stored.slurm.options.get("exclude"), bad_node]))
@@ -99,40 +145,40 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
         name: value for name, value in stored.slurm.options.items() if name not in ("dependency", "begin", "hold")
     }
     job = stored.changed(slurm={"options": options | {"exclude": excluded}})
-    planned = plan(job, submission, Code.of(run), sys.executable, os.environ["PATH"])
-    if not scheduler.would_accept(_executor(job).render(planned), hidden_from_sbatch(os.environ, planned.options)):
+    if not sbatch.try_out(plan_of(job, submission, Code.of(run)))[0]:
         return False
     submission.claim(current.owner())
     run.store_job(job)
     try:
-        _start(job, submission, [f"Going on in a new job, which excludes {bad_node}: {why}."], successor=True)
+        notice = f"Going on in a new job, which excludes {bad_node}: {why}."
+        sbatch.start(_prepare(job, submission, [notice], successor=True), NOW)
+        scheduler.pass_on_dependents(str(current.owner().job_id), str(submission.owner().job_id))
     except RequestError as error:
         submission.record("ended", state="failed", reason=f"{why}. {error}")
     return True
 
 
-def _start(job: Job, submission: Submission, notices: list[str], successor: bool = False) -> None:
-    planned, executor = (
-        plan(job, submission, Code.of(submission.run), sys.executable, os.environ["PATH"]),
-        _executor(job),
-    )
-    submission.script.write_text(executor.render(planned))
+def plan_of(job: Job, submission: Submission, code: Code) -> Plan:
+    return plan(job, submission, code, sys.executable, os.environ["PATH"])
+
+
+def _prepare(job: Job, submission: Submission, notices: list[str], **details: Any) -> Planned:
+    planned = plan_of(job, submission, Code.of(submission.run))
+    submission.script.write_text(executor_of(job).render(planned))
     # Before the start: from then on the events are the supervisor's to write.
-    submission.record("submitted", executor=job.launch.executor, successor=successor)
+    submission.record("submitted", **{"executor": job.launch.executor, "successor": False} | details)
     for message in notices:
         submission.record("notice", message=message)
-    submission.hand_to(executor.start(planned, submission))
+    return planned, submission
 
 
-def dry_run(job: Job, machine: Machine, run_dir: Path | None) -> str:
+def dry_run(job: Job, machine: Machine, run_dir: Path | None, after: After = NOW) -> str:
     """The script that would be submitted, and the commands that its supervisor would run."""
     run = place_for(job, run_dir)
     code = Code.planned(job, run)
     on_slurm = job.launch.executor == "slurm"
     allocation = Allocation.requested(job) if on_slurm else Allocation.local(machine)
     commands = attempt_commands(job, allocation, Attempt(run, 1), code, 29500, os.environ)
-    script = _executor(job).render(plan(job, Submission(run, 1), code, sys.executable, os.environ["PATH"]))
-    ranks = "\n\n".join(map(str, commands)).splitlines()
-    return "\n".join(
-        [script, "# The supervisor picks a free port, then runs:", "#", *(f"# {line}".rstrip() for line in ranks)]
-    )
+    planned = plan_of(job, Submission(run, 1), code).after("afterok", after.job_ids() if on_slurm else [])
+    ranks = [f"# {line}".rstrip() for line in "\n\n".join(map(str, commands)).splitlines()]
+    return "\n".join([executor_of(job).render(planned), "# The supervisor picks a free port, then runs:", "#", *ranks])

@@ -12,14 +12,16 @@ from launcher.errors import RequestError
 from launcher.launch import processes, reaper, scheduler
 from launcher.launch.allocation import Allocation
 from launcher.launch.attempt import attempt_commands
-from launcher.launch.containers.pulling import fetch_in_allocation
+from launcher.launch.containers.pulling import fetch_in_allocation, identity_of_image
 from launcher.launch.ports import free_port
+from launcher.launch.probing import probe_arguments
 from launcher.launch.submit import submit_successor
 from launcher.launch.watch import watch
 from launcher.runs import checkpoints, files
 from launcher.runs.copying import copy_finished
 from launcher.runs.diagnosis import Diagnosis, Ending, Evidence, Interruption, diagnose
 from launcher.runs.directory import STOPPED, Attempt, Submission
+from launcher.runs.inquest import Inquest
 from launcher.runs.snapshot import Code
 from launcher.runs.state import State
 from launcher.spec.job import Job
@@ -54,12 +56,25 @@ class Supervisor:
 
     def _attempt(self) -> Ending:
         self.attempt = attempt = self.submission.claim_attempt(after=self.attempt)
-        commands = attempt_commands(self.job, self.allocation, attempt, self.code, free_port(), os.environ)
-        details = {"host": socket.gethostname(), "job_id": self.allocation.job_id, "ranks": self.job.resources.ranks}
-        self._record("attempt_started", attempt=attempt.number, **details)
+        probe = probe_arguments(self.job) if attempt.run.about()["purpose"] == "check" else None
+        commands = attempt_commands(self.job, self.allocation, attempt, self.code, free_port(), os.environ, probe)
+        resources = self.job.resources
+        hosts = self.allocation.hosts if self.allocation.job_id else [socket.gethostname()]
+        self._record(
+            "attempt_started",
+            attempt=attempt.number,
+            host=socket.gethostname(),
+            hosts=hosts,
+            job_id=self.allocation.job_id,
+            ranks=resources.ranks,
+            gpus=resources.nodes * resources.gpus_per_node,
+            image=identity_of_image(self.job),
+        )
+        inquest = Inquest(attempt, [host for host in hosts for _ in range(resources.local_ranks)])
         tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_change(attempt.run)
         with processes.started(commands, attempt.starter_log, tag) as running:
             ending = watch(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
+            ending = inquest.of_a_hang(ending) if ending.hung else ending
         lost = self._sweep_nodes(tag) if ending.status not in (0, STOPPED) else []
         ending = replace(
             ending,
@@ -70,6 +85,7 @@ class Supervisor:
             interruption=self._interruption(ending),
             terminated=signal.SIGTERM in self.signals,
         )
+        ending = inquest.examine(ending)
         self._record("attempt_ended", attempt=attempt.number, **asdict(ending))
         return ending
 
@@ -98,9 +114,8 @@ class Supervisor:
     def _diagnose(self, ending: Ending) -> Diagnosis:
         endings = [Ending.from_event(e) for e in self.submission.events_of_chain() if e["event"] == "attempt_ended"]
         job, on_slurm = self.job, self.allocation.job_id is not None
-        return diagnose(
-            Evidence(endings or [ending], not job.command, job.resumable, job.launch.max_restarts, on_slurm)
-        )
+        resumable = job.resumable and self.submission.run.about()["purpose"] != "check"
+        return diagnose(Evidence(endings or [ending], not job.command, resumable, job.launch.max_restarts, on_slurm))
 
     def _act(self, diagnosis: Diagnosis) -> bool:
         """Returns whether to start another attempt here."""

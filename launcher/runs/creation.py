@@ -7,6 +7,7 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.runs.directory import RunDirectory
 from launcher.runs.snapshot import borrow_snapshot, take_snapshot
+from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
 
 
@@ -15,7 +16,7 @@ def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
     run = RunDirectory(run_dir.resolve()) if run_dir else RunDirectory.unused(job)
     if re.search(r"[\x00-\x1f\\]", str(run.path)):
         raise RequestError(f"{str(run.path)!r} holds a backslash or a control character. Choose another --run-dir.")
-    if run.exists():
+    if run.exists() or Sweep(run.path).exists():
         raise RequestError(
             f"{run_dir} already holds a run. Continue it with `launcher resume {run_dir}`, or choose another --run-dir."
         )
@@ -52,3 +53,15 @@ def _claim(job: Job, run_dir: Path | None) -> RunDirectory:
                 continue  # another submit took this name in the same second
             raise RequestError(f"{run.path} cannot be made: {error.strerror}. Set runs_dir or --run-dir.") from None
         return run
+
+
+def create_sweep(job: Job, folder: Path | None, settings: list[dict[str, str]], at_once: int | None) -> Sweep:
+    """Without its runs."""
+    while True:
+        sweep = Sweep(place_for(job, folder).path)
+        try:
+            sweep.path.mkdir(parents=True, exist_ok=folder is not None)
+        except FileExistsError:
+            continue
+        sweep.describe(job.name, settings, at_once)
+        return sweep

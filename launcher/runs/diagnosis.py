@@ -7,20 +7,18 @@ from dataclasses import dataclass, fields
 from itertools import takewhile
 from typing import Literal
 
+from launcher.runs.advice import KILLED, advice_for
 from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST
 from launcher.runs.files import Record
+from launcher.runs.signs import read_sign
 
 Action = Literal["complete", "cancel", "fail", "restart", "requeue", "exclude"]
 Interruption = Literal["cancelled", "time_limit", "preempted"]
 
 STRIKES = 3  # failures in a row on one node, before it is excluded
 FRUITLESS_STOPS = 10
-HARDWARE = re.compile(
-    r"\bECC\b|\bXid\b|NVLink|fallen off the bus|unspecified launch failure|busy or unavailable"
-    r"|CUDA (driver initialization failed|unknown error)"
-)
-NETWORK = re.compile(r"(?i)nccl|gloo|Dist(Network|Backend|Store)Error|HorovodInternalError|connection (reset|closed)")
-EXCEPTION = re.compile(r"\w*(Error|Exception)\b")
+RAISED = ("exception", "missing_module", "gpu_out_of_memory", "host_out_of_memory", "shared_memory")
+AGAINST_A_NODE = ("lost_node", "signal", "ecc", "hardware", "unknown")
 
 
 @dataclass(frozen=True)
@@ -30,7 +28,7 @@ class Ending:
     status: int  # of the first rank to fail, else 0; negative for a signal
     rank: int | None = None
     host: str | None = None
-    last_line: str = ""  # of that rank's log
+    last_line: str = ""  # of that rank's log, or the one that names its error
     step: int | None = None
     seconds: float = 0
     saved: bool = False  # a new checkpoint appeared
@@ -38,6 +36,8 @@ class Ending:
     lost: Sequence[str] = ()  # nodes that no longer answer
     interruption: Interruption | None = None
     terminated: bool = False  # the job was sent TERM
+    sign: str | None = None  # the cause that the log points to
+    lines: Sequence[str] = ()  # the few of it that matter
 
     @classmethod
     def from_event(cls, event: Record) -> "Ending":
@@ -60,10 +60,12 @@ class Diagnosis:
     rank: int | None
     node: str | None
     evidence: str
-    advice: str = ""
+    lines: Sequence[str]
+    advice: str  # what the user should change
+    verdict: str = ""  # why the run is not simply continued
 
     def __str__(self) -> str:
-        return f"{self.evidence}. {self.advice}" if self.advice else self.evidence
+        return f"{self.evidence}. {self.verdict}" if self.verdict else self.evidence
 
 
 def cause_of(ending: Ending, is_trainer: bool) -> str:
@@ -76,32 +78,30 @@ def cause_of(ending: Ending, is_trainer: bool) -> str:
         return "lost_node" if ending.lost else "hang"
     if ending.status == STOPPED:
         return "stopped"
-    if re.search("No space left on device|Disk quota exceeded", ending.last_line):
-        return "full_disk"
+    sign = ending.sign or (read_sign([ending.last_line]).cause if ending.status > 0 else None)
     if is_trainer and ending.rank is not None and ending.status in (WRONG_REQUEST, HOPELESS):
-        return "non_finite_loss" if "not finite" in ending.last_line else "refused"
-    if ending.status < 0:
-        return "signal"
-    for cause, pattern in (("hardware", HARDWARE), ("network", NETWORK), ("exception", EXCEPTION)):
-        if pattern.search(ending.last_line):
-            return cause
-    return "unknown"
+        return sign if sign in ("full_disk", "non_finite_loss", "missing_module") else "refused"
+    return sign or ("signal" if ending.status < 0 else "unknown")
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
     last = evidence.endings[-1]
-    cause = cause_of(last, evidence.is_trainer)
-    action, advice = _decide(cause, evidence)
-    return Diagnosis(cause, action, last.rank, _node_of(last), _describe(cause, last), advice)
+    cause, node = cause_of(last, evidence.is_trainer), _node_of(last)
+    action, verdict = _decide(cause, evidence)
+    killed = cause == "signal" and last.status == -signal.SIGKILL
+    advice = KILLED if killed else advice_for(cause, evidence.is_trainer, node)
+    rank, node = (None, None) if last.interruption else (last.rank, node)  # the first to stop is not to blame
+    return Diagnosis(cause, action, rank, node, _describe(cause, last), last.lines, advice, verdict)
 
 
 def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
     if cause in ("completed", "cancelled"):
         return "complete" if cause == "completed" else "cancel", ""
-    if cause in ("full_disk", "refused", "non_finite_loss"):
-        return "fail", "Free some space, then resume: the checkpoints are intact" if cause == "full_disk" else ""
+    refused = evidence.is_trainer and evidence.endings[-1].status == WRONG_REQUEST and cause == "missing_module"
+    if refused or cause in ("full_disk", "refused", "non_finite_loss"):
+        return "fail", ""
     if not evidence.resumable:
-        return "fail", "A command is continued only with launch.resumable: true" if cause != "exception" else ""
+        return "fail", "A command is continued only with launch.resumable: true" if cause not in RAISED else ""
     judged = [(cause_of(ending, evidence.is_trainer), ending) for ending in reversed(evidence.endings)]
     if cause in ("time_limit", "preempted", "stopped"):
         if len(judged) >= FRUITLESS_STOPS and _are_fruitless(judged[:FRUITLESS_STOPS]):
@@ -121,9 +121,7 @@ def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
         gave_up = f"That is {in_a_row} failures with no new checkpoint; launch.max_restarts is {evidence.max_restarts}"
         return "fail", gave_up if evidence.max_restarts else ""
     # A Python exception or a hang says nothing against the node that it showed on.
-    nodes = [
-        _node_of(ending) for why, ending in judged[:STRIKES] if why in ("lost_node", "signal", "hardware", "unknown")
-    ]
+    nodes = [_node_of(ending) for why, ending in judged[:STRIKES] if why in AGAINST_A_NODE]
     if evidence.on_slurm and nodes[:1] != [None] and len(nodes) == STRIKES and len(set(nodes)) == 1:
         return "exclude", f"That is {STRIKES} failures in a row on {nodes[0]}"
     return "requeue" if cause == "lost_node" else "restart", ""
@@ -144,7 +142,7 @@ def _are_fruitless(judged: list[tuple[str, Ending]]) -> bool:
 def _same_exception(first: tuple[str, Ending], second: tuple[str, Ending]) -> bool:
     # Addresses and byte counts differ between two tellings of one error.
     marks = {(why, e.step, re.sub(r"0x\w+|[\d.]+", "", e.last_line)) for why, e in (first, second)}
-    return len(marks) == 1 and first[0] == "exception" and first[1].step is not None
+    return len(marks) == 1 and first[0] in RAISED and (first[1].step is not None or first[0] == "missing_module")
 
 
 def _node_of(ending: Ending) -> str | None:
@@ -159,11 +157,13 @@ def _describe(cause: str, ending: Ending) -> str:
         "preempted": "Slurm took its nodes back",
         "stopped": "it saved, and asked to be continued",
         "lost_node": f"{', '.join(ending.lost)} stopped answering",
-        "hang": "it made no progress for launch.hang_timeout",
     }.get(cause):
         return fixed
     who = "the starter of the ranks" if ending.rank is None else f"rank {ending.rank} on {ending.host}"
+    if cause == "hang":
+        what = "it made no progress for launch.hang_timeout" if ending.hung else "a collective operation timed out"
+        return what if ending.rank is None else f"{what}, waiting for {who}"
+    said = f": {ending.last_line.rstrip('.')}" if ending.last_line and cause not in ("unknown", "signal") else ""
     if ending.status < 0:
-        return f"{who} was killed by signal {-ending.status} ({signal.strsignal(-ending.status)})"
-    said = f": {ending.last_line.rstrip('.')}" if ending.last_line and cause != "unknown" else ""
+        return f"{who} was killed by signal {-ending.status} ({signal.strsignal(-ending.status)}){said}"
     return f"{who} exited with status {ending.status}{said}"

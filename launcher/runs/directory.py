@@ -169,6 +169,12 @@ class Submission:
     def events(self) -> list[Record]:
         return [event for event in files.read_records(self.run.events) if event.get("submission") == self.number]
 
+    def words(self) -> list[Record]:
+        """Only the events that the state is derived from. A long run has thousands of others, not worth parsing."""
+        lines = self.run.events.read_bytes().splitlines() if self.run.events.exists() else []
+        found = files.parse_records(line for line in lines if b'"attempt_started"' in line or b'"ended"' in line)
+        return [event for event in found if event.get("submission") == self.number]
+
     def events_of_chain(self) -> list[Record]:
         """With those of the submissions that this one succeeded without the user's doing."""
         events = self.events()
@@ -239,6 +245,10 @@ class Attempt:
     def log(self, rank: int) -> Path:
         # rank.sh spells this name too.
         return self.run.path / "logs" / f"attempt-{self.number}.rank-{rank}.log"
+
+    def logged_ranks(self) -> list[int]:
+        names = self.log(0).parent.glob(f"attempt-{self.number}.rank-*.log")
+        return sorted(int(name.stem.rpartition("-")[2]) for name in names)
 
     def next(self) -> "Attempt":
         return Attempt(self.run, self.number + 1)

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
+TAIL_BYTES = 2**16
 
 
 def scratch_beside(path: Path) -> Path:
@@ -98,11 +99,12 @@ def read_record(path: Path) -> Record:
     return next(iter(read_records(path)), {})
 
 
-def last_lines(path: Path, count: int) -> list[str]:
+def last_lines(path: Path) -> list[str]:
+    """Those in the last TAIL_BYTES, however large the file."""
     try:
         with path.open("rb") as file:
-            file.seek(max(0, file.seek(0, os.SEEK_END) - 16384))
-            return file.read().decode(errors="replace").splitlines()[-count:]
+            file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
+            return file.read(TAIL_BYTES).decode(errors="replace").splitlines()
     except FileNotFoundError:
         return []
 

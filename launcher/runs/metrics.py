@@ -17,11 +17,22 @@ def forget_after(run: RunDirectory, step: int, owes_validation: bool) -> None:
         files.replace_records(run.metrics, kept)
 
 
+def latest(run: RunDirectory) -> dict[str, Record]:
+    """By split, from the end of the file. A command may have written it, in any way."""
+    records = files.parse_records(line.encode() for line in files.last_lines(run.metrics))
+    return {str(record.get("split", "")): record for record in records}
+
+
+def values_of(record: Record) -> dict[str, str]:
+    def shown(name: str, value: object) -> str:
+        if isinstance(value, float):
+            return format(value, FORMATS.get(name, ".2f" if abs(value) >= 1 else ".4g"))
+        return "not finite" if value is None else str(value)
+
+    return {name: shown(name, value) for name, value in record.items() if name not in POSITION}
+
+
 def summary(record: Record) -> str:
-    values = [
-        f"{name} {format(value, FORMATS.get(name, '.2f')) if isinstance(value, float) else value}"
-        for name, value in record.items()
-        if name not in POSITION
-    ]
-    line = "  ".join([f"{record['split']:5} step {record['step']}", f"epoch {record['epoch']:.2f}", *values])
-    return line.replace(" None", " not finite")
+    epoch = [f"epoch {record['epoch']:.2f}"] if isinstance(record.get("epoch"), int | float) else []
+    values = (f"{name} {value}" for name, value in values_of(record).items())
+    return "  ".join([f"{record.get('split', '')!s:5} step {record.get('step', '?')}", *epoch, *values])

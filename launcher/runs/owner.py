@@ -14,14 +14,15 @@ class Owner:
     pid: int | None = None
     started: float | None = None  # tells the process from a later one with the same pid
     restarts: int = 0  # how often Slurm had requeued the job when the process started
+    waits_for: str | None = None  # the process has yet to start the run, as a scheduler would
 
     @classmethod
-    def process(cls, pid: int) -> "Owner":
-        return cls(host=socket.gethostname(), pid=pid, started=_start_of(pid))
+    def process(cls, pid: int, waits_for: str | None = None) -> "Owner":
+        return cls(host=socket.gethostname(), pid=pid, started=_start_of(pid), waits_for=waits_for)
 
     @classmethod
     def this_process(cls) -> "Owner":
-        job_id, restarts = os.environ.get("SLURM_JOB_ID"), int(os.environ.get("SLURM_RESTART_COUNT", 0))
+        job_id, restarts = this_job_id(), int(os.environ.get("SLURM_RESTART_COUNT", 0))
         return cls(job_id, socket.gethostname(), os.getpid(), _start_of(os.getpid()), restarts)
 
     @property
@@ -35,6 +36,12 @@ class Owner:
             return None
         started = _start_of(self.pid)
         return started is not None and abs(started - (self.started or 0)) < 2
+
+
+def this_job_id() -> str | None:
+    """In an array, like 12_3: one member's SLURM_JOB_ID is the array's own, and would cancel or requeue them all."""
+    array, member = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
+    return f"{array}_{member}" if array and member else os.environ.get("SLURM_JOB_ID")
 
 
 def _start_of(pid: int) -> float | None:

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,6 +10,7 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
+from launcher.runs.provenance import git, record_provenance
 from launcher.spec.job import Job
 
 PACKAGE = Path(__file__).parents[1]
@@ -52,9 +52,9 @@ class Code:
 
 
 def checkout_of(folder: Path) -> Path | None:
-    top = _git(folder, "rev-parse", "--show-toplevel").removesuffix("\n")
+    top = git(folder, "rev-parse", "--show-toplevel").removesuffix("\n")
     # A folder that git ignores has no files to copy, whatever is above it.
-    return Path(top) if top and not _git(folder, "check-ignore", ".") else None
+    return Path(top) if top and not git(folder, "check-ignore", ".") else None
 
 
 def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
@@ -80,6 +80,7 @@ def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
         _keep_output(run.code, copy)
         run.code.rename(run.last_submission().path / "earlier-code")
     copy.rename(run.code)
+    record_provenance(run, checkout, _left_out(job, run, workdir))
     return notices
 
 
@@ -113,18 +114,12 @@ def borrow_snapshot(source: RunDirectory, run: RunDirectory) -> None:
             (run.code / entry.name).symlink_to(entry)
 
 
-def _git(folder: Path, *arguments: str) -> str:
-    if not shutil.which("git"):
-        return ""
-    return os.fsdecode(subprocess.run(["git", "-C", folder, *arguments], capture_output=True, check=False).stdout)
-
-
 def _copy_launcher(copy: Path) -> None:
     # Times and bytecode are kept, so that a thousand ranks do not each compile the package. Modes are not: an
     # installed package may be read-only.
     for source in PACKAGE.rglob("*"):
         relative = source.relative_to(PACKAGE)
-        if source.is_file() and relative.parts[0] != "shipped" and source.suffix in (".py", ".pyc", ".sh"):
+        if source.is_file() and relative.parts[0] != "shipped" and source.suffix in (".py", ".pyc", ".sh", ".css"):
             _copy_file(source, copy / PACKAGE.name / relative, executable=False)
 
 
@@ -148,7 +143,7 @@ def _left_out(job: Job, run: RunDirectory, workdir: Path) -> set[Path]:
 
 def _unignored(checkout: Path, left_out: set[Path]) -> Iterator[Path]:
     prefixes = tuple(f"{folder}/" for folder in left_out)
-    for name in _git(checkout, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")[:-1]:
+    for name in git(checkout, "ls-files", "-z", "--cached", "--others", "--exclude-standard").split("\0")[:-1]:
         if f"{checkout}/{name}/".startswith(prefixes):
             continue
         path = checkout / name

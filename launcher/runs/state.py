@@ -34,6 +34,10 @@ class Status:
     total_steps: int | None
     name: str
     path: str
+    samples_per_second: float | None = None
+    seconds_left: float | None = None
+    score: str | None = None  # its name, such as top1
+    best_score: float | None = None
 
 
 def last_word(events: list[Record]) -> Record:
@@ -65,10 +69,11 @@ def derive(events: list[Record], view: View, cancel_asked: bool, has_log: bool) 
 def status_of(submission: Submission, view: View) -> Status:
     """Take `view` first: an owner that is seen to have gone has by then written all its events."""
     run = submission.run
-    state, reason = derive(submission.events(), view, submission.cancel_file.exists(), submission.log.exists())
+    state, reason = derive(submission.words(), view, submission.cancel_file.exists(), submission.log.exists())
     attempts = run.last_attempt().number
     reports = (files.read_record(Attempt(run, number).progress_file) for number in range(attempts, 0, -1))
-    progress = next(filter(None, reports), {})
+    progress = next((report for report in reports if "step" in report), {})
+    timed = state in ACTIVE and "seconds_per_step" in progress
     return Status(
         state=state,
         step=progress.get("step", 0),
@@ -78,4 +83,10 @@ def status_of(submission: Submission, view: View) -> Status:
         total_steps=progress.get("total_steps"),
         name=run.about()["name"],
         path=str(run.path),
+        samples_per_second=progress.get("samples_per_second"),
+        seconds_left=round((progress["total_steps"] - progress["step"]) * progress["seconds_per_step"])
+        if timed
+        else None,
+        score=progress.get("score"),
+        best_score=progress.get("best_score"),
     )

@@ -21,6 +21,7 @@ class Journal:
         self._submission, self._attempt, self._writes = attempt.fenced(submission), attempt, writes
         self._board: SummaryWriter | None = None
         self._progress: dict[str, Any] = {"starting": True}
+        self._first: tuple[int, float] | None = None
         self._beat_at, self._beating, self._waits = 0.0, threading.Lock(), list[float]()
         threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
         self.beat()
@@ -48,16 +49,22 @@ class Journal:
         if self._writes:
             metrics.forget_after(self._submission.run, step, owes_validation)
             self._board = SummaryWriter(str(self._attempt.run.tensorboard), purge_step=step + 1, flush_secs=30)
-        self._progress |= {"step": step, "total_steps": total_steps}
+        self._progress |= {"step": step, "first_step": step, "total_steps": total_steps}
         self.beat(force=True)
 
     def progress(self, step: int, force: bool = False) -> None:
         force = self._progress.pop("starting", False) or force
         self._progress["step"] = step
+        # From the end of the first step, which may have compiled. Validating and saving count: they will come again.
+        first, then = self._first = self._first or (step, time.monotonic())
+        if step > first:
+            self._progress["seconds_per_step"] = round((time.monotonic() - then) / (step - first), 6)
         self.beat(force)
 
-    def time_use(self, seconds: Mapping[str, float]) -> None:
-        self._progress["seconds"] = seconds
+    def report(self, **fields: Any) -> None:
+        """For `status` and `ls`, with the next beat."""
+        with self._beating:
+            self._progress |= fields
 
     def beat(self, force: bool = False) -> None:
         """Tell the supervisor that the run has not hung."""
@@ -91,6 +98,8 @@ class Journal:
         record = {"split": split, "step": step, "epoch": epoch, "time": time.time(), **values}
         files.append_record(self._submission.run.metrics, record)
         self.say(metrics.summary(record))
+        if "samples_per_second" in values:
+            self.report(samples_per_second=round(values["samples_per_second"], 1))
         for name, value in values.items():
             if self._board:
                 self._board.add_scalar(f"{split}/{name}", value, step)

@@ -44,6 +44,7 @@ class Saver:
     def restore(self, checkpoint: Checkpoint) -> None:
         """A part that the checkpoint does not have keeps its initial state."""
         self._best = checkpoint.parts["best"]["score"]
+        self._journal.report(score=self._score, best_score=self._best)
         for name, part in self._parts.items():
             if name in checkpoint.parts:
                 part.load_state_dict(checkpoint.parts[name])
@@ -58,6 +59,7 @@ class Saver:
         """Whether they are the best so far."""
         if improved := self._best is None or scores[self._score] > self._best:
             self._best = scores[self._score]
+            self._journal.report(score=self._score, best_score=self._best)
         return improved
 
     def save(self, step: int, best: bool = False, owes_validation: bool = False) -> None:

@@ -27,7 +27,7 @@ class TimeReport:
         own = self._watch.read()
         totals = self._backend.sum(torch.tensor(list(own.values()), device=self._device)).tolist()
         self._mean = {use: round(total / self._backend.world.size, 3) for use, total in zip(own, totals, strict=True)}
-        self._journal.time_use(self._mean)
+        self._journal.report(seconds=self._mean)
         if not self._warned:
             self._look_for_starving(own)
 

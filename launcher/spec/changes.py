@@ -10,7 +10,7 @@ INCIDENTAL = {
     *("name", "resources", "slurm", "launch", "container", "env", "setup", "runs_dir", "workdir", "checkpoint"),
     *("backend", "data.workers", "data.max_unreadable", "data.node_local", "train.epochs", "train.max_steps"),
     *("train.micro_batch_size", "train.log_every", "train.compile", "train.gradient_compression"),
-    *("copy_to", "data.stage", "data.decode", "train.profile"),
+    *("copy_to", "modules", "pass_env", "data.stage", "data.decode", "train.profile"),
 }
 
 

@@ -35,6 +35,11 @@ def conflicts(job: Job) -> Iterator[Conflict]:
             yield f"env.{name}", "is not a variable's name. Use letters, digits and _, and write NAME: value."
         elif name in RANK_VARIABLES:
             yield f"env.{name}", "is set for each rank by the launcher. Remove it."
+    for name in job.pass_env:
+        if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):  # not repeated: it may be the secret itself
+            yield "pass_env", "takes only names of variables, like WANDB_API_KEY, with no $ and no value."
+        elif name in job.env:
+            yield f"env.{name}", "would be written to the run, but pass_env has it. Remove it, and export it instead."
     yield from _of_trainer(job) if job.command is None else _of_command(job)
 
 

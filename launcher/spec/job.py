@@ -1,5 +1,6 @@
 """A job: everything that one run needs to know."""
 
+import shlex
 from typing import Annotated, Any, Literal
 
 from launcher.spec.container import Container
@@ -23,6 +24,10 @@ class Job(Section):
     """Your code's folder. Default: the job file's, if the script or model is there; else the working directory."""
     env: Annotated[dict[str, str], NullsCleared] = {}
     """Environment variables for every rank."""
+    pass_env: Annotated[list[str], OneOrMany] = []
+    """Names of variables, such as tokens, that must reach every rank. Their values are never written anywhere."""
+    modules: Annotated[list[Line], OneOrMany] = []
+    """For `module load`, before `setup`."""
     setup: Annotated[list[str], OneOrMany] = []
     """Shell lines, run once per allocation in a login bash. Ranks inherit what they export. Never expanded."""
     command: list[str] | None = None
@@ -48,6 +53,10 @@ class Job(Section):
     @property
     def resumable(self) -> bool:
         return self.command is None or self.launch.resumable
+
+    @property
+    def setup_lines(self) -> list[str]:
+        return [*(shlex.join(["module", "load", *name.split()]) for name in self.modules), *self.setup]
 
     def changed(self, **changes: Any) -> "Job":
         """A copy with other values, which are not validated. A dict changes some options of a section."""

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic import ValidationError
 
@@ -12,16 +12,18 @@ from launcher.errors import RequestError, suggest
 from launcher.spec import document
 from launcher.spec.conflicts import conflicts
 from launcher.spec.document import KeyPath, Origin, Problem, Text, Tree
+from launcher.spec.fields import absolute
 from launcher.spec.job import Job
 from launcher.spec.keys import known_keys
+from launcher.spec.sites import OF_ONE_JOB, as_far_as_used, find_site
 from launcher.spec.variables import expand
 from launcher.spec.wording import sentence
 
 MAX_EXTENDS = 16
 
 
-def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job:
-    """Read a job file with what it extends, apply `KEY=VALUE` overrides, and expand variables.
+def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, site: str | None = None) -> Job:
+    """Read a job file over its site and what it extends, apply `KEY=VALUE` overrides, and expand variables.
 
     Raises RequestError, with a line for each mistake.
     """
@@ -32,6 +34,8 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job
     for override in overrides:
         tree = document.merge(tree, known_keys(_override(override, problems), problems))
     problems += _unused_params(tree, declared if isinstance(declared, dict) else {})
+    if site_file := find_site(site, path):
+        tree = document.merge(_site(site_file, tree, problems), tree)
     tree = expand(tree, os.environ, problems)
     given = {"name": path.stem, "runs_dir": "runs", "workdir": _workdir(tree)}
     given |= {key: value for key, value in tree.items() if value is not None}
@@ -41,6 +45,12 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = ()) -> Job
         raise RequestError("\n".join(dict.fromkeys(map(str, ordered))))
     assert job is not None
     return job
+
+
+def runs_dir_of_site(file: Path) -> Path | None:
+    site: Any = _with_bases(file, (), "", [])
+    [folder] = expand({key: site[key] for key in site if key == "runs_dir"}, os.environ, []).values() or [None]
+    return Path(absolute(folder)) if isinstance(folder, Text) and folder.strip() else None
 
 
 def _with_bases(path: Path, children: tuple[Path, ...], asked_at: str, problems: list[Problem]) -> Tree:
@@ -65,6 +75,14 @@ def _with_bases(path: Path, children: tuple[Path, ...], asked_at: str, problems:
     if unset := [str(problem) for problem in problems if problem.key == ("extends",)]:
         raise RequestError("\n".join(unset))
     return document.merge(_with_bases(base_path, (*children, path), f"{origin}: extends ", problems), tree)
+
+
+def _site(file: Path, job: Tree, problems: list[Problem]) -> Any:
+    site: Any = _with_bases(file, (), "--site ", problems)
+    for key in [key for key in site if key in OF_ONE_JOB]:
+        problems.append(Problem(key.origin, (key,), "belongs to one job, not to a site. Move it to the job's file."))
+        del site[key]
+    return as_far_as_used(site, cast(dict[str, Any], job))
 
 
 def _override(text: str, problems: list[Problem]) -> dict[Text, Tree]:

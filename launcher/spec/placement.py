@@ -53,6 +53,8 @@ class Slurm(Section):
     """The queue. Default: the cluster's."""
     account: Line | None = None
     """The account to charge."""
+    gpu_flag: Annotated[Literal["gpus-per-node", "gres"], AnyCase] = "gpus-per-node"
+    """The sbatch option that asks for GPUs. Some clusters take only `gres`."""
     options: Annotated[dict[str, Line], NullsCleared] = {}
     """Any other sbatch option by its long name: `{mail-type: END, exclusive: true}`."""
 

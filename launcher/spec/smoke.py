@@ -17,16 +17,16 @@ VAL_SAMPLES = 16
 ANY_SIZE = re.compile(r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)")
 
 
-def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str]) -> Job:
+def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, site: str | None = None) -> Job:
     """Load a job with generated data in place of its own, which need not exist here."""
     try:
-        job = load_job(path, overrides)
+        job = load_job(path, overrides, site=site)
         if job.command:
             return job
     except RequestError as error:
         if not re.search(r": data\.(root|classes) needs the variable", str(error)):
             raise
-    return load_job(path, [*overrides, f"data.root={GENERATED}", "data.classes=null"])
+    return load_job(path, [*overrides, f"data.root={GENERATED}", "data.classes=null"], site=site)
 
 
 def shrunk(job: Job) -> Job:

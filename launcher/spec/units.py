@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import pairwise
 
 SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 MEGABYTES = {"k": 1 / 1024, "m": 1, "g": 1024, "t": 1024**2}
@@ -23,6 +24,14 @@ def parse_duration(text: str) -> float:
 def format_duration(seconds: float) -> str:
     unit = next((unit for unit, size in SECONDS.items() if seconds % size == 0), "s")
     return f"{seconds / SECONDS[unit]:.3f}".rstrip("0").rstrip(".") + unit
+
+
+def roughly(seconds: float) -> str:
+    """In its two largest units, like 3h05m."""
+    for (unit, size), (below, step) in pairwise(SECONDS.items()):
+        if seconds >= size:
+            return f"{seconds // size:.0f}{unit}{seconds % size // step:02.0f}{below}"
+    return f"{max(0, seconds):.0f}s"
 
 
 def parse_time_limit(text: str) -> int:

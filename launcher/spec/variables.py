@@ -43,15 +43,17 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def expand(job: dict[Text, Tree], environment: Mapping[str, str], problems: list[Problem]) -> dict[Text, Tree]:
-    """Expand every value of a job but `setup`, and split a `command` that is one string."""
+    """Expand every value of a job but `setup` and `pass_env`, and split a `command` that is one string."""
     expansion = _Expansion(job, environment, problems)
-    return {key: value if key == "setup" else expansion.tree(value, (key,)) for key, value in job.items()}
+    return {key: value if key in ("setup", "pass_env") else expansion.tree(value, (key,)) for key, value in job.items()}
 
 
 class _Expansion:
     def __init__(self, job: Mapping[Text, Tree], environment: Mapping[str, str], problems: list[Problem]) -> None:
         self.environment, self.problems = environment, problems
         self.params = dict(_scalars({key: job[key] for key in job if key == "params"}, ""))
+        passed = next((job[key] for key in job if key == "pass_env"), None)
+        self.secrets = passed if isinstance(passed, list) else [passed]
         self.budget = 4 * MAX_BYTES  # params that repeat each other grow exponentially
 
     def tree(self, tree: Tree, path: KeyPath) -> Tree:
@@ -76,6 +78,8 @@ class _Expansion:
         return substitute(text, lambda name, default: self.value(name, default, depth + 1))
 
     def value(self, name: str, default: str | None, depth: int) -> str:
+        if name in self.secrets:
+            raise ValueError(f"would write {name} to the run, but pass_env has it. Read the variable in your program.")
         if name.startswith("params."):
             value = self.text(self.params[name], depth) if name in self.params else None
             missing = f"uses ${{{name}}}, which is not a single value under params. {suggest(name, self.params)}"

@@ -13,6 +13,7 @@ from typing import Any, NoReturn, TextIO
 import torch
 
 from launcher.errors import Hopeless, RequestError
+from launcher.packages import note_packages
 from launcher.runs.copying import copy_finished
 from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST, Attempt, Submission
 from launcher.runtime.backend import Backend, connect, from_first
@@ -41,10 +42,12 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
     backend = connect(job.backend, world)
     submission = from_first(backend, enter)
     attempt = from_first(backend, submission.claim_attempt)
+    hosts = list(dict.fromkeys(backend.gather(socket.gethostname())))
     if world.is_first:
+        note_packages(attempt.path)
         print(attempt.run.path, flush=True)
         details = {"host": socket.gethostname(), "job_id": submission.owner().job_id, "ranks": world.size}
-        submission.record("attempt_started", attempt=attempt.number, **details)
+        submission.record("attempt_started", attempt=attempt.number, hosts=hosts, **details)
         for event in submission.events():
             if event["event"] == "notice":
                 print(event["message"], file=sys.stderr)

@@ -117,7 +117,9 @@ sys.exit(3)
 
 def test_a_job_that_slurm_refuses_leaves_no_run(cluster):
     told = cluster.launcher("submit", script_job(""), "slurm.partition=nowhere", status=2).stderr
-    assert told.count("invalid partition specified") == 1 and not list(Path("runs").iterdir())
+    assert "there is no nowhere. Choose from: main, urgent" in told and not Path("runs").exists()
+    told = cluster.launcher("submit", script_job(""), "slurm.options.colour=red", status=2).stderr
+    assert told.count("unrecognized option") == 1 and not list(Path("runs").iterdir())
 
 
 def test_ctrl_c_leaves_a_queued_job_and_cancel_ends_it(cluster):

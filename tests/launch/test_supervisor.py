@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from driving import ENV, eventually, launcher, processes_of, records, script_job, status, submit
+from driving import ENV, eventually, launcher, processes_of, records, script_job, status, submit, why
 
 TWO = {"resources": {"ranks_per_node": 2}}
 # A child that stays in the rank's process group without its environment, and one that does the opposite.
@@ -44,7 +44,7 @@ def test_a_command_gets_torchruns_variables_and_its_own_byte_for_byte():
 def test_a_failing_rank_fails_the_run_and_nothing_is_left(tmp_path):
     job = script_job(STRAYS + "os.environ['RANK'] == '1' and sys.exit('it broke'); time.sleep(600)", **TWO)
     told = launcher("submit", job, "--local", "--wait", "--run-dir", "run", status=1).stderr
-    assert "failed: rank 1 on" in told and "exited with status 1" in told and "it broke" in told
+    assert "rank 1 on" in told and "exited with status 1" in told and "it broke" in told
     assert status("run")["state"] == "failed"
     eventually(lambda: not processes_of(tmp_path / "run"), 10)
 
@@ -55,7 +55,7 @@ def test_a_killed_supervisor_takes_its_ranks_with_it():
     assert status(run)["state"] == "running"
     os.kill(records(run / "submissions/1/owner.json")[0]["pid"], signal.SIGKILL)
     eventually(lambda: not processes_of(run), 20)
-    assert status(run)["state"] == "failed"
+    assert (status(run)["state"], why(run)["cause"]) == ("failed", "unknown")
 
 
 def test_cancel_shows_the_stop_file_first_and_then_insists():

@@ -32,7 +32,7 @@ PREEMPTED = Ending(-15, interruption="preempted")
         ([KILLED, LIMIT, KILLED, LIMIT, KILLED], "signal", "restart"),
         ([replace(LIMIT, step=40)] * 10, "time_limit", "fail"),
         ([RESET] * 3, "network", "restart"),
-        ([ECC] * 3, "hardware", "exclude"),
+        ([ECC] * 3, "ecc", "exclude"),
         ([Ending(-15, hung=True)], "hang", "restart"),
         ([replace(RESET, lost=["node2"])], "lost_node", "requeue"),
         ([Ending(3, 0, "node1", "The loss is not finite")], "non_finite_loss", "fail"),
@@ -49,4 +49,4 @@ def test_the_endings_decide_what_happens_next(endings, cause, action):
 )
 def test_a_command_that_is_not_resumable_never_starts_again(ending):
     diagnosis = diagnose(Evidence([ending], is_trainer=False, resumable=False, max_restarts=3, on_slurm=True))
-    assert diagnosis.action == "fail" and "launch.resumable" in diagnosis.advice
+    assert diagnosis.action == "fail" and "launch.resumable" in diagnosis.verdict

@@ -10,6 +10,9 @@ while [ "$1" != -- ]; do
   shift
 done
 shift
+for name in ${LAUNCHER_PASS_ENV-}; do
+  eval "[ -z \"\${LAUNCHER_PASSED_$name+set}\" ] || export $name=\"\$LAUNCHER_PASSED_$name\""
+done
 export PYTHONPATH="$LAUNCHER_CODE${PYTHONPATH:+:$PYTHONPATH}"
 [ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM  # as in rank.sh: the runtime has undone that
 
@@ -17,4 +20,5 @@ if [ "$1" = python ] && ! command -v python >/dev/null; then
   shift
   set -- python3 "$@"
 fi
+case $RANK:${1##*/} in 0:python*) "$1" "${0%/*}/../../packages.py" 2>/dev/null || true ;; esac
 exec "$@"

@@ -1,0 +1,74 @@
+"""What to change, for each cause of a failure and each reason for waiting."""
+
+import re
+
+ADVICE = {
+    "gpu_out_of_memory": "Use a smaller batch on each GPU, mixed precision, or GPUs with more memory.",
+    "host_out_of_memory": "Raise resources.memory_per_node, or use fewer loader workers.",
+    "shared_memory": "/dev/shm is full. Use fewer loader workers or smaller batches, or give the container more of it.",
+    "full_disk": "Free some space or quota, then resume: the checkpoints are intact.",
+    "exception": "Fix the error, then `resume --update-code`.",
+    "missing_module": "Install it where the ranks run: in the image, in launch.python, or in what setup activates.",
+    "missing_program": "Check the command's first word. Put that program in the image, or on PATH in setup.",
+    "signal": "Something outside Python ended it. `env.PYTHONFAULTHANDLER=1` logs where a crash happens.",
+    "hang": "See where each rank stood with `logs --rank all --tail 20`. If it was only slow, raise the timeout.",
+    "nccl": "Resume with env.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME. `check --on-cluster` tests the network.",
+    "network": "No rank has an error of its own. `check --on-cluster` tests the network between the nodes.",
+    "ecc": "The GPU's memory is faulty. Tell the administrators, and resume with slurm.options.exclude={node}.",
+    "hardware": "The GPU or its driver failed. Tell the administrators, and resume with slurm.options.exclude={node}.",
+    "lost_node": "Tell the administrators. If it happens again, resume with slurm.options.exclude={node}.",
+    "time_limit": "Raise resources.time, or let the job save and continue with launch.resumable: true.",
+    "preempted": "Use a partition without preemption, or let the job save and continue with launch.resumable: true.",
+    "stopped": "Status 75 asks to be continued. Set launch.resumable: true, or `resume` it.",
+    "non_finite_loss": "Lower the learning rate, warm up for longer, or use bf16 or fp32.",
+    "refused": "Do as its message says, then `resume` with that KEY=VALUE.",
+    "setup": "Correct that line of setup or modules, and submit again. They run in a login bash on the first node.",
+    "cancelled": "`resume` continues it.",
+    "unknown": "The logs name no cause that is known. Read them with `logs --rank all --tail 20` and `--supervisor`.",
+}
+FOR_THE_TRAINER = {
+    "gpu_out_of_memory": "Resume with a lower train.micro_batch_size. The global batch stays the same.",
+    "host_out_of_memory": "Resume with a higher resources.memory_per_node, or fewer data.workers.",
+    "shared_memory": "/dev/shm is full. Resume with fewer data.workers, or a lower train.micro_batch_size.",
+    "time_limit": "If it gets no further from one allocation to the next, raise resources.time.",
+    "preempted": "Nothing need change: it continues from where it stopped.",
+    "non_finite_loss": "Resume with a lower optimizer.lr, a longer warm-up, or another train.precision.",
+}
+KILLED = "SIGKILL comes from a person, or from a limit on memory. If the latter, raise resources.memory_per_node."
+
+# By the reason that squeue gives.
+WAITING = {
+    "Priority": ("other jobs are ahead of it", "Wait. A shorter resources.time lets Slurm fit it into a gap."),
+    "Resources": ("it is next, but its nodes are busy", "Wait, or ask for fewer nodes, GPUs or memory."),
+    "DependencyNever": ("the job that it waits for has failed", "Cancel it, and `resume --after` that run."),
+    "Dependency|waiting for": ("it waits for another run to complete", "See how that one is doing with `ls`."),
+    "JobArrayTaskLimit|its turn": ("its sweep runs only so many at once", "Wait: it starts when another ends."),
+    "BeginTime": ("its start time has not come", "Wait. Slurm also holds a requeued job for two minutes."),
+    "JobHeldAdmin": ("an administrator holds it", "Ask them why."),
+    "(?i)held|hold": ("it is held", "Release it with `scontrol release {job_id}`."),
+    "PartitionTimeLimit|MaxWall": ("it asks for more time than is allowed", "Cancel it; lower resources.time."),
+    "PartitionNodeLimit|PartitionConfig|BadConstraints|PerJob|PerNode": (
+        "it asks for more than is allowed, and may never start",
+        "Cancel it, and see what `check` says of its resources.",
+    ),
+    "ReqNodeNotAvail|Nodes required|NodeDown|Partition(Down|Inactive)|Reservation": (
+        "its nodes are down, drained or reserved",
+        "See `sinfo -R`. Before maintenance, a shorter resources.time may still fit.",
+    ),
+    "Invalid(Account|QOS)|NotAllowed": ("its account or QOS may not run there", "Cancel it; correct slurm.account."),
+    "QOS|Assoc": ("you or your account are at a limit", "It starts when other jobs end. See `sacctmgr show qos`."),
+}
+
+
+def advice_for(cause: str, is_trainer: bool, node: str | None = None) -> str:
+    advice = (FOR_THE_TRAINER.get(cause) if is_trainer else None) or ADVICE.get(cause, "")
+    return advice.replace("{node}", node or "NODE")
+
+
+def why_waiting(reason: str | None, job_id: str | None) -> tuple[str, str]:
+    """The reason in words, and advice."""
+    if reason is None:
+        return "it has not been scheduled yet", "Ask again in a moment."
+    unheard_of = ("the reason is not one that is known here", "`man squeue` lists Slurm's reasons.")
+    meaning, advice = next((pair for pattern, pair in WAITING.items() if re.search(pattern, reason)), unheard_of)
+    return f"{meaning} ({reason})", advice.replace("{job_id}", str(job_id))

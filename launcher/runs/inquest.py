@@ -1,0 +1,102 @@
+"""Finding, in the ends of the logs, the rank that failed first. The others only say that their peer has gone."""
+
+import re
+import signal
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from launcher.runs import files
+from launcher.runs.diagnosis import Ending
+from launcher.runs.directory import STOPPED, Attempt
+from launcher.runs.signs import SHOWN, Sign, read_sign, tidy
+
+ECHOES = (None, "network", "nccl", "hang")  # what a rank may say merely because another has failed
+DUMP = re.compile(r"Timeout \(\d+:")  # how faulthandler begins
+IN_A_COLLECTIVE = re.compile(r"torch/distributed/|horovod/|mpi4py/|in _engine_run_backward|in _rebuild_buckets")
+
+
+@dataclass(frozen=True)
+class Inquest:
+    attempt: Attempt
+    hosts: Sequence[str | None]  # of each rank
+
+    def examine(self, ending: Ending) -> Ending:
+        """`ending` names the first rank to exit. The result names the one to blame, with its last words."""
+        if ending.status in (0, STOPPED) or ending.interruption:
+            return ending
+        if ending.lost:
+            rank = next((rank for rank, host in enumerate(self.hosts) if host in ending.lost), None)
+            return replace(ending, rank=rank, host=ending.lost[0])
+        if ending.hung:
+            return ending if ending.rank is not None else self.of_a_hang(ending)
+        starter = read_sign(files.last_lines(self.attempt.starter_log))
+        if ending.rank is None:
+            found = self._with(ending, starter)
+            # Without rank.sh's report, srun's own says which task it was.
+            killed = re.search(r"task (\d+): Out Of Memory", "\n".join(starter.lines))
+            return self._blame(found, int(killed[1])) if killed else found
+        sign = self._sign(ending.rank)
+        if ending.last_line and not set(tidy([ending.last_line])) <= {line.strip() for line in self._log(ending.rank)}:
+            # Another node's log may not have reached this one yet, but its last line came through the starter.
+            sign = max(sign, read_sign([ending.last_line]), key=lambda sign: sign.cause is not None)
+        if ending.status < 0 and ending.status != -signal.SIGABRT:
+            # It had no chance to say why. Only the note that rank.sh adds is about its death.
+            noted = read_sign([ending.last_line]).cause == "host_out_of_memory"
+            sign = sign if noted else Sign(None, ending.last_line, tidy(self._log(ending.rank))[-3:])
+        elif sign.cause in ECHOES[1:] and (first := self.first_to_fail()):
+            return replace(self._with(self._blame(ending, first[0]), first[1]), status=1)
+        elif sign.cause == "hang":
+            late = [rank for rank in self._ranks if self._sign(rank).cause != "hang"]
+            return self._with(self._blame(ending, self._culprit(late)), sign)
+        return self._with(ending, sign)
+
+    def first_to_fail(self) -> tuple[int, Sign] | None:
+        """Of the ranks with a reason of their own, the one whose log ends first."""
+        found = ((rank, sign) for rank in self._ranks if (sign := self._sign(rank)).cause not in ECHOES)
+        return min(found, key=lambda pair: self.attempt.log(pair[0]).stat().st_mtime_ns, default=None)
+
+    def of_a_hang(self, ending: Ending) -> Ending:
+        """Best before the ranks are ended: a frozen one is then the one that has not dumped its stack."""
+        stacks = [self._stack(rank) for rank in self._ranks]
+        places = Counter(stack[-1] for stack in stacks if stack)
+        waiting = {stack[-1] for stack in stacks if IN_A_COLLECTIVE.search(" ".join(stack[-1:]))}
+        # NCCL's collectives return at once, and the ranks then wait wherever they next need the device.
+        waiting = waiting or {place for place, count in places.items() if count > len(stacks) / 2 and stacks[1:]}
+        rank = self._culprit([rank for rank, stack in enumerate(stacks) if not (stack and stack[-1] in waiting)])
+        return replace(self._blame(ending, rank), lines=stacks[rank or 0])
+
+    @property
+    def _ranks(self) -> range:
+        return range(len(self.hosts))
+
+    def _culprit(self, suspects: list[int]) -> int | None:
+        """One rank, or the first of one whole node. Anything else would be a guess."""
+        node = [rank for rank in self._ranks if suspects and self.hosts[rank] == self.hosts[suspects[0]]]
+        return suspects[0] if len(suspects) == 1 or (suspects and suspects == node != list(self._ranks)) else None
+
+    def _log(self, rank: int) -> list[str]:
+        return files.last_lines(self.attempt.log(rank))
+
+    def _sign(self, rank: int) -> Sign:
+        return read_sign(self._log(rank))
+
+    def _stack(self, rank: int) -> list[str]:
+        """The main thread's, which is dumped last. Innermost last, as in a traceback."""
+        log = self._log(rank)
+        dumps = [number for number, line in enumerate(log) if DUMP.search(line)]
+        frames: list[str] = []
+        for line in log[dumps[-1] + 1 :] if dumps else ():
+            if line.startswith("Thread 0x"):
+                frames = []
+            elif line.startswith("  File "):
+                frames.append(line)
+            elif line.strip():
+                break
+        return tidy(frames[:SHOWN][::-1])
+
+    def _blame(self, ending: Ending, rank: int | None) -> Ending:
+        return replace(ending, rank=rank, host=None if rank is None else self.hosts[rank])
+
+    def _with(self, ending: Ending, sign: Sign) -> Ending:
+        return replace(ending, sign=sign.cause, last_line=sign.line or ending.last_line, lines=sign.lines)
