@@ -48,7 +48,7 @@ def frozen_before_its_second_rename(num_classes):
             seen.append(target)
             if len(seen) == 2:
                 _flag("frozen").write_text(str(os.getpid()))
-                os.kill(os.getpid(), signal.SIGSTOP)
+                signal.raise_signal(signal.SIGSTOP)  # to this thread, which would otherwise run on a little
         return rename(source, target)
 
     Path.rename = freezing

@@ -152,6 +152,11 @@ def silent_nodes(hosts: list[str], command: list[str], seconds: float) -> list[s
     return [host for host in hosts if host not in alive]
 
 
+def failed_nodes(said_by_srun: list[str]) -> list[str]:
+    lists = re.findall(r"srun: error: Node failure on (\S+)", "\n".join(said_by_srun))
+    return host_names(",".join(lists)) if lists else []
+
+
 def cancel(*job_ids: str) -> str | None:
     """What went wrong, if anything."""
     result = call("scancel", *job_ids)

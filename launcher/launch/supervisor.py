@@ -76,13 +76,15 @@ class Supervisor:
             ending = watch(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
             ending = inquest.of_a_hang(ending) if ending.hung else ending
         lost = self._sweep_nodes(tag) if ending.status not in (0, STOPPED) else []
+        # Slurm may notice first, and then ends the job as it would for any other reason.
+        failed = scheduler.failed_nodes(files.last_lines(attempt.starter_log))
         ending = replace(
             ending,
             step=files.read_record(attempt.progress_file).get("step") if ending.step is None else ending.step,
             seconds=round(time.monotonic() - began, 3),
             saved=checkpoints.last_change(attempt.run) > saved_before,
-            lost=lost,
-            interruption=self._interruption(ending),
+            lost=lost or failed,
+            interruption=None if failed and not self.submission.cancel_file.exists() else self._interruption(ending),
             terminated=signal.SIGTERM in self.signals,
         )
         ending = inquest.examine(ending)

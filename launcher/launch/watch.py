@@ -52,7 +52,7 @@ def watch(
 ) -> Ending:
     """`must_end`: the run is cancelled, or Slurm is ending it. `warned`: its time limit is near."""
     output, exits, pulse = files.Tail(attempt.starter_log), list[Ending](), Pulse(job, attempt)
-    stopping, give_up_at, look_at = False, float("inf"), 0.0
+    stopping, saved, give_up_at, look_at = False, False, float("inf"), 0.0
     while True:
         statuses = [process.poll() for process in running]
         exits += reported(output.new_lines())
@@ -73,6 +73,10 @@ def watch(
             if ending or (stopping and job.resumable):
                 grace = job.launch.stop_timeout if job.resumable or exits else BRIEF_GRACE_SECONDS
                 give_up_at = min(give_up_at, now + grace)
+            # An mpirun that has had Slurm's TERM may pass on neither the ranks' reports nor their leave-taking.
+            if saved:
+                return Ending(STOPPED)
+            saved = stopping and not job.command and "stopped" in files.read_record(attempt.progress_file)
             if pulse.has_stopped():
                 return Ending(-signal.SIGTERM, hung=True)
         if now > give_up_at:

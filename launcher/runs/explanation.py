@@ -89,7 +89,7 @@ def _of_a_failure(submission: Submission, status: Status) -> Explanation:
         return replace(of_the_log, cause="setup", summary=failed, advice=advice_for("setup", False))
     started = next((event for event in reversed(events) if event["event"] == "attempt_started"), {})
     for event in _diagnoses(events)[-1:]:
-        if event["attempt"] == started["attempt"] and event["action"] != "restart":
+        if event["attempt"] == started["attempt"] and event["action"] not in ("restart", "cancel"):
             return _of_a_diagnosis(run, event)
     is_trainer = any(event["event"] == "training" for event in events)
     for cause, pattern in FROM_SLURM.items():

@@ -72,7 +72,12 @@ def _last_words(lines: list[str]) -> tuple[list[str], bool]:
     while starts and starts[-1] and lines[starts[-1] - 1].startswith("Exception ignored"):
         lines = lines[: starts.pop() - 1]
     if aborted := [number for number, line in enumerate(lines) if "terminate called" in line]:
-        return lines[max(0, aborted[-1] - 3) :], False
+        before = max(0, aborted[-1] - 3)
+        if not (
+            starts and starts[-1] < aborted[-1] and any(line.startswith("  ") for line in lines[before : aborted[-1]])
+        ):
+            return lines[before:], False
+        lines = lines[: aborted[-1]]  # a library that could not shut down after that exception
     if not starts or sum(not line.startswith("  ") for line in lines[starts[-1] :]) > AFTER_A_TRACEBACK:
         return lines[-3:], False
     start = starts.pop()

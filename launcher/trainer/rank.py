@@ -73,7 +73,10 @@ def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) 
                 finished = evaluate(job, backend, journal, stop)
             else:
                 finished = train(job, attempt, backend, journal, stop)
-            return 0 if finished else STOPPED, None
+        if not finished:
+            journal.report(stopped=True)
+            journal.beat(force=True)
+        return 0 if finished else STOPPED, None
     except (RequestError, Hopeless) as error:
         status, reason = WRONG_REQUEST if isinstance(error, RequestError) else HOPELESS, " ".join(str(error).split())
         print(reason, file=sys.stderr)

@@ -29,7 +29,7 @@ def test_logs_follow_a_run_across_its_attempts_and_ls_stays_true():
         seen = [following.stdout.readline(), following.stdout.readline()]
         assert re.search(rf"runs/{run.name} +running", launcher("ls", "--active").stdout)
         Path("go").touch()
-        seen += following.stdout.readlines()
+        seen += [line for line in following.stdout if "attempt" in line]
     assert sorted(seen) == [f"[{rank}] rank {rank} attempt {attempt}\n" for rank in "01" for attempt in "12"]
     assert launcher("logs", run.name, "--rank", "1", "--attempt", "1", "-n", "1").stdout == "rank 1 attempt 1\n"
     assert "no log of rank 2" in launcher("logs", run, "--rank", "2", status=2).stderr
@@ -44,9 +44,10 @@ def test_a_local_sweep_takes_turns_and_only_its_failures_are_retried():
     source = """
 os.mkdir("alone"); time.sleep(0.2); os.rmdir("alone")
 print(sys.argv[1], file=open("ran", "a"))
-print(json.dumps({"split": "val", "step": 1, "psnr": len(sys.argv[1])}), file=open(os.environ["LAUNCHER_RUN_DIR"] + "/metrics.jsonl", "a"))
+with open(os.environ["LAUNCHER_RUN_DIR"] + "/metrics.jsonl", "a") as file:
+    print(json.dumps({"split": "val", "step": 1, "psnr": len(sys.argv[1])}), file=file)
 assert sys.argv[1] != "b c" or os.path.exists("mended")
-""".replace(", file=open(os.environ", ",\n  file=open(os.environ")
+"""
     job = script_job(source, command=["python", "script.py", "${params.x}"], params={"x": 0})
     sweep = submit(job, "--sweep", "params.x=[1e-4, b c, 010]", status=1)
     assert re.search(r"\n1 +b c +failed +3 +exception\n", launcher("status", "job").stdout)

@@ -83,7 +83,10 @@ def test_an_array_of_eight_keeps_its_limit_and_retries_only_its_failure(cluster)
         for event in records(sweep / f"{number}/events.jsonl")
     )
     assert 1 < max(sum(change for _, change in changes[:end]) for end in range(len(changes))) <= 3
-    assert "bad pair" in why(sweep, before=cluster.head)["evidence"] and (sweep / "3/submissions/1/supervisor.log").exists()
+    assert (
+        "bad pair" in why(sweep, before=cluster.head)["evidence"]
+        and (sweep / "3/submissions/1/supervisor.log").exists()
+    )
     Path("mended").touch()
     cluster.launcher("resume", sweep, "--wait")
     assert [run["attempts"] for run in cluster.status(sweep)["runs"]] == [1, 1, 1, 2, 1, 1, 1, 1]
@@ -139,7 +142,9 @@ def test_the_guide_to_a_first_run_works_as_it_is_written(cluster):
         Path(name).write_text(text)
     Path("train.py").write_text((PROJECT / "jobs/own_script.py").read_text())
     # Not the first, which installs. The testbed's GPUs are stand-ins, which --on-cluster rightly reports.
-    commands = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S)[1:]).replace("--on-cluster", "--on-cluster resources.gpus_per_node=0")
+    commands = "".join(re.findall(r"```sh\n(.*?)```", guide, re.S)[1:]).replace(
+        "--on-cluster", "--on-cluster resources.gpus_per_node=0"
+    )
     path = {"PATH": f"{Path(sys.executable).parent}:/usr/bin:/bin"}
     shown = cluster.shell("bash", "-ec", f"git init -q .\n{commands}", env=path)
     assert "y = 3.000 x + 1.000" in shown and "2 completed" in shown

@@ -68,7 +68,7 @@ def small_group(tmp_path):
 
 def test_the_kernels_kill_for_lack_of_memory_is_told_from_another(cluster, small_group):
     # As Slurm's cgroup plug-in would, for rank.sh and the program.
-    join = f"[ $SLURM_PROCID = 0 ] || echo $PPID > {small_group}/cgroup.procs; exec \"$@\""
+    join = f'[ $SLURM_PROCID = 0 ] || echo $PPID > {small_group}/cgroup.procs; exec "$@"'
     source = "time.sleep(600) if os.environ['RANK'] == '0' else b'x' * 2**30"
     Path("prolog").write_text(f"#!/bin/sh\n{join}\n")
     Path("prolog").chmod(0o755)

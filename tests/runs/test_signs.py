@@ -4,7 +4,11 @@ import pytest
 
 from launcher.runs.signs import SHOWN, read_sign
 
-FRAMES = ["Traceback (most recent call last):", '  File "train.py", line 9, in <module>', "    step()  # No module named"]
+FRAMES = [
+    "Traceback (most recent call last):",
+    '  File "train.py", line 9, in <module>',
+    "    step()  # No module named",
+]
 # As PyTorch, CUDA and NCCL word them.
 ERRORS = {
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total": "gpu_out_of_memory",
@@ -33,6 +37,7 @@ def test_an_error_is_known_whatever_surrounds_it(error, cause):
     draw = random.Random(error)
     survived = [*FRAMES, draw.choice(list(ERRORS)), "retrying", "step 5 loss nan"]
     leaving = ["Exception ignored in: <function __del__>", *FRAMES, "AttributeError: gone", "[W1226 leak] Warning: x"]
+    leaving = draw.choice([leaving, ["terminate called without an active exception", "Aborted (core dumped)"]])
     for _ in range(10):
         prefix = draw.choice(["", "[rank3]: ", "\x1b[31m"])
         own = [prefix + line for line in [*FRAMES, *error.split("\n")]]
