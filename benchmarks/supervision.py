@@ -7,12 +7,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 from parts import photos
 
 PROJECT = Path(__file__).parents[1]
-REPEATS, STEPS = 7, (40, 240)
+REPEATS, STEPS = 7, (40, 120)
 LAUNCHER = [sys.executable, "-m", "launcher"]
 SCHEDULER = re.compile(r'execve\("[^"]*/(srun|squeue|scontrol|sacct|sinfo|sbatch)"')
 
@@ -40,7 +41,7 @@ def calls(bed: Path, pack: Path, ranks: int) -> None:
     """Every system call that names a file, by the supervisor, the ranks and their workers, between two steps."""
     traces, run = bed / f"traces-{ranks}", bed / f"run-{ranks}"
     traces.mkdir()
-    strace = f"strace --seccomp-bpf -f -qq -ttt -e trace=%file,getdents64 -o {traces}/$$"
+    strace = f"strace --seccomp-bpf -f -qq -ttt -e trace=%file,getdents64 -o {traces}/${{RANK-supervisor}}.$$"
     (python := bed / "traced-python").write_text(f'#!/bin/sh\nexec {strace} {sys.executable} "$@"\n')
     python.chmod(0o755)
     job = {
@@ -55,15 +56,18 @@ def calls(bed: Path, pack: Path, ranks: int) -> None:
     on_head(bed, "salloc", "--nodes=2", f"--ntasks={ranks}", python, *LAUNCHER[1:], "run", file, "--run-dir", run)
     times = {line["step"]: line["time"] for line in map(json.loads, (run / "metrics.jsonl").read_text().splitlines())}
     began, ended = (times[step] for step in STEPS)
-    lines = [line for trace in traces.iterdir() for line in trace.read_text().splitlines() if "resumed>" not in line]
-    # Not those on a descriptor, nor those that the node's own kernel answers.
-    named = [line for line in lines if re.search(r'"(?!/proc/|/sys/|/dev/)/|getdents', line)]
-    steady = [line for line in named if began < float(line.split()[1]) < ended]
-    asked = sum(bool(SCHEDULER.search(line)) for line in steady)
-    print(
-        f"{ranks} ranks: {len(steady)} metadata calls in {STEPS[1] - STEPS[0]} steps and {ended - began:.0f} s, "
-        f"{len(steady) / (ended - began):.0f} a second; {asked} to the scheduler"
+    counts, asked = Counter[str](), 0
+    for trace in traces.iterdir():
+        lines = [line for line in trace.read_text().splitlines() if "resumed>" not in line]
+        # Not those on a descriptor, nor those that the node's own kernel answers.
+        named = [line for line in lines if re.search(r'"(?!/proc/|/sys/|/dev/)/|getdents', line)]
+        steady = [line for line in named if began < float(line.split()[1]) < ended]
+        counts[{"0": "rank 0", "supervisor": "`run`"}.get(trace.stem, "all other ranks")] += len(steady)
+        asked += sum(bool(SCHEDULER.search(line)) for line in steady)
+    rates = ", ".join(
+        f"{who} {count} ({count / (ended - began):.0f} a second)" for who, count in sorted(counts.items())
     )
+    print(f"{ranks} ranks, metadata calls in {STEPS[1] - STEPS[0]} steps: {rates}; {asked} to the scheduler")
 
 
 if os.geteuid():

@@ -12,7 +12,7 @@ from launcher.runtime.optimizers import OptimizerState, build_optimizer
 from launcher.runtime.precision import FullWeights, Precision
 from launcher.runtime.stopwatch import Stopwatch
 from launcher.runtime.world import World
-from launcher.spec.training import Optimizer
+from launcher.spec.optimizing import Optimizer
 
 
 @contextmanager

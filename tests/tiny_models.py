@@ -48,3 +48,17 @@ def slow_to_validate(num_classes):
 
     model.register_forward_hook(dawdle)
     return model
+
+
+def with_norms(num_classes):
+    """One batch norm that feeds a ReLU, and one that does not."""
+    first, _, second, *rest = plain(num_classes)
+    first.bias = second.bias = None
+    return nn.Sequential(first, nn.BatchNorm2d(8), nn.ReLU(), second, nn.BatchNorm2d(8), *rest)
+
+
+def overflowing_on_rank_1(num_classes):
+    model = plain(num_classes)
+    if os.environ["RANK"] == "1":
+        model[0].weight.register_hook(lambda gradient: gradient * float("inf"))
+    return model

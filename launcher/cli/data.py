@@ -1,4 +1,4 @@
-"""`launcher data pack` and `launcher data verify`."""
+"""`launcher data`: fetch, pack and verify."""
 
 import errno
 from pathlib import Path
@@ -10,13 +10,41 @@ from launcher.cli.counting import counting
 from launcher.cli.printing import say
 from launcher.cli.torch_needed import require_torch
 from launcher.cpus import usable_cpus
-from launcher.errors import RequestError
+from launcher.errors import RequestError, suggest
 from launcher.runs.files import sha256_of
 from launcher.spec.pack import Encoding, open_pack
 
 app = typer.Typer(help="Data for the built-in trainer.", no_args_is_help=True)
 
 QUALITY = 90
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="imagenette, imagenette-320, imagenette-160 or coco.")],
+    folder: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to give as data.root.")],
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="A folder on the web with the same archives.")
+    ] = None,
+) -> None:
+    """Download a public data set, check it and unpack it. Repeat it to continue."""
+    from launcher.data import fetching
+
+    if name.lower() not in fetching.DATA_SETS:
+        raise RequestError(f"{name} is not a data set that can be fetched. {suggest(name, fetching.DATA_SETS)}")
+    if mirror and not mirror.lower().startswith(("http://", "https://")):
+        raise RequestError(f"--mirror: {mirror} must start with https:// or http://.")
+    for archive in fetching.DATA_SETS[name.lower()]:
+        try:
+            fetched = fetching.fetch(archive, folder, mirror, counting)
+        except OSError as error:
+            raise RequestError(f"{folder}: {error.strerror or error}. The same command continues.") from None
+        say(
+            f"{archive.name} is unpacked."
+            if fetched
+            else f"{folder} has the folders of {archive.name}, and they are kept."
+        )
+    print(folder.absolute())
 
 
 @app.command()

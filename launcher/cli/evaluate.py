@@ -67,7 +67,9 @@ def _what_to_score(
         raise RequestError(
             f"{target} has no weights to score. Give a run, --checkpoint PATH or model.weights=pretrained."
         )
-    return job.changed(model={"weights": str(weights)}), run
+    # What applied to the weights that the run started from does not apply to its own.
+    own = {"strip_prefix": None, "partial": False} if weights.is_dir() else {}
+    return job.changed(model={"weights": str(weights)} | own), run
 
 
 def _print_score(submission: Submission, json: bool) -> None:

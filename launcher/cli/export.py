@@ -14,12 +14,16 @@ from launcher.runs.lookup import find_run
 
 def export(
     run: RunName,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A .safetensors or a .pt2 file.", show_default=False)],
+    out: Annotated[
+        Path, typer.Argument(metavar="OUT", help="A .safetensors, .pt, .h5 or .pt2 file.", show_default=False)
+    ],
     checkpoint: Which = None,
 ) -> None:
     """Write a run's model: its weights under their own names, or a program that needs only torch."""
-    if out.suffix.lower() not in (".safetensors", ".pt2"):
-        raise RequestError(f"{out}: the name must end in .safetensors (weights) or .pt2 (the whole model).")
+    if out.suffix.lower() not in (*checkpoints.WEIGHT_FILES, ".pt2"):
+        raise RequestError(
+            f"{out}: the name must end in .safetensors, .pt or .h5 (weights), or .pt2 (the whole model)."
+        )
     directory = find_run(run)
     source = checkpoints.choose(directory, checkpoint or "best")
     if not (source / checkpoints.MANIFEST).is_file():

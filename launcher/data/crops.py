@@ -44,15 +44,20 @@ def random_crop(image: Encoded, draws: Sequence[float], out: Pixels) -> None:
         cv2.flip(out, 1, dst=out)
 
 
-def centre_crop(image: Encoded, short_side: int, out: Pixels) -> None:
-    """torchvision's Resize and CenterCrop, on which published scores rest. Only what the crop keeps is resized."""
-    size, shorter = len(out), min(image.width, image.height)
+def fixed_crops(image: Encoded, short_side: int, outs: Pixels) -> None:
+    """torchvision's Resize and CenterCrop, on which published scores rest; with room for more, also the corners.
+
+    Only what a crop keeps is resized.
+    """
+    size, shorter, whole = outs.shape[1], min(image.width, image.height), Image.fromarray(image.pixels())
     width, height = int(short_side * image.width / shorter), int(short_side * image.height / shorter)
-    left, top = round((width - size) / 2), round((height - size) / 2)
-    box = (
-        left * image.width / width,
-        top * image.height / height,
-        (left + size) * image.width / width,
-        (top + size) * image.height / height,
-    )
-    out[:] = np.asarray(Image.fromarray(image.pixels()).resize((size, size), Image.Resampling.BILINEAR, box))
+    right, bottom = width - size, height - size
+    places = ((round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom))
+    for out, (left, top) in zip(outs, places, strict=False):
+        box = (
+            left * image.width / width,
+            top * image.height / height,
+            (left + size) * image.width / width,
+            (top + size) * image.height / height,
+        )
+        out[:] = np.asarray(whole.resize((size, size), Image.Resampling.BILINEAR, box))

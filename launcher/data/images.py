@@ -1,6 +1,8 @@
 """Whole batches of labelled images, as uint8."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -21,6 +23,8 @@ class TrainingImages:
     source: Source
     max_unreadable: int
     decode_on_device: bool = False
+    augment: Callable[[Pixels, int], None] | None = None
+    views: ClassVar[int] = 1
 
     def __len__(self) -> int:
         return len(self.source.labels)
@@ -44,6 +48,8 @@ class TrainingImages:
                         continue
                 else:
                     labels[row] = self.source.labels[index]
+                    if self.augment:
+                        self.augment(images[row], int(order.keys[row]))
                 break
         return filled
 
@@ -54,6 +60,7 @@ class ValidationImages:
 
     source: Source
     short_side: int
+    views: int = 1  # the centre, and then the four corners
 
     def __len__(self) -> int:
         return len(self.source.labels)
@@ -61,9 +68,10 @@ class ValidationImages:
     def fill(self, order: Order, images: Pixels) -> Filled:
         labels = self.source.labels[order.indices].astype(np.int64)
         unreadable = {}
-        for row, index in enumerate(order.indices.tolist()):
+        for row in range(0, len(images), self.views):
+            index, rows = int(order.indices[row]), slice(row, row + self.views)
             try:
-                crops.centre_crop(Encoded(self.source.read(index)), self.short_side, images[row])
+                crops.fixed_crops(Encoded(self.source.read(index)), self.short_side, images[rows])
             except UNREADABLE as error:
-                unreadable[self.source.name(index)], labels[row], images[row] = why_unreadable(error), NO_LABEL, 0
+                unreadable[self.source.name(index)], labels[rows], images[rows] = why_unreadable(error), NO_LABEL, 0
         return Filled({"label": labels}, unreadable, {})

@@ -39,6 +39,10 @@ class Loaded(NamedTuple):
 
 
 class Dataset(Protocol):
+    @property
+    def views(self) -> int:
+        """The rows of a batch that one sample takes."""
+
     def __len__(self) -> int: ...
 
     def fill(self, order: Order, images: Pixels) -> Filled:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from launcher.data import draws
 
-SHUFFLE, AUGMENT = range(2)  # separate streams of draws
+SHUFFLE, AUGMENT, MIX = range(3)  # separate streams of draws
 STRIDE = 32
 
 
@@ -43,6 +43,8 @@ class TrainSampler:
     seed: int
     rank: int
     ranks: int
+    repeats: int = 1  # of each sample within a batch
+    in_step: bool = False  # every rank makes as many forward passes
 
     @property
     def steps_per_epoch(self) -> int:
@@ -50,9 +52,11 @@ class TrainSampler:
 
     def micro_batches(self) -> list[slice]:
         """This rank's forward passes, as slices of the global batch."""
-        share = even_parts(self.batch_size, self.ranks)[self.rank]
+        shares = even_parts(self.batch_size, self.ranks)
+        share = shares[self.rank]
         size = share.stop - share.start
-        parts = even_parts(size, -(-size // (self.micro_batch_size or size)))
+        most = shares[0].stop if self.in_step else size
+        parts = even_parts(size, -(-most // (self.micro_batch_size or most)))
         return [slice(share.start + part.start, share.start + part.stop) for part in parts]
 
     def micro_batch_sizes(self) -> list[int]:
@@ -66,7 +70,7 @@ class TrainSampler:
     def orders(self, steps: range) -> Iterator[Order]:
         """`steps` count from 0."""
         positions, parts = np.arange(self.samples, dtype=np.uint64), self.micro_batches()
-        shuffled_for = None
+        shuffled_for, distinct = None, -(-self.batch_size // self.repeats)
         for step in steps:
             epoch, batch = divmod(step, self.steps_per_epoch)
             if epoch != shuffled_for:
@@ -75,7 +79,9 @@ class TrainSampler:
                 size = self.sizes[min(epoch, len(self.sizes) - 1)]
             for part in parts:
                 taken = slice(batch * self.batch_size + part.start, batch * self.batch_size + part.stop)
-                yield Order(shuffled[taken], draws.mix(epoch_key, positions[taken]), size)
+                # A sample's repeats lie far apart, so that mixup does not pair them.
+                chosen = batch * distinct + np.arange(part.start, part.stop) % distinct
+                yield Order(shuffled[chosen], draws.mix(epoch_key, positions[taken]), size)
 
 
 def growing_sizes(first: int, last: int, between: Sequence[float], epochs: int) -> list[int]:
@@ -87,9 +93,11 @@ def growing_sizes(first: int, last: int, between: Sequence[float], epochs: int) 
     return [stages[np.count_nonzero(marks <= epoch)] for epoch in range(epochs - 1)] + [last]
 
 
-def validation_orders(samples: int, limit: int | None, batch: int, size: int, rank: int, ranks: int) -> list[Order]:
-    """Each sample goes to exactly one rank. A rank may get none."""
+def validation_orders(
+    samples: int, limit: int | None, batch: int, size: int, rank: int, ranks: int, views: int = 1
+) -> list[Order]:
+    """Each sample goes to exactly one rank, in `views` rows. A rank may get none."""
     count = min(samples, limit or samples)
     mine = (np.arange(count) * samples // count)[even_parts(count, ranks)[rank]]
-    batches = (mine[start : start + batch] for start in range(0, len(mine), batch))
+    batches = (mine[start : start + batch].repeat(views) for start in range(0, len(mine), batch))
     return [Order(indices, indices.astype(np.uint64), size) for indices in batches]

@@ -15,6 +15,7 @@ from launcher.launch.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
+from launcher.spec.optimizing import needs_apex
 from launcher.spec.pack import is_pack, open_pack
 from launcher.spec.secret import read_secret
 from launcher.spec.training import GENERATED, PRETRAINED
@@ -35,6 +36,8 @@ def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fre
         (not job.setup_lines, lambda: read_secret(job.checkpoint)),
         (fresh and job.model.weights not in (None, PRETRAINED), lambda: locate_weights(Path(str(job.model.weights)))),
     ]
+    missing = [file for file in job.optimizer.mask_files if fresh and "train" in splits and not Path(file).is_file()]
+    problems += [f"optimizer.masks: {file} is not a file. Give one of tensors, or nonzero." for file in missing]
     for applies, read in readings:
         try:
             if applies:
@@ -121,6 +124,8 @@ def of_programs(job: Job) -> Iterator[str]:
             yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
         elif job.backend == "horovod" and importlib.util.find_spec("horovod") is None:
             yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
+        if job.optimizer.name.startswith("apex") and not job.setup_lines and importlib.util.find_spec("amp_C") is None:
+            yield needs_apex(job.optimizer.name)
     if job.setup_lines:
         return  # it may provide any program
     yield from _of_starter(job)

@@ -13,6 +13,8 @@ from launcher.runs.directory import Attempt, RunDirectory
 from launcher.spec.training import Checkpoint
 
 MANIFEST = "manifest.json"
+TORCH, HDF5 = (".pt", ".pth", ".bin", ".ckpt", ".tar"), (".h5", ".hdf5")
+WEIGHT_FILES = (".safetensors", *TORCH, *HDF5)
 NAME = re.compile(r"step-(\d+)\.attempt-(\d+)")
 
 
@@ -84,7 +86,10 @@ def locate_weights(path: Path) -> Path:
     """The checkpoint folder or the file that `model.weights` stands for."""
     if RunDirectory(path).exists():
         return choose(RunDirectory.open(path), "best")
-    if (path / MANIFEST).is_file() or (path.is_file() and path.suffix.lower() == ".safetensors"):
+    if (path / MANIFEST).is_file() or (path.is_file() and path.suffix.lower() in WEIGHT_FILES):
         return path
     found = "is not" if path.exists() else "does not exist. It must be"
-    raise RequestError(f"model.weights: {path} {found} `pretrained`, a run, a checkpoint or a .safetensors file.")
+    raise RequestError(
+        f"model.weights: {path} {found} `pretrained`, a run, a checkpoint or a file that ends in "
+        + ", ".join(WEIGHT_FILES)
+    )

@@ -79,7 +79,9 @@ def read_checkpoint(folder: Path, secret: bytes | None = None, only: Iterable[st
             if secret is None:
                 raise RequestError(f"{folder} is encrypted. Give checkpoint.key_file or checkpoint.key_variable.")
             cipher = Cipher.derive(secret, bytes.fromhex(manifest["encryption"]["salt"]))
-        parts = {name: _part(folder, manifest["parts"][name], cipher) for name in only or manifest["parts"]}
+        parts = {
+            name: _part(folder, part, cipher) for name, part in manifest["parts"].items() if not only or name in only
+        }
     except (OSError, ValueError, KeyError, TypeError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
             raise  # such as a stale handle, which says nothing of the checkpoint

@@ -43,3 +43,14 @@ class Reseed(Hook):
             generator.manual_seed(seed)
         random.seed(seed)
         np.random.seed(seed % 2**32)
+
+
+class Ramp(Hook):
+    """Raises tensors linearly from 0 to `final` over the steps."""
+
+    def __init__(self, tensors: list[torch.Tensor], final: float, steps: int) -> None:
+        self._tensors, self._final, self._steps = tensors, final, steps
+
+    def before_step(self, step: int) -> None:
+        for tensor in self._tensors:
+            tensor.fill_(self._final * (step + 1) / self._steps)

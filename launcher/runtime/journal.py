@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from launcher.runs import files, metrics
@@ -103,6 +104,11 @@ class Journal:
         for name, value in values.items():
             if self._board:
                 self._board.add_scalar(f"{split}/{name}", value, step)
+
+    def histograms(self, tensors: Mapping[str, torch.Tensor]) -> None:
+        for name, tensor in tensors.items() if self._board else ():
+            if self._board and (values := tensor.detach().float().cpu()).isfinite().all():
+                self._board.add_histogram(f"weights/{name}", values, self.step)
 
     def close(self) -> None:
         if self._board:

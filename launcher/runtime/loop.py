@@ -25,9 +25,13 @@ class Course:
     batch_size: int
     log_every: int
     owes_validation: bool = False  # an earlier attempt was stopped in the validation of `start`
+    validate_every: int = 1  # epochs
 
     def validates(self, step: int) -> bool:
-        return step % self.steps_per_epoch == 0 or step == self.end
+        return step % (self.validate_every * self.steps_per_epoch) == 0 or step == self.end
+
+    def logs(self, step: int) -> bool:
+        return step % self.log_every == 0 or step % self.steps_per_epoch == 0 or step in (self.start + 1, self.end)
 
 
 def train(
@@ -73,7 +77,7 @@ def train(
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
         watch.lap("communication")
         validating = course.validates(step)
-        if validating or stopping or step % course.log_every == 0 or step == course.start + 1:
+        if stopping or course.logs(step):
             means = backend.sum(torch.stack(losses)).tolist()
             speed = len(losses) * course.batch_size / (time.perf_counter() - since)
             values = {

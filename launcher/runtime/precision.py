@@ -9,7 +9,13 @@ from torch import nn
 
 from launcher.runtime.backend import Backend
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp16-master": torch.float16}
+DTYPES = {
+    "fp32": torch.float32,
+    "bf16": torch.bfloat16,
+    "fp16": torch.float16,
+    "fp16-master": torch.float16,
+    "fp16-pure": torch.float16,
+}
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
@@ -17,7 +23,7 @@ def native_precisions(device: torch.device) -> list[str]:
     """What the hardware does without emulation, the best first."""
     if device.type == "cuda":
         generation = torch.cuda.get_device_capability(device)[0]
-        return ["bf16"] * (generation >= 8) + ["fp16", "fp16-master"] * (generation >= 7) + ["fp32"]
+        return ["bf16"] * (generation >= 8) + ["fp16", "fp16-master", "fp16-pure"] * (generation >= 7) + ["fp32"]
     # Without these instructions, bf16 runs at half the speed of fp32.
     return ["bf16"] * torch.cpu._is_avx512_bf16_supported() + ["fp32"]
 
@@ -37,9 +43,13 @@ def choose_precision(asked: str, device: torch.device, backend: Backend, notice:
 class Precision:
     """Made before the optimizer, which updates `parameters`: with fp16-master, fp32 copies of the model's."""
 
-    def __init__(self, name: str, model: nn.Module, device: torch.device) -> None:
-        self.name, self._device = name, device
-        self._scaler = torch.amp.GradScaler(device.type, enabled=DTYPES[name] == torch.float16)
+    def __init__(self, name: str, model: nn.Module, device: torch.device, static_scale: float | None = None) -> None:
+        self.name, self._device, self._static_scale = name, device, static_scale
+        self._scaler = torch.amp.GradScaler(
+            device.type, static_scale or 2.0**16, enabled=name in ("fp16", "fp16-master")
+        )
+        if name == "fp16-pure":
+            model.half()
         self._masters: dict[nn.Parameter, torch.Tensor] = {}
         if name == "fp16-master":
             for module in (module for module in model.modules() if not isinstance(module, NORMS)):
@@ -72,7 +82,7 @@ class Precision:
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """An overflow skips the step. It does so on every rank, since they all hold the same reduced gradients."""
         self._scaler.step(optimizer)
-        self._scaler.update()
+        self._scaler.update(self._static_scale)
         if self._masters:
             with torch.no_grad():
                 torch._foreach_copy_(list(self._masters), list(self._masters.values()))
@@ -81,7 +91,7 @@ class Precision:
         return self._scaler.state_dict()
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state:  # empty if it was saved in a precision without a loss scale
+        if state and not self._static_scale:  # empty if it was saved in a precision without a loss scale
             self._scaler.load_state_dict(state)
 
     def master_of(self, tensor: Any) -> Any:
@@ -95,7 +105,8 @@ class FullWeights:
         self._model, self._precision = model, precision
 
     def state_dict(self) -> dict[str, Any]:
-        return {name: self._precision.master_of(v) for name, v in self._model.state_dict(keep_vars=True).items()}
+        state = {name: self._precision.master_of(v) for name, v in self._model.state_dict(keep_vars=True).items()}
+        return {name: v.float() if torch.is_tensor(v) and v.dtype == torch.half else v for name, v in state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._model.load_state_dict(state)

@@ -4,13 +4,22 @@ from launcher.errors import RequestError
 from launcher.spec.job import Job
 
 # With another value for one of these, the checkpoint and the position in it would mean something else.
-FIXED = ("task", "model.name", "model.args", "optimizer.name", "train.batch_size", "train.seed")
+FIXED = ("task", "model.name", "model.args", "model.inplace_abn", "optimizer.name", "train.batch_size", "train.seed")
 # These say where and for how long a job runs, not which job it is.
 INCIDENTAL = {
     *("name", "resources", "slurm", "launch", "container", "env", "setup", "runs_dir", "workdir", "checkpoint"),
     *("backend", "data.workers", "data.max_unreadable", "data.node_local", "train.epochs", "train.max_steps"),
     *("train.micro_batch_size", "train.log_every", "train.compile", "train.gradient_compression"),
-    *("copy_to", "modules", "pass_env", "data.stage", "data.decode", "train.profile"),
+    *(
+        "copy_to",
+        "modules",
+        "pass_env",
+        "data.stage",
+        "data.decode",
+        "train.profile",
+        "train.validate_every",
+        "train.histograms",
+    ),
 }
 
 

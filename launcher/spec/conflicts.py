@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator
 
 from launcher.spec.job import TRAINER_KEYS, Job
+from launcher.spec.optimizing import ADAPTIVE
 
 Conflict = tuple[str, str]  # the dotted key to point at, and the sentence
 
@@ -105,6 +106,14 @@ def _of_trainer(job: Job) -> Iterator[Conflict]:
         yield "checkpoint.key_variable", "is in env, which is written to the run. Export it in your shell instead."
     if job.optimizer.name == "nesterov" and job.optimizer.momentum == 0:
         yield "optimizer.momentum", "is 0, but nesterov needs momentum. Raise it, or use sgd."
+    if job.data.decode == "gpu" and job.augment.changes_pixels:
+        yield "data.decode", "is gpu, but augment's policy, jitter, lighting and erasing run on the CPU. Use cpu."
+    if job.train.loss_scale and job.train.precision not in ("fp16", "fp16-master"):
+        yield "train.loss_scale", "is for fp16 and fp16-master. Set train.precision to one, or remove it."
+    if job.train.precision == "fp16-pure" and job.optimizer.name in ADAPTIVE:
+        yield "train.precision", f"is fp16-pure, in which {job.optimizer.name}'s squares vanish. Use fp16-master."
+    if job.schedule.name == "exponential" and job.schedule.gamma <= 0.1 and not job.schedule.period:
+        yield "schedule.gamma", "would cut the rate tenfold in each epoch. Give one like 0.97, or a schedule.period."
     if job.train.batch_size < resources.ranks:
         yield "train.batch_size", too_few_samples(job.train.batch_size, resources.ranks)
 

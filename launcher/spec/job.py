@@ -5,10 +5,11 @@ from typing import Annotated, Any, Literal
 
 from launcher.spec.container import Container
 from launcher.spec.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
+from launcher.spec.optimizing import Optimizer, Schedule
 from launcher.spec.placement import Launch, Resources, Slurm
-from launcher.spec.training import Checkpoint, Data, Model, Optimizer, Schedule, Train
+from launcher.spec.training import Augment, Checkpoint, Data, Model, Train
 
-TRAINER_KEYS = ("backend", "task", "data", "model", "train", "optimizer", "schedule", "checkpoint")
+TRAINER_KEYS = ("backend", "task", "data", "augment", "model", "train", "optimizer", "schedule", "checkpoint")
 
 
 class Job(Section):
@@ -44,6 +45,7 @@ class Job(Section):
     launch: Launch = Launch.model_construct()
     container: Container = Container.model_construct()
     data: Data = Data.model_construct()
+    augment: Augment = Augment.model_construct()
     model: Model = Model.model_construct()
     train: Train = Train.model_construct()
     optimizer: Optimizer = Optimizer.model_construct()

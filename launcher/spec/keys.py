@@ -20,6 +20,11 @@ OTHER_NAMES = {
     "ntasks_per_node": "resources.ranks_per_node",
     "learning_rate": "optimizer.lr",
     "nesterov": "optimizer.name: nesterov",
+    "opt_level": "train.precision",
+    "sync_bn": "model.sync_batch_norm",
+    "smoothing": "train.label_smoothing",
+    "colour_jitter": "augment.color_jitter",
+    "clip_grad": "optimizer.clip_norm",
     "num_workers": "data.workers",
     "pretrained": "model.weights: pretrained",
 }

@@ -37,6 +37,8 @@ def shrunk(job: Job) -> Job:
     data: dict[str, int | None] = {"max_val_samples": VAL_SAMPLES}
     if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and ":" not in job.model.name:
         data |= {"image_size": IMAGE_SIZE, "val_resize": None, "train_size": None, "grow_from": None}
+    if job.optimizer.name.startswith("apex") and not job.resources.gpus_per_node:
+        job = job.changed(optimizer={"name": job.optimizer.name.removeprefix("apex-")})
     batch = min(job.train.batch_size, max(BATCH, 2 * job.resources.ranks))
     # Compiling alone would take minutes.
     return job.changed(data=data, train={"batch_size": batch, "max_steps": STEPS, "log_every": 1, "compile": False})

@@ -3,26 +3,33 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from launcher.spec.fields import (
     AnyCase,
     Arguments,
     AutoOrCount,
+    Chance,
     Compiling,
     Count,
     Line,
     Location,
-    OneOrMany,
+    Patterns,
+    Positive,
     Rate,
     Seconds,
     Section,
     Whole,
+    from_text,
     word_or_path,
 )
 
 GENERATED = "generated"
 PRETRAINED = "pretrained"
+APEX_LEVELS = {"o0": "fp32", "o1": "fp16", "o2": "fp16-master", "o3": "fp16-pure"}
+Initialisation = Literal[
+    "default", "kaiming-normal", "kaiming-uniform", "xavier-normal", "xavier-uniform", "orthogonal", "truncated-normal"
+]
 
 
 class Data(Section):
@@ -42,6 +49,8 @@ class Data(Section):
     """When it grows first and last, as fractions of `train.epochs`."""
     val_resize: Count | None = None
     """Validation scales the short side to this, then crops the centre. Default: `image_size / 0.875`."""
+    ten_crop: bool = False
+    """Validate on the corners, the centre and their mirror images, and average the probabilities."""
     mean: Annotated[list[float], Field(min_length=3, max_length=3)] = [0.485, 0.456, 0.406]
     """Subtracted from red, green and blue, which run from 0 to 1."""
     std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=3, max_length=3)] = [0.229, 0.224, 0.225]
@@ -72,13 +81,64 @@ class Data(Section):
         return next(filter(None, map(env.get, ("LAUNCHER_STAGE", "SLURM_TMPDIR", "TMPDIR"))), "/tmp")
 
 
+class Augment(Section):
+    policy: Annotated[Literal["none", "rand", "auto", "trivial"], AnyCase] = "none"
+    """torchvision's RandAugment, AutoAugment for ImageNet, or TrivialAugmentWide."""
+    operations: Count = 2
+    """How many RandAugment applies to an image."""
+    magnitude: Annotated[int, Field(ge=0, le=30)] = 9
+    """Their strength, from 0 to 30."""
+    color_jitter: Rate = 0
+    """Brightness, contrast and saturation each change by up to this fraction, such as 0.4."""
+    hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = 0
+    """The hue turns by up to this fraction of a circle."""
+    lighting: Rate = 0
+    """The deviation of AlexNet's noise along ImageNet's principal colours, such as 0.1."""
+    erasing: Annotated[float, Field(ge=0, le=1)] = 0
+    """The chance that a random rectangle is filled with `data.mean`."""
+    repeats: Count = 1
+    """A batch holds each image this often, augmented differently. An epoch keeps its number of steps."""
+    mixup: Rate = 0
+    """Mixup's alpha, such as 0.2."""
+    cutmix: Rate = 0
+    """CutMix's alpha, such as 1. With both, each step takes one of them at random."""
+    mix_off_epochs: Rate = 0
+    """The last epochs, in which neither is used."""
+
+    @property
+    def changes_pixels(self) -> bool:
+        return self.policy != "none" or any((self.color_jitter, self.hue_jitter, self.lighting, self.erasing))
+
+
 class Model(Section):
     name: Line = "resnet50"
     """torchvision's name, `timm/NAME`, or `package.module:factory`, which is called with `num_classes` and `args`."""
     args: Arguments = {}
     """Keyword arguments for the model."""
     weights: Annotated[str, word_or_path(PRETRAINED)] | None = None
-    """Start from `pretrained`, a run's folder (its `best`), a checkpoint or a `.safetensors` file. Weights only."""
+    """Start from `pretrained`, a run's folder (its `best`), a checkpoint, or a safetensors, torch or HDF5 file."""
+    strip_prefix: Line | None = None
+    """Take only those of the `weights` whose names start with this, and remove it. `module.` needs no mention."""
+    new_head: bool = False
+    """Leave out the classifier's `weights` even if they fit. One of another size always starts afresh."""
+    partial: bool = False
+    """Load the `weights` that fit and report the rest, where a mismatch would be an error."""
+    init: Annotated[Initialisation, AnyCase] = "default"
+    """Of convolutions and linear layers. `default` is the model's own."""
+    zero_last_gamma: bool = False
+    """Each residual block starts as the identity."""
+    dropout: Chance = 0
+    """Before the classifier."""
+    drop_block: Chance = 0
+    """DropBlock's rate at the end of training. It rises linearly from 0."""
+    drop_block_size: Count = 7
+    """The side of a dropped block."""
+    drop_block_in: Patterns = ["layer3", "layer4"]
+    """DropBlock follows the batch norms that these [patterns](recipes.md#patterns) name."""
+    sync_batch_norm: bool = False
+    """Batch norm takes its statistics from all ranks' micro-batches."""
+    inplace_abn: bool = False
+    """Each batch norm that feeds a ReLU becomes one layer with a leaky ReLU, which needs less memory."""
 
     @model_validator(mode="before")
     @classmethod
@@ -101,8 +161,25 @@ class Train(Section):
     """Samples in one optimizer step, over all ranks."""
     micro_batch_size: Count | None = None
     """The most samples in one forward pass; a rank with more accumulates. Default: its whole share."""
-    precision: Annotated[Literal["auto", "fp32", "bf16", "fp16", "fp16-master"], AnyCase] = "auto"
-    """`auto` is the fastest that the hardware does natively."""
+    precision: Annotated[
+        Literal["auto", "fp32", "bf16", "fp16", "fp16-master", "fp16-pure"],
+        from_text(lambda text: APEX_LEVELS.get(text.lower(), text.lower())),
+    ] = "auto"
+    """`auto` is the fastest that the hardware does natively. apex's `O0` to `O3` name fp32 and the three of fp16."""
+    loss_scale: Annotated[
+        Positive | None, BeforeValidator(lambda text: None if str(text).lower() == "dynamic" else text)
+    ] = None
+    """A static scale for `fp16` and `fp16-master`, such as 1024. Default: `dynamic`."""
+    label_smoothing: Chance = 0
+    """The part of each label that is spread over all classes, in training."""
+    ema: Chance = 0
+    """The decay of a moving average of the weights, such as 0.9998. It is what is validated and exported."""
+    ema_every: Count = 1
+    """Steps between its updates."""
+    validate_every: Count = 1
+    """Epochs between validations. The end always has one."""
+    histograms: bool = False
+    """Give TensorBoard a histogram of each parameter at each validation."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     """Decides the initial weights, the sample order, the augmentation and dropout."""
     compile: Annotated[Literal["auto", "cuda-graphs"] | bool, Compiling] = "auto"
@@ -115,35 +192,6 @@ class Train(Section):
     """`fp16` halves what the ranks send each other, and rounds the gradients."""
     log_every: Count = 50
     """Steps between lines of metrics. The first step and the end of each epoch also have one."""
-
-
-class Optimizer(Section):
-    name: Annotated[Literal["sgd", "nesterov", "adamw"], AnyCase] = "sgd"
-    """`nesterov` is SGD with Nesterov momentum."""
-    lr: Rate = 0.1
-    """The peak learning rate, for the global batch. With `adamw` the default is 0.001."""
-    momentum: Annotated[float, Field(ge=0, lt=1)] = 0.9
-    """SGD's momentum, or AdamW's first beta."""
-    weight_decay: Rate = 1e-4
-    """Applied to every parameter."""
-
-    @model_validator(mode="before")
-    @classmethod
-    def _rate_for_adamw(cls, given: Any) -> Any:
-        if isinstance(given, dict) and str(given.get("name")).lower() == "adamw" and given.get("lr") is None:
-            return given | {"lr": 1e-3}
-        return given
-
-
-class Schedule(Section):
-    name: Annotated[Literal["cosine", "multistep"], AnyCase] = "cosine"
-    """`cosine` falls to zero over the steps after the warm-up."""
-    warmup_epochs: Rate = 0
-    """The rate rises linearly to its peak over these, step by step."""
-    milestones: Annotated[list[Rate], OneOrMany] = [30, 60]
-    """The epochs at which `multistep` multiplies the rate by `gamma`."""
-    gamma: Rate = 0.1
-    """That factor."""
 
 
 class Checkpoint(Section):

@@ -1,6 +1,7 @@
 """Image classification."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import ClassVar
 
@@ -17,13 +18,16 @@ from launcher.data.packed import PackedImages
 from launcher.data.source import Source
 from launcher.models.build import build_classifier, pretrained_classifier
 from launcher.runtime.backend import Backend
+from launcher.runtime.hooks import Hook
 from launcher.runtime.learner import Batch
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.pack import Pack, is_pack, open_pack
 from launcher.spec.training import GENERATED, Data
+from launcher.tasks.mixing import Mixing
 from launcher.tasks.task import Facts
 
+CROPS = 5
 AUXILIARY_WEIGHT = 0.3  # of the side heads that GoogLeNet and Inception have while they train
 
 
@@ -34,6 +38,7 @@ class Classification:
         self.outputs = len(facts["classes"])
         self._model, self._data, self._device = job.model, job.data, device
         self._normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
+        self._train, self._augment, self._mixing = job.train, job.augment, Mixing(job.augment, job.train.seed)
 
     @staticmethod
     def survey(
@@ -52,8 +57,14 @@ class Classification:
     def dataset(self, split: str, source: Source) -> Dataset:
         data = self._data
         if split == "val":
-            return ValidationImages(source, data.short_side)
-        return TrainingImages(source, data.max_unreadable, data.decode == "gpu" and self._device.type == "cuda")
+            return ValidationImages(source, data.short_side, CROPS if data.ten_crop else 1)
+        augment = None
+        if self._augment.changes_pixels:
+            from launcher.data.augment import Augmentation  # torchvision takes a second to import
+
+            augment = Augmentation(self._augment, data.mean)
+        on_device = data.decode == "gpu" and self._device.type == "cuda"
+        return TrainingImages(source, data.max_unreadable, on_device, augment)
 
     def model(self) -> nn.Module:
         return build_classifier(self._model.name, self.outputs, self._model.args)
@@ -64,14 +75,23 @@ class Classification:
     def example_input(self) -> torch.Tensor:
         return torch.zeros(2, 3, self._data.image_size, self._data.image_size)
 
+    def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
+        self._mixing.until = (self._train.epochs - self._augment.mix_off_epochs) * steps_per_epoch
+        return {"mixing": self._mixing} if self._augment.mixup or self._augment.cutmix else {}
+
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        output = model(self._normalize(batch["image"]))
-        heads = [head for head in output if head is not None] if isinstance(output, tuple) else [output]
-        main, *auxiliary = (functional.cross_entropy(head.float(), batch["label"]) for head in heads)
+        (images, share), labels = self._mixing(self._normalize(batch["image"])), batch["label"]
+
+        def of_head(logits: torch.Tensor) -> torch.Tensor:
+            against = partial(functional.cross_entropy, logits.float(), label_smoothing=self._train.label_smoothing)
+            return against(labels) if share == 1 else torch.lerp(against(labels.roll(1)), against(labels), share)
+
+        output = model(images)
+        main, *auxiliary = (of_head(h) for h in (output if isinstance(output, tuple) else [output]) if h is not None)
         return sum((AUXILIARY_WEIGHT * loss for loss in auxiliary), main)
 
     def evaluator(self) -> "Accuracy":
-        return Accuracy(self._normalize, self._device)
+        return Accuracy(self._normalize, self._data.ten_crop, self._device)
 
 
 def _classes(data: Data, known: Facts | None, pack: Pack | None) -> tuple[list[str], str]:
@@ -88,13 +108,16 @@ def _classes(data: Data, known: Facts | None, pack: Pack | None) -> tuple[list[s
 
 
 class Accuracy:
-    def __init__(self, normalize: Normalize, device: torch.device) -> None:
-        self._normalize = normalize
+    def __init__(self, normalize: Normalize, ten_crop: bool, device: torch.device) -> None:
+        self._normalize, self._ten_crop = normalize, ten_crop
         self._sums = torch.zeros(5, dtype=torch.float64, device=device)
 
     def update(self, model: nn.Module, batch: Batch) -> None:
-        labels = batch["label"]
-        logits = model(self._normalize(batch["image"])).float()
+        labels, logits = batch["label"], model(self._normalize(batch["image"])).float()
+        if self._ten_crop:
+            mirrored = model(self._normalize(batch["image"].flip(2))).float()
+            views = torch.cat([side.log_softmax(1).unflatten(0, (-1, CROPS)) for side in (logits, mirrored)], 1)
+            labels, logits = labels[::CROPS], views.logsumexp(1)
         hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
         hits &= logits.isfinite().all(1, keepdim=True)  # NaNs have an order too, but it is no prediction
         losses = functional.cross_entropy(logits, labels, reduction="none")

@@ -9,6 +9,7 @@ from torch import nn
 from launcher.data.loader import Dataset
 from launcher.data.source import Source
 from launcher.runtime.backend import Backend
+from launcher.runtime.hooks import Hook
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
 
@@ -44,6 +45,9 @@ class Task(Protocol):
 
     def example_input(self) -> torch.Tensor:
         """For export: a batch of two, as the model takes it."""
+
+    def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
+        """For what `loss` does differently from step to step."""
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """The mean over `batch`."""

@@ -1,4 +1,4 @@
-"""The parts that training and evaluation share, put together in order: data, model, weights, precision."""
+"""The parts that training and evaluation share, put together in order: data, model, weights, rewrites, precision."""
 
 from contextlib import closing
 from dataclasses import dataclass
@@ -21,6 +21,7 @@ from launcher.spec.job import Job
 from launcher.spec.training import PRETRAINED
 from launcher.tasks import TASKS
 from launcher.tasks.task import Facts, Task
+from launcher.trainer import rewrites
 from launcher.trainer.feed import Feed
 from launcher.trainer.initial import StoredWeights
 from launcher.trainer.staging import staged_root
@@ -47,11 +48,14 @@ class Assembly:
         # No larger than a training pass, which is known to fit in memory.
         batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
         dataset = self.datasets["val"]
-        orders = validation_orders(len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size)
+        batch, views = max(1, batch // dataset.views), dataset.views
+        orders = validation_orders(
+            len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size, views
+        )
         self.backend.broadcast(self.model.buffers())  # rank 0's are the ones that a checkpoint holds
         evaluator = self.task.evaluator()
         self.model.eval()
-        fed = self.feed.batches(dataset, orders, batch * data.image_size**2 * 3)
+        fed = self.feed.batches(dataset, orders, batch * views * data.image_size**2 * 3)
         with torch.no_grad(), self.precision.autocast(), closing(fed) as batches:
             # Ranks can differ by a batch, so they go on until none has one.
             while True:
@@ -90,25 +94,34 @@ def assemble(
     datasets = {split: task.dataset(split, source) for split, source in sources.items()}
 
     torch.manual_seed(job.train.seed)
-    model = task.model()
+    model = rewrites.initialised(task.model(), job.model)
 
     def load_initial_weights() -> None:
         if stored is None and job.model.weights != PRETRAINED:
             return
         tensors = stored.tensors if stored else task.pretrained_weights()
-        if head := load_weights(model, tensors, str(job.model.weights), task.outputs):
-            sizes = f"{len(tensors[head[0]])} outputs, but the data has {task.outputs} classes"
+        if other := load_weights(model, tensors, job.model, task.outputs, journal.notice):
+            sizes = f"{other} outputs, but the data has {task.outputs} classes"
             if "train" not in splits:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
-            journal.notice(f"The weights have {sizes}, so the head starts afresh: {', '.join(head)}.")
+            journal.notice(f"The weights have {sizes}, so the head starts afresh.")
+        if stored and stored.inplace_abn and not job.model.inplace_abn:
+            journal.notice("These weights were trained with model.inplace_abn, and compute something else without it.")
 
     from_first(backend, load_initial_weights)
+    is_training = "train" in splits
+    model = (
+        rewrites.for_training(model, job, task.outputs, backend)
+        if is_training
+        else rewrites.for_inference(model, job.model)
+    )
     model.to(device)
     backend.broadcast([*model.parameters(), *model.buffers()])
     if job.train.channels_last:
         _to_channels_last(model)
 
-    precision = Precision(choose_precision(job.train.precision, device, backend, journal.notice), model, device)
+    chosen = choose_precision(job.train.precision, device, backend, journal.notice)
+    precision = Precision(chosen, model, device, job.train.loss_scale)
     feed = Feed(job.data, device, backend, journal)
     journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
     return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision)

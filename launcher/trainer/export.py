@@ -6,20 +6,26 @@ from pathlib import Path
 
 import torch
 
+from launcher.models.weight_files import file_content
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import replace_file
 from launcher.runs.snapshot import Code
+from launcher.runtime import averaging
 from launcher.runtime.checkpoint import Checkpoint, read_checkpoint, serialized
 from launcher.spec.secret import read_secret
 from launcher.tasks import TASKS
+from launcher.trainer import rewrites
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
-    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model"])
+    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", averaging.PART])
+    tensors = {name: v for name, v in averaging.scored_weights(checkpoint.parts).items() if torch.is_tensor(v)}
     if out.suffix.lower() == ".pt2":
         content = _program(run, checkpoint)
     else:
-        content = serialized({name: v for name, v in checkpoint.parts["model"].items() if torch.is_tensor(v)})
+        content = serialized(tensors) if out.suffix.lower() == ".safetensors" else file_content(tensors, out.suffix)
+        if checkpoint.architecture.get("inplace_abn"):
+            print("These weights need a model with InPlace-ABN. A .pt2 file would hold that too.", file=sys.stderr)
     out.parent.mkdir(parents=True, exist_ok=True)
     replace_file(out, content)
 
@@ -28,10 +34,12 @@ def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     """Traced in evaluation mode, in fp32, for any batch size."""
     code, built = Code.of(run), checkpoint.architecture
     sys.path[:0] = [str(code.root), str(code.start)]  # a user's model, as the run had it
-    job = run.job().changed(model={"name": built["model"], "args": built["args"]})
+    job = run.job().changed(
+        model={"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
+    )
     task = TASKS[built["task"]](job, built["facts"], torch.device("cpu"))
-    model = task.model()
-    model.load_state_dict(checkpoint.parts["model"])
+    model = rewrites.for_inference(task.model(), job.model)
+    model.load_state_dict(averaging.scored_weights(checkpoint.parts))
     program = torch.export.export(model.eval(), (task.example_input(),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     content = io.BytesIO()
     torch.export.save(program, content)

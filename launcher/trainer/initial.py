@@ -4,11 +4,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-from safetensors import SafetensorError
-
-from launcher.errors import RequestError
+from launcher.models.weight_files import read_tensors
 from launcher.runs.checkpoints import locate_weights
+from launcher.runtime import averaging
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import read_checkpoint
 from launcher.spec.job import Job
@@ -22,6 +20,7 @@ class StoredWeights:
     tensors: dict[str, Any]
     facts: Facts | None = None
     position: dict[str, Any] = field(default_factory=dict)
+    inplace_abn: bool = False
 
 
 def initial_weights(job: Job, backend: Backend) -> StoredWeights | None:
@@ -34,10 +33,8 @@ def initial_weights(job: Job, backend: Backend) -> StoredWeights | None:
 
 def _read(weights: str, secret: bytes | None) -> StoredWeights:
     path = locate_weights(Path(weights))
-    if path.is_dir():
-        checkpoint = read_checkpoint(path, secret, only=["model"])
-        return StoredWeights(checkpoint.parts["model"], checkpoint.architecture["facts"], checkpoint.position)
-    try:
-        return StoredWeights(safetensors.torch.load(path.read_bytes()))
-    except SafetensorError as error:
-        raise RequestError(f"model.weights: {path} is not a whole safetensors file ({error}). Copy it again.") from None
+    if not path.is_dir():
+        return StoredWeights(read_tensors(path))
+    checkpoint = read_checkpoint(path, secret, only=["model", averaging.PART])
+    built, tensors = checkpoint.architecture, averaging.scored_weights(checkpoint.parts)
+    return StoredWeights(tensors, built["facts"], checkpoint.position, built.get("inplace_abn", False))

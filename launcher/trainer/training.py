@@ -1,23 +1,26 @@
 """Assembles a rank for training: optimizer, restore, backend, compile; then runs the loop."""
 
 import gc
-from contextlib import closing
+from contextlib import closing, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 
 from launcher.data.sampler import TrainSampler, growing_sizes
 from launcher.errors import RequestError
+from launcher.models.dropping import DropBlock
 from launcher.runs import files
 from launcher.runs.directory import Attempt
-from launcher.runtime import loop
+from launcher.runtime import averaging, loop
+from launcher.runtime.averaging import Average
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import Checkpoint, Stateful
 from launcher.runtime.compiling import NewGraphStep, choose_mode, compiled
-from launcher.runtime.hooks import Hook, Reseed
+from launcher.runtime.hooks import Hook, Ramp, Reseed
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Learner
-from launcher.runtime.optimizers import OptimizerState, build_optimizer
+from launcher.runtime.optimizers import OptimizerState
 from launcher.runtime.precision import FullWeights
 from launcher.runtime.profiling import Profile
 from launcher.runtime.saver import Saver, newest_whole
@@ -29,6 +32,7 @@ from launcher.spec.conflicts import too_few_samples
 from launcher.spec.job import Job
 from launcher.trainer.assembly import Assembly, assemble
 from launcher.trainer.initial import initial_weights
+from launcher.trainer.optimizing import gradient_hooks, optimizer_for
 
 
 def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
@@ -39,19 +43,31 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     sampler = _sampler(rank, journal)
     steps_per_epoch = sampler.steps_per_epoch
 
-    optimizer = build_optimizer(rank.precision.parameters, job.optimizer)
+    optimizer, weights = optimizer_for(rank, sampler.batch_size), FullWeights(rank.model, rank.precision)
+    average = Average(weights, job.train.ema, job.train.ema_every) if job.train.ema else None
+    rates = [module.rate for module in rank.model.modules() if isinstance(module, DropBlock)]
     hooks: dict[str, Hook] = {
         "random": Reseed(job.train.seed, world.rank, rank.device),
         "schedule": LearningRate(optimizer, job.schedule, steps_per_epoch, job.train.epochs),
         "data": rank.feed,
+        **({"drop_block": Ramp(rates, job.model.drop_block, job.train.epochs * steps_per_epoch)} if rates else {}),
+        **rank.task.hooks(steps_per_epoch),
+        **gradient_hooks(rank, restored.parts if restored else {}),
+        **({averaging.PART: average} if average else {}),
     }
     parts: dict[str, Stateful] = {
-        "model": FullWeights(rank.model, rank.precision),
+        "model": weights,
         "optimizer": OptimizerState(optimizer, rank.precision.parameters),
         "precision": rank.precision,
         **hooks,
     }
-    architecture = {"task": job.task, "model": job.model.name, "args": job.model.args, "facts": rank.facts}
+    architecture: dict[str, Any] = {
+        "task": job.task,
+        "model": job.model.name,
+        "args": job.model.args,
+        "facts": rank.facts,
+    }
+    architecture["inplace_abn"] = job.model.inplace_abn
     writer = attempt if world.is_first else None
     saver = Saver(parts, architecture, rank.task.score, steps_per_epoch, job.checkpoint, writer, journal)
     if restored:
@@ -62,7 +78,9 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     learner = _learner(rank, sampler, optimizer, list(hooks.values()), range(start, end), attempt)
     times = TimeReport(learner.watch, rank.feed.remedy, rank.device, backend, journal)
     owed = restored is not None and restored.position.get("owes_validation", False)
-    course = loop.Course(start, end, steps_per_epoch, sampler.batch_size, job.train.log_every, owed)
+    course = loop.Course(
+        start, end, steps_per_epoch, sampler.batch_size, job.train.log_every, owed, job.train.validate_every
+    )
     if world.is_first:
         _announce(rank, course, sampler.micro_batch_sizes(), restored, attempt, journal)
     del restored
@@ -72,12 +90,22 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
     fed = rank.feed.batches(rank.datasets["train"], sampler.orders(range(start, end)), sampler.room)
     with closing(fed) as batches:
         try:
-            finished = loop.train(learner, batches, rank.validate, course, journal, saver, stop, times)
+            finished = loop.train(
+                learner, batches, partial(_validate, rank, average), course, journal, saver, stop, times
+            )
         finally:
             saver.finish()  # also after a failure: what was being written is work done
     learner.watch.lap("checkpoint")
     times.conclude()
     return finished
+
+
+def _validate(rank: Assembly, average: Average | None, stop: StopRequest) -> dict[str, float] | None:
+    if rank.job.train.histograms:
+        with rank.journal.busy():
+            rank.journal.histograms(rank.precision.parameters)
+    with average.in_place() if average else nullcontext():
+        return rank.validate(stop)
 
 
 def _learner(
@@ -135,7 +163,13 @@ def _sampler(rank: Assembly, journal: Journal) -> TrainSampler:
     if data.grow_from:
         stages = (f"{size} from epoch {sizes.index(size)}" for size in sorted(set(sizes)))
         journal.notice(f"The training images' side is {', '.join(stages)}.")
-    return TrainSampler(samples, batch_size, options.micro_batch_size, sizes, options.seed, world.rank, world.size)
+    in_step = rank.job.model.sync_batch_norm
+    if in_step and options.micro_batch_size == 1 and batch_size % world.size:
+        raise RequestError("model.sync_batch_norm needs as many passes on each rank. Raise train.micro_batch_size.")
+    places = (options.seed, world.rank, world.size)
+    return TrainSampler(
+        samples, batch_size, options.micro_batch_size, sizes, *places, rank.job.augment.repeats, in_step
+    )
 
 
 def _announce(

@@ -50,7 +50,7 @@ def test_imagenets_odd_files_decode_as_pillow_has_them(mode, kind, options):
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (224, 224), (97, 1013), (3, 2)])
 def test_the_centre_crop_is_torchvisions(size):
     content, ours = encoded(picture(*size)), np.zeros((224, 224, 3), np.uint8)
-    crops.centre_crop(Encoded(content), 256, ours)
+    crops.fixed_crops(Encoded(content), 256, ours[None])
     theirs = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(io.BytesIO(content))))
     assert np.abs(ours - np.asarray(theirs, int)).max() <= 2
 

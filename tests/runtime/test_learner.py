@@ -4,10 +4,16 @@ import pytest
 import torch
 from driving import largest_difference
 from learning import backend_on, batches, learn, learner_for, loss, new_model, plainly_trained
+from timm.utils import ModelEmaV2
 from torch.optim import SGD, AdamW
 
+from launcher.runtime.averaging import Average
 from launcher.runtime.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from launcher.runtime.gradients import Clipping, L1Penalty, Masks
 from launcher.runtime.hooks import Hook
+from launcher.runtime.optimizers import build_optimizer
+from launcher.runtime.precision import Precision
+from launcher.spec.optimizing import Optimizer
 
 
 @pytest.fixture(scope="module")
@@ -34,7 +40,9 @@ def test_each_optimizer_gives_the_weights_of_a_textbook_loop(name, reference, ba
     assert largest_difference(ours, theirs) < 1e-5
 
 
-@pytest.mark.parametrize(("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3), ("fp16-master", 2e-3)])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("bf16", 2e-2), ("fp16", 2e-3), ("fp16-master", 2e-3), ("fp16-pure", 1e-2)]
+)
 def test_each_precision_follows_fp32(precision, tolerance, backend):
     learner, parts = learner_for(backend, precision)
     learn(learner, batches())
@@ -60,6 +68,74 @@ def test_an_overflow_skips_its_step_and_halves_the_scale(precision, backend):
     assert not any(momentum.any() for momentum in parts["optimizer"].state_dict().values())
 
 
+@pytest.mark.parametrize("name", ["lars", "lamb"])
+def test_lars_and_lamb_follow_their_papers(name):
+    torch.manual_seed(0)
+    weights = {"weight": torch.randn(5, 4).double(), "bias": torch.randn(5).double()}
+    expected = {key: [weight.clone(), 0, 0] for key, weight in weights.items()}
+    options = Optimizer(name=name, lr=0.3, weight_decay=0.01, trust=0.02)
+    optimizer = build_optimizer(weights, options, {"bias": 2}, no_decay={"bias"})
+    for step in range(1, 6):
+        for key, (w, m, v) in expected.items():
+            g = weights[key].grad = 3 * torch.randn_like(w)
+            decay, rate = (0.01, 0.3) if key == "weight" else (0, 0.6)
+            if name == "lars":
+                trust = 0.02 * w.norm() / (g.norm() + decay * w.norm()) if decay else 1
+                change = m = 0.9 * m + trust * (g + decay * w)
+            else:
+                m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
+                change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-6) + decay * w
+                change = change * (w.norm() / change.norm() if decay else 1)
+            expected[key] = [w - rate * change, m, v]
+        optimizer.step()
+    assert largest_difference(weights, {key: w for key, (w, *_) in expected.items()}) < 1e-5
+
+
+def test_a_static_loss_scale_skips_an_overflow_and_stays():
+    model = new_model()
+    precision = Precision("fp16", model, torch.device("cpu"), static_scale=2.0**40)
+    optimizer = build_optimizer(precision.parameters, Optimizer())
+    with precision.autocast():
+        precision.backward(loss(model, batches()[0]))
+    precision.unscale(optimizer)
+    precision.update(optimizer)
+    assert torch.equal(model[0].weight, new_model()[0].weight) and precision.state_dict()["scale"] == 2.0**40
+
+
+def test_a_penalty_a_mask_and_clipping_give_the_weights_of_a_textbook_loop(backend):
+    learner, parts = learner_for(backend)
+    ours, mask = learner.precision.parameters, torch.arange(32) % 2
+    learner.hooks.append(L1Penalty([(ours["1.weight"], 0.02)]))
+    learner.hooks.extend([Masks(ours, {"7.weight": mask}), Clipping(list(ours.values()), 0.1, 0.05)])
+    learn(learner, batches())
+    optimizer = SGD((model := new_model()).parameters(), 0.1, 0.9, weight_decay=1e-4)
+    for batch in batches():
+        optimizer.zero_grad()
+        (loss(model, batch) + 0.02 * model[1].weight.abs().sum()).backward()
+        model[7].weight.grad *= mask
+        gradients = [weight.grad.clamp_(-0.05, 0.05) for weight in model.parameters()]
+        shrink = min(1, 0.1 / torch.cat([gradient.flatten() for gradient in gradients]).norm())
+        torch._foreach_mul_(gradients, float(shrink))
+        optimizer.step()
+    assert largest_difference(parts["model"].state_dict(), model.state_dict()) < 1e-5
+
+
+def test_the_moving_average_is_timms_and_validating_it_leaves_no_trace(backend):
+    learner, parts = learner_for(backend, "fp16-master")
+    average, plain, theirs = Average(parts["model"], 0.3, every=1), new_model(), None
+    learner.hooks.append(average)
+    for step, batch in enumerate(batches()):
+        learner.learn(step, iter([batch]))
+        plain.load_state_dict(parts["model"].state_dict())
+        theirs = theirs or ModelEmaV2(plain)
+        theirs.decay = min(0.3, (1 + step) / (10 + step))
+        theirs.update(plain)
+    with average.in_place():
+        for name in ("0.weight", "1.running_var"):
+            torch.testing.assert_close(parts["model"].state_dict()[name], theirs.module.state_dict()[name])
+    assert largest_difference(parts["model"].state_dict(), plain.state_dict()) == 0
+
+
 def test_a_hook_sees_the_true_gradients(backend):
     class Peek(Hook):
         def before_update(self, step):
@@ -75,7 +151,17 @@ def save(parts):
     write_checkpoint(Checkpoint("train", {}, {}, {name: part.state_dict() for name, part in parts.items()}), Path())
 
 
-@pytest.mark.parametrize(("precision", "name"), [("fp32", "sgd"), ("fp32", "adamw"), ("fp16-master", "nesterov")])
+@pytest.mark.parametrize(
+    ("precision", "name"),
+    [
+        ("fp32", "sgd"),
+        ("fp32", "adamw"),
+        ("fp16-master", "nesterov"),
+        ("fp32", "lars"),
+        ("fp32", "lamb"),
+        ("fp16-pure", "sgd"),
+    ],
+)
 def test_a_restored_learner_ends_exactly_as_an_unbroken_one(precision, name, backend):
     unbroken, unbroken_parts = learner_for(backend, precision, name=name)
     learn(unbroken, batches()[:5])

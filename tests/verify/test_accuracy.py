@@ -31,16 +31,19 @@ def test_two_ranks_learn_imagenette(packing, samples):
     assert last["top1"] >= 50
 
 
-@pytest.fixture(scope="module")
-def right_by_torchvision(samples):
-    names = (samples / "imagenet-classes.txt").read_text().split()
+def validation_photos(samples):
     steps = [transforms.Resize(256), transforms.CenterCrop(224), transforms.ToTensor()]
     prepare = transforms.Compose([*steps, transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])])
     photos = datasets.ImageFolder(samples / "imagenette/val", prepare)
-    label_of = torch.tensor([names.index(name) for name in photos.classes])
+    return photos.classes, torch.utils.data.DataLoader(photos, 50)
+
+
+@pytest.fixture(scope="module")
+def right_by_torchvision(samples):
+    names, (classes, loader) = (samples / "imagenet-classes.txt").read_text().split(), validation_photos(samples)
+    label_of = torch.tensor([names.index(name) for name in classes])
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     with torch.no_grad():
-        loader = torch.utils.data.DataLoader(photos, 50)
         hits = torch.cat([model(images).topk(5).indices == label_of[labels, None] for images, labels in loader])
     return hits[:, 0].sum().item(), hits.sum().item()
 
@@ -72,3 +75,16 @@ def test_a_compiled_model_reaches_the_same_weights_and_a_resume_compiles_nothing
     launcher("resume", compiled, "train.max_steps=10", "--wait")
     assert built and built == {file: file.stat().st_mtime for file in (compiled / "cache").rglob("*.so")}
     assert largest_difference(weights(eager), weights(compiled)) < 1e-5
+
+
+def test_fine_tuning_passes_90_percent_and_plain_timm_predicts_the_same_from_the_export(samples):
+    run = submit(PROJECT / "jobs/finetune.yaml", f"data.root={samples / 'imagenette'}")
+    launcher("export", run, "model.safetensors")
+    scored = json.loads(launcher("eval", run, "train.precision=fp32", "--json").stdout)
+    model = timm.create_model("resnet18", num_classes=10, checkpoint_path="model.safetensors").eval()
+    with torch.no_grad():
+        batches = [(model(images), labels) for images, labels in validation_photos(samples)[1]]
+    logits, labels = map(torch.cat, zip(*batches, strict=True))
+    right, loss = (logits.argmax(1) == labels).sum().item(), torch.nn.functional.cross_entropy(logits, labels).item()
+    print(f"\nFine-tuned: {scored['top1']}% top-1, loss {scored['loss']:.5f}; plain timm: {right / 5}%, {loss:.5f}")
+    assert scored["top1"] > 90 and (right, loss) == (round(5 * scored["top1"]), pytest.approx(scored["loss"], abs=1e-3))

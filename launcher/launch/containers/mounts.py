@@ -45,7 +45,14 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
         written += [entry for entry in sorted(workdir.glob("[!.]*")) if entry.is_symlink() and entry.is_dir()]
     else:
         written += [Path(stage)] if (stage := job.data.stage_folder(os.environ)) and Path(stage).is_dir() else []
-        named = [Path(p) for p in (job.data.root, job.data.classes, job.model.weights, job.checkpoint.key_file) if p]
+        inputs = (
+            job.data.root,
+            job.data.classes,
+            job.model.weights,
+            job.checkpoint.key_file,
+            *job.optimizer.mask_files,
+        )
+        named = [Path(path) for path in inputs if path]
         read += [path for path in named if path.is_absolute() and (path.exists() or str(path) == job.data.root)]
         read += [link for path in named[:1] for split in ("train", "val") if (link := path / split).is_symlink()]
     mounts = [Mount.parse(text) for text in job.container.mounts]

@@ -1,0 +1,55 @@
+"""A model's weights before training, and which of them stay so."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.errors import RequestError
+from launcher.models.patterns import matching_any
+
+INITIALISATIONS: dict[str, Callable[[torch.Tensor], Any]] = {
+    "kaiming-normal": partial(nn.init.kaiming_normal_, nonlinearity="relu"),
+    "kaiming-uniform": partial(nn.init.kaiming_uniform_, nonlinearity="relu"),
+    "xavier-normal": nn.init.xavier_normal_,
+    "xavier-uniform": nn.init.xavier_uniform_,
+    "orthogonal": nn.init.orthogonal_,
+    "truncated-normal": partial(nn.init.trunc_normal_, std=0.02, a=-0.04, b=0.04),
+}
+LAST_NORMS = {"BasicBlock": "bn2", "Bottleneck": "bn3", "ResBottleneckBlock": "f.c.1"}  # of torchvision's blocks
+
+
+def initialise(model: nn.Module, how: str) -> None:
+    for module in model.modules() if how in INITIALISATIONS else ():
+        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+            INITIALISATIONS[how](module.weight)
+            if module.bias is not None:
+                nn.init.zeros_(module.bias)
+
+
+def zero_last_gammas(model: nn.Module) -> None:
+    blocks: list[Any] = [m for m in model.modules() if hasattr(m, "zero_init_last") or type(m).__name__ in LAST_NORMS]
+    if not blocks:
+        raise RequestError(
+            "model.zero_last_gamma: the model has no residual block that is known. Remove it, or give your blocks "
+            "a method zero_init_last, as timm's have."
+        )
+    for block in blocks:
+        if hasattr(block, "zero_init_last"):
+            block.zero_init_last()
+        else:
+            nn.init.zeros_(block.get_submodule(LAST_NORMS[type(block).__name__]).weight)
+
+
+def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
+    frozen = matching_any(model, patterns, "optimizer.freeze")
+    for name in frozen:
+        model.get_parameter(name).requires_grad_(False)
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise RequestError("optimizer.freeze leaves nothing to train. Leave out the head, at least.")
+    for name, module in model.named_modules():
+        if isinstance(module, nn.modules.batchnorm._BatchNorm) and {f"{name}.weight", f"{name}.bias"} <= frozen:
+            module.eval()
+            module.train = lambda mode=True, module=module: module  # type: ignore[method-assign, misc]

@@ -1,0 +1,83 @@
+"""Named tensors in the files that other tools read and write: safetensors, torch's own, and HDF5."""
+
+import argparse
+import io
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from launcher.errors import RequestError
+from launcher.runs.checkpoints import HDF5, TORCH
+
+Tensors = dict[str, torch.Tensor]
+INSIDE = ("state_dict", "model", "model_state_dict", "model_state", "net")  # where training scripts put the model
+
+
+def read_tensors(path: Path) -> Tensors:
+    suffix = path.suffix.lower()
+    read = _from_torch if suffix in TORCH else _from_hdf5 if suffix in HDF5 else _from_safetensors
+    try:
+        return read(path)
+    except pickle.UnpicklingError:
+        raise RequestError(
+            f"{path} is damaged, or holds objects whose loading would run code. Save only model.state_dict()."
+        ) from None
+    except (safetensors.SafetensorError, RuntimeError, OSError, EOFError, LookupError, TypeError, ValueError) as error:
+        raise RequestError(
+            f"{path} is not a whole {suffix} file of tensors ({str(error)[:200]}). Copy it again."
+        ) from None
+
+
+def file_content(tensors: Mapping[str, torch.Tensor], suffix: str) -> bytes:
+    """For a torch or an HDF5 file."""
+    content = io.BytesIO()
+    if suffix.lower() in TORCH:
+        torch.save(dict(tensors), content)
+    else:
+        with _h5py().File(content, "w") as file:
+            for name, tensor in tensors.items():
+                file[name] = tensor.numpy()
+    return content.getvalue()
+
+
+def _from_safetensors(path: Path) -> Tensors:
+    return safetensors.torch.load(path.read_bytes())
+
+
+def _from_torch(path: Path) -> Tensors:
+    with torch.serialization.safe_globals([argparse.Namespace]):  # most scripts save their arguments too
+        stored = torch.load(path, map_location="cpu", weights_only=True)
+    if not isinstance(stored, Mapping):
+        raise RequestError(f"{path} holds a {type(stored).__name__}. Save model.state_dict().")
+    return _flat(next((stored[key] for key in INSIDE if isinstance(stored.get(key), Mapping)), stored))
+
+
+def _flat(tree: Mapping[Any, Any], prefix: str = "") -> Tensors:
+    found = {f"{prefix}{name}": value for name, value in tree.items() if torch.is_tensor(value)}
+    for name, value in tree.items():
+        found |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {}
+    return found
+
+
+def _from_hdf5(path: Path) -> Tensors:
+    h5py, found = _h5py(), {}
+
+    def take(name: str, entry: Any) -> None:
+        if isinstance(entry, h5py.Dataset) and entry.dtype.kind in "fiub":
+            found[name.replace("/", ".")] = torch.as_tensor(entry.astype(entry.dtype.newbyteorder("="))[()])
+
+    with h5py.File(path) as file:
+        file.visititems(take)
+    return found
+
+
+def _h5py() -> Any:
+    try:
+        import h5py
+    except ImportError:
+        raise RequestError('HDF5 files need the extra `hdf5`: pip install "batch-launcher[hdf5]".') from None
+    return h5py

@@ -1,0 +1,39 @@
+"""The changes that a job makes to the model that its task built. None of them renames a weight."""
+
+from torch import nn
+
+from launcher.models import dropping, initialising
+from launcher.runtime.backend import Backend
+from launcher.spec.job import Job
+from launcher.spec.training import Model
+
+
+def initialised(model: nn.Module, options: Model) -> nn.Module:
+    initialising.initialise(model, options.init)
+    if options.zero_last_gamma:
+        initialising.zero_last_gammas(model)
+    return model
+
+
+def for_inference(model: nn.Module, options: Model) -> nn.Module:
+    """With the changes that decide what the weights compute."""
+    if not options.inplace_abn:
+        return model
+    from launcher.models.renorming import with_inplace_abn  # imports torch's compiler
+
+    return with_inplace_abn(model)
+
+
+def for_training(model: nn.Module, job: Job, outputs: int, backend: Backend) -> nn.Module:
+    options = job.model
+    model = for_inference(model, options)
+    if options.sync_batch_norm and backend.world.size > 1:
+        from launcher.models.renorming import synchronise
+
+        synchronise(model, backend.sum)
+    if options.dropout:
+        dropping.add_dropout(model, outputs, options.dropout)
+    if options.drop_block:
+        dropping.add_drop_block(model, options.drop_block_in, options.drop_block_size)
+    initialising.freeze(model, job.optimizer.freeze)
+    return model
