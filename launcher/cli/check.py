@@ -13,7 +13,7 @@ from launcher.cli.printing import say, short
 from launcher.launch.checks import Finding, every_check
 from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
-from launcher.launch.probing import as_probe, judge, read_answers
+from launcher.launch.probing import as_probe, judge, python_file_of, read_answers
 from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.explanation import explain
@@ -72,6 +72,10 @@ def _on_the_nodes(job: Job) -> Iterator[Finding]:
     of_ranks = [host for host in hosts for _ in range(started["ranks"] // len(hosts))]
     found = list(judge(read_answers(run.last_attempt(), of_ranks), len(hosts)))
     yield from found
+    if job.command and not python_file_of(job):
+        yield Finding(
+            "imports", "warning", "Yours were not tested: the command names no Python file or module of its own."
+        )
     if status.state != "completed" and all(finding.level != "error" for finding in found):
         why = explain(run, status)
         yield Finding("nodes", "error", f"{why.summary}. {why.advice}")

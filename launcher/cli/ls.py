@@ -12,6 +12,7 @@ from launcher.cli.arguments import Json
 from launcher.cli.printing import figures, say, short, table
 from launcher.errors import RequestError
 from launcher.launch import control
+from launcher.launch.scheduler import UNASKED
 from launcher.runs.directory import FORMAT
 from launcher.runs.lookup import runs_folders, runs_in
 from launcher.runs.state import ACTIVE
@@ -37,6 +38,8 @@ def ls(
             say(f"{short(run.path)} is left out: its run.json is damaged, or from a later release.")
     found = zip(control.statuses(list(created)), created.values(), strict=True)
     shown = [(status, then) for status, then in found if status.state in ACTIVE or not active]
+    for trouble in {status.reason for status, _ in shown if str(status.reason).startswith(UNASKED)}:
+        say(f"{trouble}. Runs that were active are shown as they last were.")
     if json:
         print(encoding.dumps({"runs": [asdict(status) for status, _ in shown]}))
     elif shown:

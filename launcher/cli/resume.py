@@ -25,7 +25,9 @@ def resume(
     at_once: AtOnce = None,
 ) -> None:
     """Continue a run from its latest checkpoint, or those of a sweep's runs that failed or were cancelled."""
-    found, awaited = find(run), After.of(after or [])
+    found = find(run)
+    runs = found.runs() if isinstance(found, Sweep) else [found]
+    awaited = After.of(after or sorted({path for one in runs for path in one.last_submission().awaited()}))
     if not isinstance(found, Sweep):
         if at_once:
             raise RequestError(f"--at-once is for sweeps, and {run} is one run. Leave it out.")

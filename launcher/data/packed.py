@@ -43,7 +43,11 @@ class PackedImages:
 
     def read(self, index: int) -> bytes:
         offset, length, _ = self._rows.item(index)
-        return os.pread(self._descriptor(bisect.bisect(self._ends, index)), length, offset)
+        shard = bisect.bisect(self._ends, index)
+        try:
+            return os.pread(self._descriptor(shard), length, offset)
+        except OSError as error:  # no fault of this image, which must not be replaced: a restart opens or stages anew
+            raise RuntimeError(f"{self.root / self._files[shard]} could not be read: {error.strerror}") from None
 
     def _descriptor(self, shard: int) -> int:
         if shard not in self._open:

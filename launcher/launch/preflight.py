@@ -126,6 +126,11 @@ def of_programs(job: Job) -> Iterator[str]:
             yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
         if job.optimizer.name.startswith("apex") and not job.setup_lines and importlib.util.find_spec("amp_C") is None:
             yield needs_apex(job.optimizer.name)
+    if script := script_of(job):
+        # The image may have one at an absolute path, and setup may fetch one.
+        elsewhere = (job.setup or runtime) if Path(script).is_absolute() else Path(script).parts[0] in str(job.setup)
+        if not elsewhere and not (workdir / script).is_file():
+            yield f"command: {script} is not in {workdir}. Check the name, or set workdir to its folder."
     if job.setup_lines:
         return  # it may provide any program
     yield from _of_starter(job)
@@ -135,10 +140,19 @@ def of_programs(job: Job) -> Iterator[str]:
         yield f"launch.python: {job.launch.python} is not a program that can be run. Check the path."
     if not job.command:
         return
-    program, *arguments = job.command
-    if Path(program).name.startswith("python") or program in ("bash", "sh"):
-        if arguments and arguments[0].endswith((".py", ".sh")) and not (workdir / arguments[0]).is_file():
-            yield f"command: {arguments[0]} is not in {workdir}. Check the name, or set workdir to its folder."
-    elif not shutil.which(workdir / program if "/" in program else program, path=job.env.get("PATH")):
+    program = job.command[0]
+    if not _is_interpreter(program) and not shutil.which(
+        workdir / program if "/" in program else program, path=job.env.get("PATH")
+    ):
         remedy = f"Write [python, {program}, ...]." if program.endswith(".py") else "Check it, or provide it in setup."
         yield f"command: {program} is not a program that can be run. {remedy}"
+
+
+def _is_interpreter(program: str) -> bool:
+    return Path(program).name.startswith("python") or program in ("bash", "sh")
+
+
+def script_of(job: Job) -> str | None:
+    program, *arguments = job.command or [""]
+    first = next((word for word in arguments if word not in ("-u", "-O", "-B")), "")
+    return first if _is_interpreter(program) and first.endswith((".py", ".sh")) else None

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from launcher.launch.checks import Finding
 from launcher.launch.containers.mounts import Mount
+from launcher.launch.preflight import script_of
 from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runs.files import Record
@@ -43,12 +44,20 @@ def probe_arguments(job: Job) -> list[str]:
     data = [Mount.parse(mount).target for mount in job.container.mounts if _has_files(Mount.parse(mount).source)]
     request = {
         "modules": [] if job.command else ["launcher.trainer.training", *own_model],
-        "script": next((word for word in (job.command or [])[:3] if word.endswith(".py")), None),
+        "script": python_file_of(job),
         "data": data + ([] if job.command or job.data.root == GENERATED else [job.data.root]),
         "gpus": job.resources.gpus_per_node,
         "backend": job.backend,
     }
     return ["-m", "launcher.trainer.probe", json.dumps(request)]
+
+
+def python_file_of(job: Job) -> str | None:
+    """Where a command's imports can be read."""
+    if (words := job.command or [])[1:2] == ["-m"] and words[2:]:
+        module = words[2].replace(".", "/")
+        return next((f for f in (f"{module}.py", f"{module}/__main__.py") if Path(job.workdir, f).is_file()), None)
+    return script if (script := script_of(job)) and script.endswith(".py") else None
 
 
 def _has_files(folder: str) -> bool:

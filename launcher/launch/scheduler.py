@@ -10,6 +10,7 @@ from typing import Literal
 from launcher.runs.diagnosis import Interruption
 from launcher.runs.state import ACTIVE, View
 
+UNASKED = "Slurm could not be asked"
 PENDING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 FAILED = {
     "FAILED": "its Slurm job failed",
@@ -48,7 +49,7 @@ def views_of(job_ids: Collection[str]) -> dict[str, View]:
         return {}
     queue = call("squeue", "--noheader", "--states=all", "--array", f"--jobs={','.join(job_ids)}", "--format=%i|%T|%r")
     if queue.returncode and "Invalid job id" not in queue.stderr:
-        return dict.fromkeys(job_ids, View("unknown", f"Slurm could not be asked: {queue.stderr.strip()}"))
+        return dict.fromkeys(job_ids, View("unknown", f"{UNASKED}: {queue.stderr.strip()}"))
     views = {row[0]: view_from(*row[1:3]) for row in rows(queue.stdout)}
     if forgotten := ",".join(job_id for job_id in job_ids if job_id not in views):
         past = call(

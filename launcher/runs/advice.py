@@ -40,7 +40,7 @@ KILLED = "SIGKILL comes from a person, or from a limit on memory. If the latter,
 WAITING = {
     "Priority": ("other jobs are ahead of it", "Wait. A shorter resources.time lets Slurm fit it into a gap."),
     "Resources": ("it is next, but its nodes are busy", "Wait, or ask for fewer nodes, GPUs or memory."),
-    "DependencyNever": ("the job that it waits for has failed", "Cancel it, and `resume --after` that run."),
+    "DependencyNever": ("the job that it waits for has failed", "Cancel it, resume that run, and then this one."),
     "Dependency|waiting for": ("it waits for another run to complete", "See how that one is doing with `ls`."),
     "JobArrayTaskLimit|its turn": ("its sweep runs only so many at once", "Wait: it starts when another ends."),
     "BeginTime": ("its start time has not come", "Wait. Slurm also holds a requeued job for two minutes."),

@@ -162,8 +162,11 @@ def _describe(cause: str, ending: Ending) -> str:
     who = "the starter of the ranks" if ending.rank is None else f"rank {ending.rank} on {ending.host}"
     if cause == "hang":
         what = "it made no progress for launch.hang_timeout" if ending.hung else "a collective operation timed out"
-        return what if ending.rank is None else f"{what}, waiting for {who}"
+        who = f"the ranks on {ending.host}" if ending.rank is None else who
+        return f"{what}, waiting for {who}" if ending.host else what
+    if cause == "full_disk" and not read_sign([ending.last_line]).cause:
+        return "the ranks failed, and the run directory's disk or quota is full"
     said = f": {ending.last_line.rstrip('.')}" if ending.last_line and cause not in ("unknown", "signal") else ""
     if ending.status < 0:
         return f"{who} was killed by signal {-ending.status} ({signal.strsignal(-ending.status)}){said}"
-    return f"{who} exited with status {ending.status}{said}"
+    return f"{who} failed{said}" if said else f"{who} exited with status {ending.status}"

@@ -169,6 +169,11 @@ class Submission:
     def events(self) -> list[Record]:
         return [event for event in files.read_records(self.run.events) if event.get("submission") == self.number]
 
+    def awaited(self) -> list[str]:
+        """The runs that it was to follow, if it never started."""
+        paths = (path for event in self.events() for path in event.get("after", ()))
+        return [] if self.log.exists() else [path for path in paths if RunDirectory(Path(path)).exists()]
+
     def words(self) -> list[Record]:
         """Only the events that the state is derived from. A long run has thousands of others, not worth parsing."""
         lines = self.run.events.read_bytes().splitlines() if self.run.events.exists() else []

@@ -45,10 +45,10 @@ def explain(run: RunDirectory, status: Status) -> Explanation:
     else:
         summary = status.reason or f"it {'is' if status.state == 'running' else 'was'} {status.state}"
         summary = "it completed" if status.state == "completed" else summary
-        awaited = [path for event in submission.events() for path in event.get("after", ())]
-        if status.state == "cancelled" and awaited and not (submission.log.exists() or submission.cancel_file.exists()):
-            summary = status.reason or f"it was cancelled while it waited for {awaited[0]}. Did that complete?"
         found = Explanation(status.state, summary, advice_for(status.state, False))
+        if status.state == "cancelled" and (awaited := submission.awaited()) and not submission.cancel_file.exists():
+            summary = status.reason or f"it was cancelled while it waited for {awaited[0]}"
+            found = Explanation("cancelled", summary, "See `why` of that run. Resume that first, and then this one.")
     earlier = [
         f"attempt {event['attempt']}: {event['cause']}: {event['evidence']}"
         for event in _diagnoses(submission.events_of_chain())
@@ -102,5 +102,9 @@ def _of_a_failure(submission: Submission, status: Status) -> Explanation:
             rank, sign, cause = *first, str(first[1].cause)
             summary, advice = f"rank {rank} said: {sign.line}", advice_for(cause, is_trainer, node)
             return Explanation(cause, summary, advice, rank, node, sign.lines, attempt.number, str(attempt.log(rank)))
+    if files.is_full(run.path):
+        return Explanation(
+            "full_disk", "the run directory's disk or quota is full", advice_for("full_disk", is_trainer)
+        )
     cause = "refused" if last_word(events).get("state") == "failed" else "unknown"
     return replace(of_the_log, cause=cause, advice=advice_for(cause, is_trainer))

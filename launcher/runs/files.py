@@ -1,5 +1,6 @@
 """How the run directory's files are written, so that a reader or a crash never meets half of one."""
 
+import errno
 import hashlib
 import json
 import math
@@ -44,6 +45,19 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def is_full(folder: Path) -> bool:
+    """By trying, since a quota does not show as used space."""
+    scratch = scratch_beside(folder / "room")
+    try:
+        write_file(scratch, bytes(2**16))
+    except OSError as error:
+        return error.errno in (errno.ENOSPC, errno.EDQUOT)
+    finally:
+        with suppress(OSError):
+            scratch.unlink()
+    return False
 
 
 def replace_link(link: Path, target: str) -> None:

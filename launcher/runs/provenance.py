@@ -10,6 +10,7 @@ from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 
 PROVENANCE, DIFF = "provenance.json", "code.diff"
+NAMED = 100  # untracked files. The snapshot has their content
 
 
 def git(folder: Path, *arguments: str) -> str:
@@ -31,5 +32,11 @@ def record_provenance(run: RunDirectory, checkout: Path | None, left_out: set[Pa
         diff = git(checkout, "-c", "core.bigFileThreshold=10m", "diff", *plainly, "HEAD", "--", ".", *hidden)
         (run.path / DIFF).write_bytes(os.fsencode(diff))
         branch = git(checkout, "branch", "--show-current").strip()
-        about |= {"commit": commit, "branch": branch or None, "changed": bool(diff)}
+        others = git(checkout, "ls-files", "-z", "--others", "--exclude-standard", "--", ".", *hidden).split("\0")[:-1]
+        about |= {
+            "commit": commit,
+            "branch": branch or None,
+            "changed": bool(diff or others),
+            "untracked": others[:NAMED],
+        }
     files.replace_records(run.path / PROVENANCE, [about])

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The first that matches wins: NCCL reports a full /dev/shm as "No space left", and a lack of memory as its own error.
 SIGNS = {
@@ -18,7 +18,7 @@ SIGNS = {
     "missing_module": r"No module named",
     "missing_program": r"\.sh: (line )?\d+: .*not found$",
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",
-    "network": r"(?i)connection (reset|closed)|remote process exited|ncclRemoteError|Horovod has been shut down",
+    "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError|Horovod has been shut down",
     "nccl": r"NCCL (error|communicator was aborted)|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid",
     "non_finite_loss": r"(?i)\bloss\W+(is |became )?(nan|inf|not finite)\b|not finite at step|returned nan values",
 }
@@ -28,9 +28,13 @@ EXCEPTION = r"^(After step \d+: )?[\w.]*(Error|Exception)\b(:|$)"
 TRACEBACK = "Traceback (most recent call last)"
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
 DECORATION = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|^\[rank\d+\]: ?|[\x00-\x08\x0b-\x1f\x7f]")
-NOISE = re.compile(r"\s*$|\s*[~^]+$|frame #\d+|Exception raised from|\[W\d* |.*Warning: |\s+warnings\.warn|Aborted")
+NOISE = re.compile(
+    r"\s*$|\s*[~^]+$|frame #\d+|Exception raised from|\[W\d* |.*Warning: |\s+warnings\.warn|Aborted|Terminated$"
+    r"|wandb: |CUDA kernel errors might|For debugging consider|Compile with `TORCH_USE|Search for `cudaError"
+)
 SHOWN, WIDTH = 8, 500
-AFTER_A_TRACEBACK = 12  # lines. With more, the program caught that exception and went on
+# With more lines than this after a traceback, the program caught that exception and went on.
+AFTER_A_TRACEBACK, IF_IT_EXITED_AS_FOR_ONE = 4, 12
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Sign:
     cause: str | None
     line: str  # the one that tells
     lines: Sequence[str]  # with what leads up to it
+    is_fatal: bool = False  # a traceback or an abort, as opposed to whatever was printed last
 
 
 def tidy(lines: Sequence[str]) -> list[str]:
@@ -45,28 +50,28 @@ def tidy(lines: Sequence[str]) -> list[str]:
     return [line for line in plain if not NOISE.match(line)]
 
 
-def read_sign(log: Sequence[str]) -> Sign:
+def read_sign(log: Sequence[str], status: int | None = None) -> Sign:
     """Only the last words count: a program may well have survived an error further up."""
-    passage, raised = _last_words(tidy(log))
+    passage, raised = _last_words(tidy(log), IF_IT_EXITED_AS_FOR_ONE if status == 1 else AFTER_A_TRACEBACK)
     # Not the indented lines of a traceback, which quote source code.
     said = [number for number, line in enumerate(passage) if not (raised and line.startswith("  "))][::-1]
 
     def sign(cause: str | None, number: int) -> Sign:
-        return Sign(cause, passage[number].strip(), passage[: number + 1][-SHOWN:])
+        return Sign(cause, passage[number].strip(), passage[: number + 1][-SHOWN:], raised or len(passage) > 1)
 
     for cause, pattern in (*SIGNS.items(), ("network", PEER), ("exception", EXCEPTION)):
         for number in said:
             if re.search(pattern, passage[number]):
                 repeats = passage[number].startswith("After step") and number - 1 in said and raised
                 found = sign(cause, number)
-                return Sign(cause, found.line, passage[:number][-SHOWN:]) if repeats else found
+                return replace(found, lines=passage[:number][-SHOWN:]) if repeats else found
     if raised and (own := [number for number in said if number and passage[number - 1].startswith("  ")]):
         return sign("exception", own[0])  # a class whose name does not end in Error
     return Sign(None, passage[-1].strip() if passage else "", tidy(log)[-SHOWN:])
 
 
-def _last_words(lines: list[str]) -> tuple[list[str], bool]:
-    """The final traceback with those that it is chained to, and True. Or else the last few lines."""
+def _last_words(lines: list[str], leeway: int) -> tuple[list[str], bool]:
+    """The final traceback with those that it is chained to, and True. Or else an abort, or the last line."""
     starts = [number for number, line in enumerate(lines) if TRACEBACK in line]
     # What is raised while the interpreter shuts down follows from the failure.
     while starts and starts[-1] and lines[starts[-1] - 1].startswith("Exception ignored"):
@@ -78,8 +83,8 @@ def _last_words(lines: list[str]) -> tuple[list[str], bool]:
         ):
             return lines[before:], False
         lines = lines[: aborted[-1]]  # a library that could not shut down after that exception
-    if not starts or sum(not line.startswith("  ") for line in lines[starts[-1] :]) > AFTER_A_TRACEBACK:
-        return lines[-3:], False
+    if not starts or sum(not line[0].isspace() for line in lines[starts[-1] + 1 :]) > leeway:
+        return lines[-1:], False
     start = starts.pop()
     while starts and any(line.startswith(CHAINED) for line in lines[start - 1 : start + 1]):
         start = starts.pop()

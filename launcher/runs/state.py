@@ -55,10 +55,10 @@ def derive(events: list[Record], view: View, cancel_asked: bool, has_log: bool) 
     ended = word.get("event") == "ended"
     if is_settled(events) or (ended and view.state in ("gone", "unknown")):
         return word["state"], word.get("reason")
+    if cancel_asked and view.state not in ACTIVE and not (word and view.state == "unknown"):
+        return "cancelled", None
     if view.state == "unknown":
         return "running" if word else "pending", view.reason
-    if cancel_asked and view.state not in ACTIVE:
-        return "cancelled", None
     if view.state != "gone":
         return view.state, view.reason
     if word:

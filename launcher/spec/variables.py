@@ -80,20 +80,23 @@ class _Expansion:
     def value(self, name: str, default: str | None, depth: int) -> str:
         if name in self.secrets:
             raise ValueError(f"would write {name} to the run, but pass_env has it. Read the variable in your program.")
-        if name.startswith("params."):
+        is_param = name.startswith("params.")
+        if is_param:
             value = self.text(self.params[name], depth) if name in self.params else None
-            missing = f"uses ${{{name}}}, which is not a single value under params. {suggest(name, self.params)}"
         else:
             value = self.environment.get(name)
-            missing = (
-                f"needs the variable {name}, which is not set. Set it ({name}=... before the command), "
-                f"or give a default: ${{{name}:-...}}."
-            )
         if not value and default is not None:
             return self.text(default, depth)
-        if value is None:
-            raise ValueError(missing.strip())
-        return value
+        if value is not None:
+            return value
+        if is_param:
+            raise ValueError(
+                f"uses ${{{name}}}, which is not a single value under params. {suggest(name, self.params)}".strip()
+            )
+        raise ValueError(
+            f"needs the variable {name}, which is not set. Set it ({name}=... before the command), "
+            f"or give a default: ${{{name}:-...}}."
+        )
 
     def words(self, line: str) -> list[str]:
         """Split as a shell would. A variable's value stays within one word, whatever it holds."""

@@ -26,7 +26,7 @@ def report(test: str, work: Callable[[], dict[str, Any]]) -> bool:
     return "error" not in found
 
 
-def imports_of(script: Path, folder: Path, seen: set[Path]) -> list[str]:
+def imports_of(script: Path, folders: list[Path], seen: set[Path]) -> list[str]:
     """What it imports at its top level, and its own modules do. Those are only read: importing them could train."""
     seen.add(script)
     names = []
@@ -37,16 +37,19 @@ def imports_of(script: Path, folder: Path, seen: set[Path]) -> list[str]:
             names.append(statement.module)
     found = []
     for name in names:
-        top, path = folder / name.partition(".")[0], folder.joinpath(*name.split("."))
-        if not (top.with_suffix(".py").is_file() or any(top.glob("**/*.py"))):
+        tops = [folder / name.partition(".")[0] for folder in folders]
+        if not any(
+            top.with_suffix(".py").is_file() or any(top.glob("*.py")) or any(top.glob("*/*.py")) for top in tops
+        ):
             found.append(name)
-        for own in (path.with_suffix(".py"), path / "__init__.py"):
-            found += imports_of(own, folder, seen) if own.is_file() and own not in seen else []
+        paths = [folder.joinpath(*name.split(".")) for folder in folders]
+        for own in (file for path in paths for file in (path.with_suffix(".py"), path / "__init__.py")):
+            found += imports_of(own, folders, seen) if own.is_file() and own not in seen else []
     return found
 
 
 def try_imports(modules: list[str], script: str | None) -> dict[str, Any]:
-    for name in modules + (imports_of(Path(script), Path(script).parent, set()) if script else []):
+    for name in modules + (imports_of(Path(script), [Path(script).parent, Path()], set()) if script else []):
         importlib.import_module(name)
     torch = sys.modules.get("torch")
     return {"versions": f"Python {sys.version.split()[0]}" + (f", torch {torch.__version__}" if torch else "")}

@@ -18,6 +18,8 @@ def test_check_gives_every_problem_with_its_remedy_and_starts_nothing(photos):
     found = json.loads(launcher("check", job, *wrong, "--local", "--json", status=2).stdout)["findings"]
     assert [finding["topic"] for finding in found if finding["level"] == "error"] == ["data", "pass_env", "run"]
     assert not Path("runs").exists()
+    mistyped = ["command=[python, trian.py]", "modules=cuda", "setup=[conda activate]", "launch.executor=local"]
+    assert "trian.py is not in" in launcher("check", script_job(""), *mistyped, status=2).stdout
 
 
 def test_logs_follow_a_run_across_its_attempts_and_ls_stays_true():
@@ -73,13 +75,13 @@ def test_a_cancelled_sweep_starts_no_more():
 
 @pytest.mark.parametrize(("exit_status", "state"), [(0, "completed"), (1, "cancelled")])
 def test_a_local_run_follows_another_only_if_that_completes(exit_status, state):
-    first = submit(script_job(f"{WAIT}sys.exit({exit_status})"), "name=first", wait=False)
+    submit(script_job(f"{WAIT}sys.exit({exit_status})"), "name=first", wait=False)
     second = submit(write_job("second.yaml", {"command": ["true"]}), "--after", "first", wait=False)
     assert why(second)["cause"] == "pending" and "first" in why(second)["evidence"]
     Path("go").touch()
     eventually(lambda: status(second)["state"] == state)
     if exit_status:
-        assert "never start" in launcher("resume", second, "--after", first, status=2).stderr
+        assert "never start" in launcher("resume", second, status=2).stderr
 
 
 def test_a_run_records_its_code_and_packages_but_no_secret():

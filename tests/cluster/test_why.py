@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from driving import eventually, script_job, why
+from driving import eventually, script_job, submit, why
 from testbed import running_testbed
 
 SCRIPT = """
@@ -23,7 +23,6 @@ FAULTS = {
     "exception": ("import atexit; atexit.register(lambda: (os.closerange(3, 999), time.sleep(9))); 1 / 0", "1 / 0"),
     "missing_module": ("import flash_attention", "flash_attention"),
     "signal": ("import ctypes; ctypes.string_at(0)", "Segmentation fault"),
-    "full_disk": ("torch.save(torch.ones(9), open('/dev/full', 'wb', 0))", "No space left"),
     "hang": ("time.sleep(600)", "go_wrong"),
     "unknown": ("os._exit(7)", "status 7"),
 }
@@ -41,6 +40,16 @@ def test_why_names_the_cause_and_the_rank(cause, cluster):
     fault, evidence = FAULTS[cause]
     found = failure(cluster, script_job(SCRIPT.format(fault)), "launch.hang_timeout=3s")
     assert (found["cause"], found["rank"], found["node"]) == (cause, 1, "node2") and evidence in found["evidence"]
+
+
+def test_a_disk_too_full_for_the_error_itself(cluster):
+    (disk := Path("disk").absolute()).mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=16m", "tmpfs", disk], check=True)
+    try:
+        job = script_job("open(os.environ['LAUNCHER_RUN_DIR'] + '/big', 'wb').write(bytes(2**25))")
+        assert why(submit(job, f"runs_dir={disk}", status=1))["cause"] == "full_disk"
+    finally:
+        subprocess.run(["umount", "--lazy", disk], check=True)
 
 
 def test_a_full_dev_shm_is_not_taken_for_a_full_disk(cluster):

@@ -35,6 +35,10 @@ def test_of_64_logs_that_say_connection_reset_the_one_that_does_not_is_found():
     assert verdict(logs, Ending(1, 3, "node0")) == ("gpu_out_of_memory", 41, "node5")
 
 
+def test_a_rank_that_only_mentioned_an_error_is_not_blamed():
+    assert verdict(["apex is not used: No module named 'apex'\n", RESET], Ending(1, 1, "node0"))[:2] == ("network", 1)
+
+
 def test_a_last_line_counts_while_nfs_still_hides_the_log():
     assert verdict(["", "step 1\n"], Ending(1, 1, "node0", "MemoryError")) == ("host_out_of_memory", 1, "node0")
 
@@ -43,10 +47,13 @@ def test_a_killed_rank_is_not_blamed_for_an_error_that_it_survived():
     assert verdict([RAISED + "ValueError: caught\n"], Ending(-9, 0, "node0", "ValueError: caught"))[0] == "signal"
 
 
-@pytest.mark.parametrize(("late", "blamed"), [([11], 11), (range(8, 16), 8), ([3, 11], None)])
+@pytest.mark.parametrize(
+    ("late", "blamed"), [([11], (11, "node1")), (range(8, 16), (None, "node1")), ([3, 11], (None, None))]
+)
 def test_when_nccls_watchdog_fires_the_rank_that_never_came_is_named(late, blamed):
     logs = ["step 8\n" if rank in late else WATCHDOG for rank in range(16)]
-    assert verdict(logs, Ending(-6, 0, "node0"))[:2] == ("hang", blamed)
+    logs[5] = RESET
+    assert verdict(logs, Ending(-6, 0, "node0")) == ("hang", *blamed)
 
 
 @pytest.mark.parametrize(

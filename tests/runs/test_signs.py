@@ -28,11 +28,14 @@ ERRORS = {
     "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 8.00 TiB": "host_out_of_memory",
     "ValueError: Loss is nan, stopping training": "non_finite_loss",
     "KeyError: 'nccl'": "exception",
+    "ConnectionResetError: [Errno 104] Connection reset by peer": "exception",
+    "RuntimeError: Error(s) in loading state_dict for ResNet:" + "\n\tsize mismatch" * 20: "exception",
+    "RuntimeError: CUDA out of memory." + "\nwandb: summary" * 20: "gpu_out_of_memory",
     "mine.Unreadable: shard 7": "exception",
 }
 
 
-@pytest.mark.parametrize(("error", "cause"), ERRORS.items())
+@pytest.mark.parametrize(("error", "cause"), ERRORS.items(), ids=range(len(ERRORS)))
 def test_an_error_is_known_whatever_surrounds_it(error, cause):
     draw = random.Random(error)
     survived = [*FRAMES, draw.choice(list(ERRORS)), "retrying", "step 5 loss nan"]
@@ -52,4 +55,6 @@ def test_the_cause_of_a_chained_exception_counts():
 
 def test_an_error_that_the_program_survived_is_not_its_cause():
     assert read_sign([*FRAMES, "RuntimeError: CUDA error: out of memory", *["step done"] * 20]).cause is None
+    assert read_sign([*FRAMES, "KeyError: 1", *["step done"] * 5], status=7).cause is None
+    assert read_sign(["best loss: inf", "no licence"], status=1).cause is None
     assert read_sign([]).cause is None

@@ -31,7 +31,13 @@ def on(backend):
     return f"backend={backend}"
 
 
-@pytest.mark.parametrize("file", sorted(PROJECT.glob("jobs/*.yaml")), ids=lambda file: file.stem)
+@pytest.mark.parametrize(
+    "file",
+    [
+        pytest.param(file, id=file.stem, marks=[] if file.stem == "imagenet-modern" else [pytest.mark.verify])
+        for file in sorted(PROJECT.glob("jobs/*.yaml"))
+    ],
+)
 def test_every_shipped_job_passes_its_smoke_test(file, monkeypatch):
     for name in ("IMAGENET_DIR", "DATA_DIR"):
         monkeypatch.setenv(name, "absent")

@@ -37,6 +37,9 @@ def list_originals(source: Path, labels: Path | None, notice: Callable[[str], No
     for split in ("train", "val"):
         folder, archive = source / split, source / f"ILSVRC2012_img_{split}.tar"
         if folder.is_dir() and (classes := class_folders(folder)):
+            tars = (entry.name for entry in visible_entries(folder) if entry.name.endswith(".tar"))
+            if left := next((name for name in tars if name[:-4] not in classes and "ILSVRC" not in name), None):
+                raise RequestError(f"{folder} has class folders, but {left} is not unpacked. Unpack all, or none.")
             listed = list_images(folder, classes, str(folder), notice)
             paths = map(listed.name, range(len(listed.labels)))
             found[split] = Listing(classes, [Original(path.removeprefix(f"{folder}/"), path) for path in paths])

@@ -39,7 +39,7 @@ def write_pack(
     with _alone_in(folder), ThreadPoolExecutor(workers) as pool:
         pack = _so_far(folder, wanted)
         if (folder / MANIFEST).exists():
-            notice(f"{folder} is packed already.")
+            notice(f"{folder} is packed already, from images of these names. If their content has changed, remove it.")
             return open_pack(folder)
         files.replace_file(folder / UNFINISHED, _as_json(pack))
         if done := sum(shard.samples for split in pack.splits.values() for shard in split.shards):
