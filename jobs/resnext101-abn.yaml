@@ -7,4 +7,5 @@ name: resnext101-abn
 
 model: {name: resnext101_64x4d, inplace_abn: true, sync_batch_norm: true}
 augment: {color_jitter: 0.4, lighting: 0.1}
+train: {precision: fp16}    # bf16 is too coarse to invert the activation where gamma is small
 optimizer: {name: nesterov}

@@ -39,11 +39,7 @@ def fetch(
             fetched = fetching.fetch(archive, folder, mirror, counting)
         except OSError as error:
             raise RequestError(f"{folder}: {error.strerror or error}. The same command continues.") from None
-        say(
-            f"{archive.name} is unpacked."
-            if fetched
-            else f"{folder} has the folders of {archive.name}, and they are kept."
-        )
+        say(f"{archive.name} is unpacked." if fetched else f"{archive.name} is there already.")
     print(folder.absolute())
 
 

@@ -5,6 +5,7 @@ import http.client
 import shutil
 import tarfile
 import urllib.error
+import urllib.parse
 import urllib.request
 import zipfile
 from collections.abc import Callable, Iterator
@@ -17,7 +18,7 @@ from launcher.errors import RequestError
 
 Counting = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 PIECE, TIMEOUT, TRIES = 2**20, 60, 3
-WORK = ".fetching"
+WORK = ".archives"
 
 
 @dataclass(frozen=True)
@@ -53,12 +54,14 @@ DATA_SETS = {
 def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting) -> bool:
     """Returns False if it was all there. A folder appears only when it is whole, and is never replaced."""
     wanted = {inner: folder / PurePosixPath(inner).name for inner in archive.folders}
-    if not (wanted := {inner: target for inner, target in wanted.items() if not target.exists()}):
+    file, unpacked, ours = (folder / WORK / f"{archive.name}{ending}" for ending in ("", ".unpacked", ".fetched"))
+    if (there := [target for target in wanted.values() if any(target.glob("*"))]) and not ours.exists():
+        raise RequestError(f"{there[0]} holds files that are not from {archive.name}. Give another folder.")
+    if not (wanted := {inner: target for inner, target in wanted.items() if target not in there}):
         return False
-    file, unpacked = folder / WORK / archive.name, folder / WORK / f"{archive.name}.unpacked"
     file.parent.mkdir(parents=True, exist_ok=True)
     if _md5(file) != archive.md5:
-        url = f"{mirror.rstrip('/')}/{archive.name}" if mirror else archive.url
+        url = urllib.parse.quote(f"{mirror.rstrip('/')}/{archive.name}", safe=":/%@[]") if mirror else archive.url
         _download(url, file, counting)
         if _md5(file) != archive.md5:
             file.unlink()
@@ -72,12 +75,11 @@ def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting
         (unpacked / path).parent.mkdir(parents=True, exist_ok=True)
         with content, (unpacked / path).open("wb") as out:
             shutil.copyfileobj(content, out)
+    ours.touch()
     for inner, target in wanted.items():
         (unpacked / inner).rename(target)
     shutil.rmtree(unpacked)
     file.unlink()
-    if not any(file.parent.iterdir()):
-        file.parent.rmdir()
     return True
 
 

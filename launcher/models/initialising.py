@@ -18,7 +18,11 @@ INITIALISATIONS: dict[str, Callable[[torch.Tensor], Any]] = {
     "orthogonal": nn.init.orthogonal_,
     "truncated-normal": partial(nn.init.trunc_normal_, std=0.02, a=-0.04, b=0.04),
 }
-LAST_NORMS = {"BasicBlock": "bn2", "Bottleneck": "bn3", "ResBottleneckBlock": "f.c.1"}  # of torchvision's blocks
+LAST_NORMS = {
+    "torchvision.models.resnet.BasicBlock": "bn2",
+    "torchvision.models.resnet.Bottleneck": "bn3",
+    "torchvision.models.regnet.ResBottleneckBlock": "f.c.1",
+}
 
 
 def initialise(model: nn.Module, how: str) -> None:
@@ -30,17 +34,20 @@ def initialise(model: nn.Module, how: str) -> None:
 
 
 def zero_last_gammas(model: nn.Module) -> None:
-    blocks: list[Any] = [m for m in model.modules() if hasattr(m, "zero_init_last") or type(m).__name__ in LAST_NORMS]
+    def last_norm(block: nn.Module) -> str | None:
+        return LAST_NORMS.get(f"{type(block).__module__}.{type(block).__name__}")
+
+    blocks: list[Any] = [m for m in model.modules() if last_norm(m) or hasattr(m, "zero_init_last")]
     if not blocks:
         raise RequestError(
             "model.zero_last_gamma: the model has no residual block that is known. Remove it, or give your blocks "
             "a method zero_init_last, as timm's have."
         )
     for block in blocks:
-        if hasattr(block, "zero_init_last"):
-            block.zero_init_last()
+        if norm := last_norm(block):
+            nn.init.zeros_(block.get_submodule(norm).weight)
         else:
-            nn.init.zeros_(block.get_submodule(LAST_NORMS[type(block).__name__]).weight)
+            block.zero_init_last()
 
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:

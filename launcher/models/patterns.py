@@ -19,7 +19,7 @@ def matching(model: nn.Module, pattern: str, key: str) -> list[str]:
             module = model.get_submodule(layer)
             return isinstance(module, NORMS) or "Norm" in type(module).__name__
         if pattern.lower() == "biases":
-            return own == "bias"
+            return own == "bias" or own.endswith("_bias")
         return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
     names = [name for name, _ in model.named_parameters()]

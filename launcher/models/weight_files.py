@@ -3,7 +3,9 @@
 import argparse
 import io
 import pickle
+import struct
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,16 +19,30 @@ Tensors = dict[str, torch.Tensor]
 INSIDE = ("state_dict", "model", "model_state_dict", "model_state", "net")  # where training scripts put the model
 
 
-def read_tensors(path: Path) -> Tensors:
+def read_tensors(path: Path, prefix: str | None = None) -> Tensors:
+    """With a `prefix` that names another part of a torch file than its model, such as `model_ema`, the whole file."""
     suffix = path.suffix.lower()
-    read = _from_torch if suffix in TORCH else _from_hdf5 if suffix in HDF5 else _from_safetensors
+    read = (
+        partial(_from_torch, prefix=prefix) if suffix in TORCH else _from_hdf5 if suffix in HDF5 else _from_safetensors
+    )
     try:
         return read(path)
     except pickle.UnpicklingError:
         raise RequestError(
             f"{path} is damaged, or holds objects whose loading would run code. Save only model.state_dict()."
         ) from None
-    except (safetensors.SafetensorError, RuntimeError, OSError, EOFError, LookupError, TypeError, ValueError) as error:
+    except (
+        safetensors.SafetensorError,
+        RuntimeError,
+        OSError,
+        EOFError,
+        LookupError,
+        TypeError,
+        ValueError,
+        struct.error,
+    ) as error:
+        if "TorchScript" in str(error):
+            raise RequestError(f"{path} is a TorchScript program. Save its state_dict().") from None
         raise RequestError(
             f"{path} is not a whole {suffix} file of tensors ({str(error)[:200]}). Copy it again."
         ) from None
@@ -40,7 +56,7 @@ def file_content(tensors: Mapping[str, torch.Tensor], suffix: str) -> bytes:
     else:
         with _h5py().File(content, "w") as file:
             for name, tensor in tensors.items():
-                file[name] = tensor.numpy()
+                file[name] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     return content.getvalue()
 
 
@@ -48,11 +64,13 @@ def _from_safetensors(path: Path) -> Tensors:
     return safetensors.torch.load(path.read_bytes())
 
 
-def _from_torch(path: Path) -> Tensors:
+def _from_torch(path: Path, prefix: str | None) -> Tensors:
     with torch.serialization.safe_globals([argparse.Namespace]):  # most scripts save their arguments too
         stored = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(stored, Mapping):
         raise RequestError(f"{path} holds a {type(stored).__name__}. Save model.state_dict().")
+    if prefix and (part := prefix.partition(".")[0]) not in INSIDE and isinstance(stored.get(part), Mapping):
+        return _flat(stored)
     return _flat(next((stored[key] for key in INSIDE if isinstance(stored.get(key), Mapping)), stored))
 
 

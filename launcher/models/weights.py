@@ -41,7 +41,8 @@ def load_weights(
     if report:
         print(*(f"{kind}: {name}" for kind, names in misfits.items() for name in names), sep="\n")
         notice(f"{len(fitting)} of the model's {len(own)} tensors are loaded: {report}. Rank 0's log lists them all.")
-    model.load_state_dict(fitting, strict=False)
+    own.update(fitting)  # some layers need the versions that it carries
+    model.load_state_dict(own)
     return len(weights[resized[0]]) if resized else None
 
 
@@ -60,7 +61,7 @@ def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any], prefix: str | N
     for named in (weights, unwrapped(weights)):
         start = prefix if prefix.endswith((".", "_")) else f"{prefix}."
         if chosen := {name.removeprefix(start): value for name, value in named.items() if name.startswith(start)}:
-            return unwrapped(chosen)
+            return unwrapped({name: value for name, value in chosen.items() if name != "n_averaged"})  # torch's EMA
     tops = dict.fromkeys(name.partition(".")[0] for name in unwrapped(weights))
     raise RequestError(f"model.strip_prefix: no tensor's name starts with {prefix}. {suggest(prefix, tops)}")
 

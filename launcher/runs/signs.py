@@ -18,7 +18,7 @@ SIGNS = {
     "missing_module": r"No module named",
     "missing_program": r"\.sh: (line )?\d+: .*not found$",
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",
-    "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError|Horovod has been shut down",
+    "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError",
     "nccl": r"NCCL (error|communicator was aborted)|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid",
     "non_finite_loss": r"(?i)\bloss\W+(is |became )?(nan|inf|not finite)\b|not finite at step|returned nan values",
 }

@@ -87,6 +87,7 @@ def train(
             }
             journal.metrics("train", step, step / course.steps_per_epoch, values)
             divergence.note(means)
+            learner.precision.check()
             times.update()
             losses, since = [], time.perf_counter()
         journal.progress(step, force=validating or stopping)

@@ -49,7 +49,9 @@ OPTIMIZERS: dict[str, Callable[[Groups, Optimizer], torch.optim.Optimizer]] = {
     "lamb": lambda groups, o: _timm().Lamb(groups, **_adam(o, 1e-6), max_grad_norm=None),
     "apex-sgd": lambda groups, o: _apex("FusedSGD", groups, o, momentum=o.momentum),
     "apex-adamw": lambda groups, o: _apex("FusedAdam", groups, o, **_adam(o, 1e-8)),
-    "apex-lamb": lambda groups, o: _apex("FusedLAMB", groups, o, **_adam(o, 1e-6), max_grad_norm=float("inf")),
+    "apex-lamb": lambda groups, o: _apex(
+        "FusedLAMB", groups, o, **_adam(o, 1e-6), max_grad_norm=float("inf"), use_nvlamb=not o.weight_decay
+    ),
 }
 
 
@@ -65,6 +67,7 @@ def build_optimizer(
         groups.setdefault(((multipliers or {}).get(name, 1), name not in no_decay), []).append(weight)
     settings = [
         {"params": groups[factor, decays], "lr": options.lr * factor, "weight_decay": options.weight_decay * decays}
+        | {"always_adapt": decays}  # or, with no decay at all, timm's LARS would be SGD at a hundred times its rate
         for factor, decays in sorted(groups, key=lambda kind: kind[0] != 1)
     ]
     return OPTIMIZERS[options.name](settings, options)

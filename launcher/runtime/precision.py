@@ -7,7 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from launcher.errors import Hopeless
 from launcher.runtime.backend import Backend
+from launcher.runtime.divergence import PATIENCE
 
 DTYPES = {
     "fp32": torch.float32,
@@ -48,6 +50,7 @@ class Precision:
         self._scaler = torch.amp.GradScaler(
             device.type, static_scale or 2.0**16, enabled=name in ("fp16", "fp16-master")
         )
+        self._skipped = torch.zeros((), device=device)  # steps in a row
         if name == "fp16-pure":
             model.half()
         self._masters: dict[nn.Parameter, torch.Tensor] = {}
@@ -82,10 +85,19 @@ class Precision:
     def update(self, optimizer: torch.optim.Optimizer) -> None:
         """An overflow skips the step. It does so on every rank, since they all hold the same reduced gradients."""
         self._scaler.step(optimizer)
-        self._scaler.update(self._static_scale)
+        self._scaler.update()
+        if self._static_scale:
+            overflowed = self._scaler.scale(torch.ones_like(self._skipped)) < 0.75 * self._static_scale
+            self._skipped = (self._skipped + 1) * overflowed
+            self._scaler.update(self._static_scale)
         if self._masters:
             with torch.no_grad():
                 torch._foreach_copy_(list(self._masters), list(self._masters.values()))
+
+    def check(self) -> None:
+        """It waits for the device."""
+        if self._static_scale and (skipped := int(self._skipped)) >= PATIENCE:
+            raise Hopeless(f"The last {skipped} steps overflowed. Resume with a lower train.loss_scale, or dynamic.")
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()
@@ -109,6 +121,9 @@ class FullWeights:
         return {name: v.float() if torch.is_tensor(v) and v.dtype == torch.half else v for name, v in state.items()}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._model.load_state_dict(state)
+        versioned = self._model.state_dict()  # some layers need the versions that it carries
+        versioned.clear()
+        versioned.update(state)
+        self._model.load_state_dict(versioned)
         for name, weight in self._model.named_parameters():
             self._precision.master_of(weight).detach().copy_(state[name])

@@ -44,7 +44,9 @@ def rate_factor(options: Schedule, step: int, steps_per_epoch: int, epochs: int)
     if options.per == "epoch":
         step = max(warmup, step - step % steps_per_epoch)
     done = (step - warmup) / (epochs * steps_per_epoch - warmup)
-    return options.final + (1 - options.final) * SCHEDULES[options.name](options, step / steps_per_epoch, epochs, done)
+    factor = SCHEDULES[options.name](options, step / steps_per_epoch, epochs, done)
+    by_gamma = options.name in ("step", "multistep", "exponential")
+    return max(options.final, factor) if by_gamma else options.final + (1 - options.final) * factor
 
 
 class LearningRate(Hook):

@@ -4,7 +4,16 @@ from launcher.errors import RequestError
 from launcher.spec.job import Job
 
 # With another value for one of these, the checkpoint and the position in it would mean something else.
-FIXED = ("task", "model.name", "model.args", "model.inplace_abn", "optimizer.name", "train.batch_size", "train.seed")
+FIXED = (
+    "task",
+    "model.name",
+    "model.args",
+    "model.inplace_abn",
+    "optimizer.name",
+    "optimizer.masks",
+    "train.batch_size",
+    "train.seed",
+)
 # These say where and for how long a job runs, not which job it is.
 INCIDENTAL = {
     *("name", "resources", "slurm", "launch", "container", "env", "setup", "runs_dir", "workdir", "checkpoint"),

@@ -112,6 +112,8 @@ def _of_trainer(job: Job) -> Iterator[Conflict]:
         yield "train.loss_scale", "is for fp16 and fp16-master. Set train.precision to one, or remove it."
     if job.train.precision == "fp16-pure" and job.optimizer.name in ADAPTIVE:
         yield "train.precision", f"is fp16-pure, in which {job.optimizer.name}'s squares vanish. Use fp16-master."
+    if job.schedule.name == "skipping-cosine" and job.train.epochs < 120:
+        yield "schedule.name", "is skipping-cosine, which needs 120 epochs to come down. Use cosine, or train longer."
     if job.schedule.name == "exponential" and job.schedule.gamma <= 0.1 and not job.schedule.period:
         yield "schedule.gamma", "would cut the rate tenfold in each epoch. Give one like 0.97, or a schedule.period."
     if job.train.batch_size < resources.ranks:

@@ -105,8 +105,9 @@ def assemble(
             if "train" not in splits:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
             journal.notice(f"The weights have {sizes}, so the head starts afresh.")
-        if stored and stored.inplace_abn and not job.model.inplace_abn:
-            journal.notice("These weights were trained with model.inplace_abn, and compute something else without it.")
+        known_to_differ = stored.inplace_abn == (not job.model.inplace_abn) if stored else job.model.inplace_abn
+        if known_to_differ:
+            journal.notice("These weights were trained with another model.inplace_abn, so they compute something else.")
 
     from_first(backend, load_initial_weights)
     is_training = "train" in splits

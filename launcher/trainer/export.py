@@ -7,12 +7,14 @@ from pathlib import Path
 import torch
 
 from launcher.models.weight_files import file_content
+from launcher.models.weights import load_weights
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import replace_file
 from launcher.runs.snapshot import Code
 from launcher.runtime import averaging
 from launcher.runtime.checkpoint import Checkpoint, read_checkpoint, serialized
 from launcher.spec.secret import read_secret
+from launcher.spec.training import Model
 from launcher.tasks import TASKS
 from launcher.trainer import rewrites
 
@@ -39,7 +41,7 @@ def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     )
     task = TASKS[built["task"]](job, built["facts"], torch.device("cpu"))
     model = rewrites.for_inference(task.model(), job.model)
-    model.load_state_dict(averaging.scored_weights(checkpoint.parts))
+    load_weights(model, averaging.scored_weights(checkpoint.parts), Model(), task.outputs, print)
     program = torch.export.export(model.eval(), (task.example_input(),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
     content = io.BytesIO()
     torch.export.save(program, content)

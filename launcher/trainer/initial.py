@@ -11,7 +11,7 @@ from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import read_checkpoint
 from launcher.spec.job import Job
 from launcher.spec.secret import read_secret
-from launcher.spec.training import PRETRAINED
+from launcher.spec.training import PRETRAINED, Model
 from launcher.tasks.task import Facts
 
 
@@ -20,21 +20,21 @@ class StoredWeights:
     tensors: dict[str, Any]
     facts: Facts | None = None
     position: dict[str, Any] = field(default_factory=dict)
-    inplace_abn: bool = False
+    inplace_abn: bool | None = None  # a file does not say
 
 
 def initial_weights(job: Job, backend: Backend) -> StoredWeights | None:
     """On rank 0, the weights that are in a file or a run. The others get them when the model is broadcast."""
     found: list[StoredWeights] = []
     if job.model.weights not in (None, PRETRAINED):
-        from_first(backend, lambda: found.append(_read(str(job.model.weights), read_secret(job.checkpoint))))
+        from_first(backend, lambda: found.append(_read(job.model, read_secret(job.checkpoint))))
     return found[0] if found else None
 
 
-def _read(weights: str, secret: bytes | None) -> StoredWeights:
-    path = locate_weights(Path(weights))
+def _read(options: Model, secret: bytes | None) -> StoredWeights:
+    path = locate_weights(Path(str(options.weights)))
     if not path.is_dir():
-        return StoredWeights(read_tensors(path))
+        return StoredWeights(read_tensors(path, options.strip_prefix))
     checkpoint = read_checkpoint(path, secret, only=["model", averaging.PART])
     built, tensors = checkpoint.architecture, averaging.scored_weights(checkpoint.parts)
     return StoredWeights(tensors, built["facts"], checkpoint.position, built.get("inplace_abn", False))

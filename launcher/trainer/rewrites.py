@@ -27,10 +27,10 @@ def for_inference(model: nn.Module, options: Model) -> nn.Module:
 def for_training(model: nn.Module, job: Job, outputs: int, backend: Backend) -> nn.Module:
     options = job.model
     model = for_inference(model, options)
-    if options.sync_batch_norm and backend.world.size > 1:
+    if options.sync_batch_norm:
         from launcher.models.renorming import synchronise
 
-        synchronise(model, backend.sum)
+        synchronise(model, backend.sum)  # on one rank too, so that --smoke finds what it would refuse
     if options.dropout:
         dropping.add_dropout(model, outputs, options.dropout)
     if options.drop_block:

@@ -72,8 +72,14 @@ def test_a_broken_download_goes_on_where_it_was_also_in_a_later_command(suffix, 
     with pytest.raises(RequestError, match="The same command continues"):
         get(archive)
     assert get(archive) and not get(archive) and server.starts == [0, 1000, 1500, 1500, 1500, 1500]
-    assert sorted(map(str, Path("data").rglob("*"))) == ["data/train", "data/train/a", "data/train/a/1.jpg"]
+    assert sorted(path.name for path in Path("data").rglob("*") if path.is_file()) == ["1.jpg", f"set.{suffix}.fetched"]
     assert Path("data/train/a/1.jpg").read_bytes() == PHOTO
+
+
+def test_a_folder_with_other_files_is_left_alone(server):
+    Path("data/train/mine").mkdir(parents=True)
+    with pytest.raises(RequestError, match="Give another folder"):
+        get(offered(server, "tgz", "set/train/1.jpg"))
 
 
 def test_a_server_without_ranges_starts_over(server):
@@ -87,7 +93,7 @@ def test_nothing_is_unpacked_outside_the_folder(suffix, server, tmp_path):
         with pytest.raises(RequestError, match="outside"):
             get(offered(server, suffix, "set/train/1.jpg", name))
         assert not Path("outside").exists() and not Path("data/train").exists()
-        Path(f"data/.fetching/set.{suffix}").unlink()
+        Path(f"data/.archives/set.{suffix}").unlink()
 
 
 def test_a_mirror_with_other_bytes_is_refused(server):

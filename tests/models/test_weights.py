@@ -5,6 +5,7 @@ import h5py
 import pytest
 import tiny_models
 import torch
+import torchvision
 from driving import largest_difference
 
 from launcher.errors import RequestError
@@ -72,3 +73,17 @@ def test_a_new_head_and_a_partial_load_leave_the_rest_as_it_was_given():
     state, report = loaded(odd, partial=True)
     assert "1 missing (0.bias); 1 unexpected (x); 1 of another shape (3.bias)" in report
     assert torch.equal(state["0.weight"], STATE["0.weight"])
+
+
+def test_the_average_in_a_training_scripts_checkpoint_can_be_chosen():
+    average = {"n_averaged": torch.tensor(3)} | {f"module.{name}": value for name, value in STATE.items()}
+    torch.save({"model": tiny_models.stateful(4).state_dict(), "model_ema": average}, "last.pt")
+    assert (
+        largest_difference(loaded(read_tensors(Path("last.pt"), "model_ema"), strip_prefix="model_ema")[0], STATE) == 0
+    )
+
+
+def test_a_model_whose_layers_check_their_version_loads():
+    model, given = torchvision.models.mnasnet0_5(), dict(torchvision.models.mnasnet0_5().state_dict())
+    load_weights(model, given, Model(), 1000, print)
+    assert largest_difference(model.state_dict(), given) == 0

@@ -7,6 +7,7 @@ from learning import backend_on, batches, learn, learner_for, loss, new_model, p
 from timm.utils import ModelEmaV2
 from torch.optim import SGD, AdamW
 
+from launcher.errors import Hopeless
 from launcher.runtime.averaging import Average
 from launcher.runtime.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from launcher.runtime.gradients import Clipping, L1Penalty, Masks
@@ -69,23 +70,24 @@ def test_an_overflow_skips_its_step_and_halves_the_scale(precision, backend):
 
 
 @pytest.mark.parametrize("name", ["lars", "lamb"])
-def test_lars_and_lamb_follow_their_papers(name):
+@pytest.mark.parametrize("weight_decay", [0.01, 0])
+def test_lars_and_lamb_follow_their_papers(name, weight_decay):
     torch.manual_seed(0)
     weights = {"weight": torch.randn(5, 4).double(), "bias": torch.randn(5).double()}
     expected = {key: [weight.clone(), 0, 0] for key, weight in weights.items()}
-    options = Optimizer(name=name, lr=0.3, weight_decay=0.01, trust=0.02)
+    options = Optimizer(name=name, lr=0.3, weight_decay=weight_decay, trust=0.02)
     optimizer = build_optimizer(weights, options, {"bias": 2}, no_decay={"bias"})
     for step in range(1, 6):
         for key, (w, m, v) in expected.items():
             g = weights[key].grad = 3 * torch.randn_like(w)
-            decay, rate = (0.01, 0.3) if key == "weight" else (0, 0.6)
+            decay, rate = (weight_decay, 0.3) if key == "weight" else (0, 0.6)
             if name == "lars":
-                trust = 0.02 * w.norm() / (g.norm() + decay * w.norm()) if decay else 1
+                trust = 0.02 * w.norm() / (g.norm() + decay * w.norm()) if key == "weight" else 1
                 change = m = 0.9 * m + trust * (g + decay * w)
             else:
                 m, v = 0.9 * m + 0.1 * g, 0.999 * v + 0.001 * g * g
                 change = m / (1 - 0.9**step) / ((v / (1 - 0.999**step)).sqrt() + 1e-6) + decay * w
-                change = change * (w.norm() / change.norm() if decay else 1)
+                change = change * (w.norm() / change.norm() if key == "weight" else 1)
             expected[key] = [w - rate * change, m, v]
         optimizer.step()
     assert largest_difference(weights, {key: w for key, (w, *_) in expected.items()}) < 1e-5
@@ -95,10 +97,14 @@ def test_a_static_loss_scale_skips_an_overflow_and_stays():
     model = new_model()
     precision = Precision("fp16", model, torch.device("cpu"), static_scale=2.0**40)
     optimizer = build_optimizer(precision.parameters, Optimizer())
-    with precision.autocast():
-        precision.backward(loss(model, batches()[0]))
-    precision.unscale(optimizer)
-    precision.update(optimizer)
+    for _ in range(20):
+        precision.check()
+        with precision.autocast():
+            precision.backward(loss(model, batches()[0]))
+        precision.unscale(optimizer)
+        precision.update(optimizer)
+    with pytest.raises(Hopeless, match="20 steps overflowed"):
+        precision.check()
     assert torch.equal(model[0].weight, new_model()[0].weight) and precision.state_dict()["scale"] == 2.0**40
 
 
