@@ -1,12 +1,13 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from driving import ENV, commit_all, eventually, launcher, records, script_job, status, submit, why, write_job
+from driving import ENV, TESTS, commit_all, eventually, launcher, records, script_job, status, submit, why, write_job
 
 WAIT = "while not os.path.exists('go'): time.sleep(0.05)\n"
 
@@ -58,6 +59,13 @@ assert sys.argv[1] != "b c" or os.path.exists("mended")
     launcher("resume", sweep, "--wait")
     assert Path("ran").read_text().splitlines() == ["1e-4", "b c", "010", "b c"]
     assert [run["attempts"] for run in status(sweep)["runs"]] == [1, 2, 1]
+
+
+def test_a_sweep_of_format_1_opens_and_its_failure_is_retried():
+    sweep = Path(shutil.copytree(TESTS / "stored/sweep-format-1", "sweep")).absolute()
+    assert [run["state"] for run in status(sweep)["runs"]] == ["completed", "failed"]
+    launcher("resume", sweep, "command=['true']", "workdir=.", "--update-code", "--wait")
+    assert [(run["state"], run["attempts"]) for run in status(sweep)["runs"]] == [("completed", 1), ("completed", 2)]
 
 
 def test_one_bad_value_stops_a_whole_sweep_before_it_starts():
