@@ -108,17 +108,19 @@ def _settings(entries: list[Entry]) -> Iterator[Markup]:
 
 def _hours(entries: list[Entry]) -> Iterator[Markup]:
     ledgers = [(entry, *hours_by_use(entry.stints)) for entry in entries]
-    uses, rows = [use for use in USES if any(use in hours for *_, hours in ledgers)], []
+    uses, shares, rows = [use for use in USES if any(use in hours for *_, hours in ledgers)], [], []
     for entry, unit, hours in ledgers:
         total = sum(hours.values())
         starts = itertools.accumulate(hours.values(), initial=0.0)
         parts = zip(starts, hours.items(), strict=False)
         picture = bar((start / total, spent / total, OF_USES[use], use) for start, (use, spent) in parts)
         figures = (_hours_as_text(hours[use]) if use in hours else "" for use in uses)
-        rows.append([entry.key, picture, f"{_hours_as_text(total)} {unit}", *figures])
+        shares.append([entry.key, picture, f"{_hours_as_text(total)} {unit}"])
+        rows.append([entry.key, *figures])
     if uses:
         yield tag("h2", "Where the hours went")
-        yield table(("run", "", "total", *(key(use, OF_USES[use]) for use in uses)), rows)
+        yield table(("run", "shares", "total"), shares)
+        yield table(("run", *(key(use, OF_USES[use]) for use in uses)), rows)
         yield tag(
             "p", "Repeated: steps that a later attempt did again. Other: hangs, and starting and ending the ranks."
         )
