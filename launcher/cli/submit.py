@@ -52,7 +52,8 @@ def submit(
         members.append(Member(settings, *place(job, machine, local or smoke)))
     job, notices, awaited = members[0].job, members[0].notices, After.of([] if smoke else after or [])
     if smoke:
-        job, sweep = shrunk(job), None
+        asked, job, sweep = job.train.precision, shrunk(job), None
+        notices += [f"Without a GPU, {asked} is too slow to be rehearsed."] * (job.train.precision != asked)
         notices += [f"All {len(members)} runs are valid jobs. The first is rehearsed."] * (len(members) > 1)
     if dry_run:
         whole = sweep and dry_run_of_sweep(members, machine, run_dir, awaited, at_once)

@@ -39,6 +39,11 @@ def shrunk(job: Job) -> Job:
         data |= {"image_size": IMAGE_SIZE, "val_resize": None, "train_size": None, "grow_from": None}
     if job.optimizer.name.startswith("apex") and not job.resources.gpus_per_node:
         job = job.changed(optimizer={"name": job.optimizer.name.removeprefix("apex-")})
+    if job.train.precision.startswith("fp16") and not job.resources.gpus_per_node:
+        # A CPU takes minutes over a step's convolutions in fp16.
+        job = job.changed(train={"precision": "auto", "loss_scale": None})
+    # The rate shrinks with the batch, or the loss would explode.
+    job = job.changed(optimizer={"lr_batch": job.optimizer.lr_batch or job.train.batch_size})
     batch = min(job.train.batch_size, max(BATCH, 2 * job.resources.ranks))
     # Compiling alone would take minutes.
     return job.changed(data=data, train={"batch_size": batch, "max_steps": STEPS, "log_every": 1, "compile": False})

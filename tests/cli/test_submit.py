@@ -22,7 +22,8 @@ def test_without_data_the_main_job_stops_before_the_queue(monkeypatch, tmp_path)
 
 def test_the_main_job_is_rehearsed_without_its_data(monkeypatch):
     monkeypatch.delenv("IMAGENET_DIR", raising=False)
-    done = launcher("submit", IMAGENET, "--smoke", "resources.nodes=4", "setup=['false']")
+    fp16 = ["train.precision=O2", "train.loss_scale=128"]
+    done = launcher("submit", IMAGENET, "--smoke", "resources.nodes=4", "setup=['false']", *fp16)
     run = Path(done.stdout.strip())
     assert "generated" in done.stderr and len(metrics(run, "val")) == 1
     assert weights(run, "best")["layer4.2.conv3.weight"].shape == (2048, 512, 1, 1)
