@@ -1,11 +1,13 @@
 """torch.compile: when it is used, where its cache is, and that its minutes count as progress."""
 
+import hashlib
 import importlib.util
 import os
+import shlex
 import shutil
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import torch
 from torch import nn
@@ -43,6 +45,17 @@ def choose_mode(
     return "compiled", "The model is compiled without CUDA graphs, which need a GPU and one forward pass a step."
 
 
+class Traceable(nn.Module):
+    """Under DDP, compiling starts at the first `forward` that is not torch's own. A bare `Sequential` has none."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Any, **named: Any) -> Any:
+        return self.model(*inputs, **named)
+
+
 def compiled(model: nn.Module, mode: Mode, cache: Path, journal: Journal) -> nn.Module:
     """`cache` outlives a requeue, as the node's /tmp does not."""
     if mode == "eager":
@@ -51,7 +64,7 @@ def compiled(model: nn.Module, mode: Mode, cache: Path, journal: Journal) -> nn.
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     if os.environ.get(CACHE, default_cache_dir()) == default_cache_dir():  # torch exports its default
-        os.environ[CACHE] = str(cache)
+        os.environ[CACHE] = str(_plainly_named(cache, Path(default_cache_dir())))
     compiling = ExitStack()
     callback_handler.register_start_callback(lambda *_: compiling.enter_context(journal.busy()))
     callback_handler.register_end_callback(lambda *_: compiling.close())
@@ -59,6 +72,18 @@ def compiled(model: nn.Module, mode: Mode, cache: Path, journal: Journal) -> nn.
     # A kernel for each image size is faster than one for all, and the same after a resume.
     options = {"mode": "reduce-overhead"} if mode == "cuda-graphs" else {}
     return cast(nn.Module, torch.compile(model, dynamic=False, **options))  # type: ignore[call-overload]
+
+
+def _plainly_named(cache: Path, links: Path) -> Path:
+    """torch puts the path in the compiler's command without quotes, so one with a space is reached by a link."""
+    if shlex.quote(str(cache)) == str(cache):
+        return cache
+    link = links / hashlib.sha256(bytes(cache)).hexdigest()[:16]
+    for folder in (cache, links):
+        folder.mkdir(parents=True, exist_ok=True)
+    with suppress(FileExistsError):
+        link.symlink_to(cache)
+    return link
 
 
 class NewGraphStep(Hook):

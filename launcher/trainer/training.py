@@ -16,7 +16,7 @@ from launcher.runtime import averaging, loop
 from launcher.runtime.averaging import Average
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.checkpoint import Checkpoint, Stateful
-from launcher.runtime.compiling import NewGraphStep, choose_mode, compiled
+from launcher.runtime.compiling import NewGraphStep, Traceable, choose_mode, compiled
 from launcher.runtime.hooks import Hook, Ramp, Reseed
 from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Learner
@@ -120,13 +120,14 @@ def _learner(
     shares = [size / sampler.batch_size for size in sampler.micro_batch_sizes()]
     watch = Stopwatch(rank.device)
     watch.lap_after_gradients(rank.model.parameters())
-    model = backend.wrap(rank.model, compress=job.train.gradient_compression == "fp16")
 
     # By the whole run's length, so that a resumed run computes as an unbroken one does.
     facts = (job.train.compile, rank.device, steps.stop, ":" not in job.model.name, len(shares) > 1)
     mode, notice = from_first(backend, lambda: choose_mode(*facts))
     if notice or mode != "eager":
         journal.notice(notice or "The model is compiled before its first step, which can take minutes.")
+    model = rank.model if mode == "eager" else Traceable(rank.model)
+    model = backend.wrap(model, compress=job.train.gradient_compression == "fp16")
     model = compiled(model, mode, attempt.run.cache / f"node-{world.rank // world.local_size}", journal)
     if mode == "cuda-graphs":
         hooks.append(NewGraphStep())
