@@ -33,7 +33,11 @@ set -- --env=HOME=/tmp "--env=USER=${USER:-$(id -u)}" "$@"
 
 limit() { awk -v name="Max $1" 'index($0, name) == 1 { sub("unlimited", -1, $(NF - 1)); print $(NF - 1) }' /proc/self/limits; }
 # Podman has no daemon, so it cannot raise a limit beyond the job's own, as its defaults try to.
-[ "$engine" = docker ] || set -- "--ulimit=nofile=$(limit 'open files')" "--ulimit=nproc=$(limit processes)" "$@"
+if [ "$engine" = podman ]; then
+  processes=$(limit processes) pids=$(cat /proc/sys/kernel/pid_max)  # to which Podman lowers its own limit
+  [ "$processes" -ge 0 ] && [ "$processes" -le "$pids" ] || processes=$pids
+  set -- "--ulimit=nofile=$(limit 'open files')" "--ulimit=nproc=$processes" "$@"
+fi
 
 # Without these, NCCL falls back to sockets in silence.
 if [ -d /dev/infiniband ]; then
