@@ -52,7 +52,7 @@ def watch(
 ) -> Ending:
     """`must_end`: the run is cancelled, or Slurm is ending it. `warned`: its time limit is near."""
     output, exits, pulse = files.Tail(attempt.starter_log), list[Ending](), Pulse(job, attempt)
-    stopping, saved, give_up_at, look_at = False, False, float("inf"), 0.0
+    stopping, saved, give_up_at, look_at, began = False, False, float("inf"), 0.0, time.monotonic()
     while True:
         statuses = [process.poll() for process in running]
         exits += reported(output.new_lines())
@@ -81,4 +81,5 @@ def watch(
                 return Ending(-signal.SIGTERM, hung=True)
         if now > give_up_at:
             return (failures or [Ending(-signal.SIGTERM)])[0]
-        time.sleep(0.02)
+        # Each round opens a file that is shared, and a run that has lasted a minute may last for days.
+        time.sleep(min(0.2, 0.02 + (now - began) / 300))
