@@ -11,7 +11,7 @@ from launcher.cli.printing import say
 from launcher.cli.torch_needed import require_torch
 from launcher.cpus import usable_cpus
 from launcher.errors import RequestError, suggest
-from launcher.runs.files import sha256_of
+from launcher.runs.files import checksum_of
 from launcher.spec.pack import Encoding, open_pack
 
 app = typer.Typer(help="Data for the built-in trainer.", no_args_is_help=True)
@@ -96,7 +96,7 @@ def verify(folder: Annotated[Path, typer.Argument(metavar="PACK", help="What `da
     parts = packed.parts(packed.splits)
     with counting("Verifying", len(parts)) as advance:
         for part in parts:
-            if sha256_of(folder / part.file) != part.sha256:
+            if checksum_of(folder / part.file) != part.sha256:
                 damaged.append(f"{folder / part.file} is damaged. Copy it again, or pack the data anew.")
             advance(1)
     if damaged:

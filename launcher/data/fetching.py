@@ -1,6 +1,5 @@
 """Downloading a public data set."""
 
-import hashlib
 import http.client
 import shutil
 import tarfile
@@ -15,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import IO
 
 from launcher.errors import RequestError
+from launcher.runs.files import checksum_of
 
 Counting = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
 PIECE, TIMEOUT, TRIES = 2**20, 60, 3
@@ -60,10 +60,10 @@ def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting
     if not (wanted := {inner: target for inner, target in wanted.items() if target not in there}):
         return False
     file.parent.mkdir(parents=True, exist_ok=True)
-    if _md5(file) != archive.md5:
+    if not file.exists() or checksum_of(file, "md5") != archive.md5:
         url = urllib.parse.quote(f"{mirror.rstrip('/')}/{archive.name}", safe=":/%@[]") if mirror else archive.url
         _download(url, file, counting)
-        if _md5(file) != archive.md5:
+        if checksum_of(file, "md5") != archive.md5:
             file.unlink()
             raise RequestError(
                 f"{url} does not have its published checksum, and was removed. Try again, or a --mirror."
@@ -81,16 +81,6 @@ def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting
     shutil.rmtree(unpacked)
     file.unlink()
     return True
-
-
-def _md5(file: Path) -> str | None:
-    if not file.exists():
-        return None
-    digest = hashlib.md5(usedforsecurity=False)
-    with file.open("rb") as opened:
-        while piece := opened.read(PIECE):
-            digest.update(piece)
-    return digest.hexdigest()
 
 
 def _download(url: str, file: Path, counting: Counting) -> None:

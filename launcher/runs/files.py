@@ -66,8 +66,8 @@ def replace_link(link: Path, target: str) -> None:
     scratch.replace(link)
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
+def checksum_of(path: Path, algorithm: str = "sha256") -> str:
+    digest = hashlib.new(algorithm, usedforsecurity=False)
     with path.open("rb") as file:
         while chunk := file.read(2**23):
             digest.update(chunk)

@@ -60,7 +60,9 @@ def write_pack(
                     split.shards.append(shard)
                     done += shard.samples
                     files.replace_file(folder / UNFINISHED, _as_json(pack))
-            split.index = Part(file=index.name, bytes=done * ROW.itemsize, sha256=files.sha256_of(index), samples=done)
+            split.index = Part(
+                file=index.name, bytes=done * ROW.itemsize, sha256=files.checksum_of(index), samples=done
+            )
         files.replace_file(folder / UNFINISHED, _as_json(pack))
         (folder / UNFINISHED).rename(folder / MANIFEST)
     return pack
