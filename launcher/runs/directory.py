@@ -171,8 +171,10 @@ class Submission:
 
     def awaited(self) -> list[str]:
         """The runs that it was to follow, if it never started."""
+        if self.log.exists():
+            return []
         paths = (path for event in self.events() for path in event.get("after", ()))
-        return [] if self.log.exists() else [path for path in paths if RunDirectory(Path(path)).exists()]
+        return [path for path in paths if RunDirectory(Path(path)).exists()]
 
     def words(self) -> list[Record]:
         """Only the events that the state is derived from. A long run has thousands of others, not worth parsing."""

@@ -106,8 +106,10 @@ class Journal:
                 self._board.add_scalar(f"{split}/{name}", value, step)
 
     def histograms(self, tensors: Mapping[str, torch.Tensor]) -> None:
-        for name, tensor in tensors.items() if self._board else ():
-            if self._board and (values := tensor.detach().float().cpu()).isfinite().all():
+        if not self._board:
+            return
+        for name, tensor in tensors.items():
+            if (values := tensor.detach().float().cpu()).isfinite().all():
                 self._board.add_histogram(f"weights/{name}", values, self.step)
 
     def close(self) -> None:

@@ -21,10 +21,10 @@ from launcher.trainer import rewrites
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
     checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", averaging.PART])
-    tensors = {name: v for name, v in averaging.scored_weights(checkpoint.parts).items() if torch.is_tensor(v)}
     if out.suffix.lower() == ".pt2":
         content = _program(run, checkpoint)
     else:
+        tensors = {name: v for name, v in averaging.scored_weights(checkpoint.parts).items() if torch.is_tensor(v)}
         content = serialized(tensors) if out.suffix.lower() == ".safetensors" else file_content(tensors, out.suffix)
         if checkpoint.architecture.get("inplace_abn"):
             print("These weights need a model with InPlace-ABN. A .pt2 file would hold that too.", file=sys.stderr)

@@ -61,13 +61,13 @@ def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: 
         "precision": rank.precision,
         **hooks,
     }
-    architecture: dict[str, Any] = {
+    architecture = {
         "task": job.task,
         "model": job.model.name,
         "args": job.model.args,
         "facts": rank.facts,
+        "inplace_abn": job.model.inplace_abn,
     }
-    architecture["inplace_abn"] = job.model.inplace_abn
     writer = attempt if world.is_first else None
     saver = Saver(parts, architecture, rank.task.score, steps_per_epoch, job.checkpoint, writer, journal)
     if restored:
