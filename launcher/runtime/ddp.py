@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.runtime.mpi import agree_on_master
+from launcher.runtime.mpi import agreed_master
 from launcher.runtime.world import World
 
 T = TypeVar("T")
@@ -24,10 +24,10 @@ class DDP:
         if world.size == 1:
             dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
         else:
-            host, port = world.master or agree_on_master(world)
-            # Through the environment, because only then does torch use the store that torchrun has already opened.
-            os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
-            dist.init_process_group("gloo", rank=world.rank, world_size=world.size)
+            with nullcontext(world.master) if world.master else agreed_master(world) as (host, port):
+                # Through the environment, because only then does torch use the store that torchrun has already opened.
+                os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+                dist.init_process_group("gloo", rank=world.rank, world_size=world.size)
         self._devices: Any = None  # the group for tensors on the device
 
     def share(self, value: T) -> T:

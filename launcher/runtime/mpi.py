@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from launcher.errors import RequestError
 from launcher.runtime.world import World
@@ -16,7 +18,9 @@ def check_size(library: str, size: int, world: World) -> None:
         )
 
 
-def agree_on_master(world: World) -> tuple[str, int]:
+@contextmanager
+def agreed_master(world: World) -> Iterator[tuple[str, int]]:
+    """The ranks must meet inside, so that none is still in MPI's exchange when another finalizes."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
@@ -32,6 +36,7 @@ def agree_on_master(world: World) -> tuple[str, int]:
     with socket.socket() as probe:
         probe.bind(("", 0))
         mine = ("127.0.0.1" if one_node else socket.gethostname(), probe.getsockname()[1])
-    master = MPI.COMM_WORLD.bcast(mine)
+    # Not a broadcast: finalizing, MPICH 4.0 waits for each rank that it has sent to, and a rank that has sent
+    # nothing in return does not stay to answer.
+    yield MPI.COMM_WORLD.alltoall([mine] * world.size)[0]
     MPI.Finalize()  # its work is done, and it does not like the forks of loader workers
-    return master
