@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from parts import photos, results, rivals
 
-from launcher.data.folder import class_folders, list_images
+from launcher.data.folder import class_folders, list_classes
 from launcher.data.images import TrainingImages
 from launcher.data.loader import load
 from launcher.data.packed import PackedImages
@@ -44,7 +44,7 @@ with tempfile.TemporaryDirectory() as scratch:
     loaders: dict[str, Iterator[object]] = {
         "torchvision": rivals.of_torchvision(train, BATCH, 0, CPU),
         "timm": rivals.of_timm(train, BATCH, 0, CPU),
-        "launcher, the same files": ours(list_images(train, classes := class_folders(train), "", print)),
+        "launcher, the same files": ours(list_classes(train, classes := class_folders(train), "", print)),
     }
     for name, options in PACKS.items():
         pack = photos.packed(train.parent, *options)

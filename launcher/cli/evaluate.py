@@ -14,11 +14,12 @@ from launcher.cli.printing import say
 from launcher.errors import RequestError
 from launcher.launch.fitting import place
 from launcher.launch.machine import Machine
+from launcher.launch.preflight import can_write
 from launcher.launch.submit import submit_new
 from launcher.runs import checkpoints, files
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.lookup import find_run
-from launcher.runs.metrics import summary
+from launcher.runs.metrics import by_class, summary
 from launcher.spec.job import Job
 from launcher.spec.load import load_job
 
@@ -30,9 +31,12 @@ def evaluate(
     json: Json = False,
     submit: Annotated[bool, typer.Option("--submit", help="Queue it as a run of its own, like `submit`.")] = False,
     site: Site = None,
+    draw: Annotated[Path | None, typer.Option(metavar="DIR", help="Draw the predictions in this folder.")] = None,
 ) -> None:
     """Score a run's checkpoint, or a job's `model.weights`, on the validation set."""
     job, source = _what_to_score(target, overrides or [], checkpoint, site)
+    if draw:
+        job = _drawing(job, overrides or [], draw, submit)
     job, notices = place(job.changed(name=f"{job.name}-eval", copy_to=None), Machine.here(job), local=not submit)
     if submit:
         submission = submit_new(job, notices, None, "eval", source)
@@ -43,8 +47,26 @@ def evaluate(
     scratch = Path(tempfile.mkdtemp(prefix="launcher-eval-"))
     try:
         _print_score(submit_new(job, notices, scratch, "eval", source), json)
+        if draw:
+            _hand_over(RunDirectory(scratch).predictions, draw)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _drawing(job: Job, overrides: list[str], folder: Path, submit: bool) -> Job:
+    if submit:
+        raise RequestError("--draw is for an evaluation here. With --submit, train.draw=all fills its predictions/.")
+    if not can_write(folder.absolute()) or any(folder.glob("*")):
+        raise RequestError(f"--draw: {folder} is not empty, or cannot be written. Give a new folder.")
+    is_counted = any(text.lower().startswith("train.draw=") for text in overrides)
+    return job if is_counted else job.changed(train={"draw": "all"})
+
+
+def _hand_over(drawn: Path, folder: Path) -> None:
+    if not drawn.exists():
+        return say("Nothing was drawn. A task of your own needs a method `draw`.")
+    shutil.copytree(drawn, folder, dirs_exist_ok=True)
+    say(f"The predictions are in {folder}.")
 
 
 def _what_to_score(
@@ -81,3 +103,5 @@ def _print_score(submission: Submission, json: bool) -> None:
         conclude(submission, status)
     record = files.read_records(submission.run.metrics)[-1]
     print(files.as_json(record) if json else summary(record))
+    for name, score in ({} if json else by_class(record)).items():
+        print(f"  IoU {score:>6}  {name}")

@@ -1,4 +1,4 @@
-"""Images in a folder per class, as ImageNet is laid out."""
+"""Files in a folder per class, as ImageNet and Kinetics are laid out."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -9,48 +9,65 @@ import numpy as np
 
 from launcher.errors import RequestError
 
-SUFFIXES = (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+SUFFIXES = {
+    "image": (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"),
+    "video": (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"),
+    "mask": (".png", ".bmp", ".tif", ".tiff", ".pgm"),
+}
 STRAY = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
 MAX_DEPTH = 8
 LISTING_THREADS = 16  # on a network file system, listing is all waiting
 
 
-class FolderImages:
+class FolderFiles:
     """The names are one block of bytes: a million Python strings would be copied into each forked worker."""
 
-    def __init__(self, folder: Path, names: list[str], labels: list[int]) -> None:
+    def __init__(self, folder: Path, names: list[str]) -> None:
         encoded = [os.fsencode(name) for name in names]
         self._prefix = os.fsencode(folder) + b"/"
         self._names = b"".join(encoded)
         self._ends = np.cumsum([0, *map(len, encoded)])
-        self.labels = np.array(labels, np.int32)
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
 
     def name(self, index: int) -> str:
         return os.fsdecode(self._prefix + self._names[self._ends[index] : self._ends[index + 1]])
+
+    def relative(self, index: int) -> str:
+        return self.name(index).removeprefix(os.fsdecode(self._prefix))
 
     def read(self, index: int) -> bytes:
         with open(self.name(index), "rb", buffering=0) as file:  # noqa: PTH123 (a Path costs more than the read)
             return file.readall()
 
 
+class LabelledFiles(FolderFiles):
+    def __init__(self, folder: Path, names: list[str], labels: list[int]) -> None:
+        super().__init__(folder, names)
+        self.labels = np.array(labels, np.int32)
+
+
 def class_folders(folder: Path) -> list[str]:
     return [entry.name for entry in visible_entries(folder) if entry.is_dir()]
 
 
-def list_images(folder: Path, classes: list[str], listed_in: str, notice: Callable[[str], None]) -> FolderImages:
+def list_classes(
+    folder: Path, classes: list[str], listed_in: str, notice: Callable[[str], None], kind: str = "image"
+) -> LabelledFiles:
     """`listed_in` says where `classes` came from."""
     folders = class_folders(folder)
     label_of = labels_for(folder, folders, classes, listed_in)
     with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        found = dict(zip(folders, pool.map(lambda name: list(_images(folder, name)), folders), strict=True))
+        found = dict(zip(folders, pool.map(lambda name: list(files_in(folder, name, kind)), folders), strict=True))
     if not any(found.values()):
-        raise RequestError(f"{folder} has no images in class folders. These count: {', '.join(SUFFIXES)}.")
+        raise RequestError(f"{folder} has no {kind}s in class folders. These count: {', '.join(SUFFIXES[kind])}.")
     if empty := [name for name, images in found.items() if not images]:
-        notice(f"{len(empty)} class folder(s) hold no image, such as {folder / empty[0]}.")
-    if loose := [entry.path for entry in visible_entries(folder) if _is_image(entry) and not entry.is_dir()]:
-        notice(f"{len(loose)} image(s) are in no class folder, and are left out, such as {loose[0]}.")
+        notice(f"{len(empty)} class folder(s) hold no {kind}, such as {folder / empty[0]}.")
+    if loose := [entry.path for entry in visible_entries(folder) if _is(entry, kind) and not entry.is_dir()]:
+        notice(f"{len(loose)} {kind}(s) are in no class folder, and are left out, such as {loose[0]}.")
     labels = [label_of[name] for name, images in found.items() for _ in images]
-    return FolderImages(folder, [image for images in found.values() for image in images], labels)
+    return LabelledFiles(folder, [image for images in found.values() for image in images], labels)
 
 
 def labels_for(parent: Path, folders: list[str], classes: list[str], listed_in: str) -> dict[str, int]:
@@ -81,16 +98,16 @@ def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
     return sorted(kept, key=lambda entry: entry.name)
 
 
-def _is_image(entry: os.DirEntry[str]) -> bool:
-    return entry.name.lower().endswith(SUFFIXES)
+def _is(entry: os.DirEntry[str], kind: str) -> bool:
+    return entry.name.lower().endswith(SUFFIXES[kind])
 
 
-def _images(root: Path, relative: str) -> Iterator[str]:
+def files_in(root: Path, relative: str, kind: str = "image") -> Iterator[str]:
     if relative.count("/") > MAX_DEPTH:
         raise RequestError(f"{root / relative} is over {MAX_DEPTH} folders deep. Is one of them a link to its parent?")
     for entry in visible_entries(root / relative):
         # By name first: asking whether a link is a folder costs a call for each image.
-        if _is_image(entry) and not entry.is_dir(follow_symlinks=False):
+        if _is(entry, kind) and not entry.is_dir(follow_symlinks=False):
             yield f"{relative}/{entry.name}"
         elif entry.is_dir():
-            yield from _images(root, f"{relative}/{entry.name}")
+            yield from files_in(root, f"{relative}/{entry.name}", kind)

@@ -2,29 +2,29 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import partial
 
 import numpy as np
 
 from launcher.data import crops, device_decoding
 from launcher.data.decode import UNREADABLE, Encoded, Pixels, why_unreadable
 from launcher.data.draws import uniforms
-from launcher.data.loader import Filled
+from launcher.data.loader import Dataset, Filled
 from launcher.data.sampler import Order
 from launcher.data.source import Source
+from launcher.data.stand_ins import StandIns
 
 NO_LABEL = -100  # what torch's cross entropy ignores
 
 
 @dataclass(frozen=True)
-class TrainingImages:
+class TrainingImages(Dataset):
     """An unreadable image is replaced by the next readable one, with that one's label."""
 
     source: Source
     max_unreadable: int
     decode_on_device: bool = False
     augment: Callable[[Pixels, int], None] | None = None
-    views: ClassVar[int] = 1
 
     def __len__(self) -> int:
         return len(self.source.labels)
@@ -32,30 +32,25 @@ class TrainingImages:
     def fill(self, order: Order, images: Pixels) -> Filled:
         labels = np.full(len(images), NO_LABEL, np.int64)
         filled = Filled({"label": labels}, {}, {})
-        rows = zip(order.indices.tolist(), uniforms(order.keys, crops.DRAWS).tolist(), strict=True)
-        for row, (first, draws) in enumerate(rows):
-            for ahead in range(len(self)):
-                index = (first + ahead) % len(self)
-                try:
-                    content = self.source.read(index)
-                    if self.decode_on_device and (left := device_decoding.leave(content, draws, images[row])):
-                        filled.undecoded[row] = left
-                    else:
-                        crops.random_crop(Encoded(content), draws, images[row])
-                except UNREADABLE as error:
-                    filled.unreadable[self.source.name(index)] = why_unreadable(error)
-                    if len(filled.unreadable) <= self.max_unreadable:
-                        continue
-                else:
-                    labels[row] = self.source.labels[index]
-                    if self.augment:
-                        self.augment(images[row], int(order.keys[row]))
-                break
+        stand_ins = StandIns(self.source.name, len(self), self.max_unreadable, filled.unreadable)
+
+        def crop(row: int, draws: list[float], index: int) -> None:
+            content = self.source.read(index)
+            if self.decode_on_device and (left := device_decoding.leave(content, draws, images[row])):
+                filled.undecoded[row] = left
+            else:
+                crops.random_crop(Encoded(content), draws, images[row])
+            labels[row] = self.source.labels[index]
+            if self.augment:
+                self.augment(images[row], int(order.keys[row]))
+
+        for row, draws in enumerate(uniforms(order.keys, crops.DRAWS).tolist()):
+            stand_ins.load(int(order.indices[row]), partial(crop, row, draws))
         return filled
 
 
 @dataclass(frozen=True)
-class ValidationImages:
+class ValidationImages(Dataset):
     """An unreadable image is replaced by a blank that counts as a miss: any other would be counted twice."""
 
     source: Source
@@ -74,4 +69,4 @@ class ValidationImages:
                 crops.fixed_crops(Encoded(self.source.read(index)), self.short_side, images[rows])
             except UNREADABLE as error:
                 unreadable[self.source.name(index)], labels[rows], images[rows] = why_unreadable(error), NO_LABEL, 0
-        return Filled({"label": labels}, unreadable, {})
+        return Filled({"label": labels, "index": order.indices}, unreadable, {})

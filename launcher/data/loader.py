@@ -7,10 +7,11 @@ import os
 import signal
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import cv2
 import numpy as np
@@ -38,13 +39,15 @@ class Loaded(NamedTuple):
     unreadable: dict[str, str]
 
 
-class Dataset(Protocol):
-    @property
-    def views(self) -> int:
-        """The rows of a batch that one sample takes."""
+class Dataset(ABC):
+    views = 1  # the rows of a validation batch that one sample takes
+    most: int | None = None  # samples in a validation batch
+    stack: tuple[int, ...] = ()  # a row's dimensions before an image's: a clip's frames, or (0,) for no `image`
 
+    @abstractmethod
     def __len__(self) -> int: ...
 
+    @abstractmethod
     def fill(self, order: Order, images: Pixels) -> Filled:
         """Overwrite `images`, which holds an earlier batch."""
 
@@ -57,12 +60,13 @@ def auto_workers(cpus: int, device: torch.device) -> int:
 def load(
     dataset: Dataset, orders: Iterable[Order], room: int, workers: int, device: torch.device
 ) -> Generator[Loaded, None, None]:
-    """The filled orders, in order, on `device`. `room` is the bytes of the largest. Close it to end the workers.
+    """The filled orders, in order, on `device`. Close it to end the workers.
 
-    On a CPU, a batch's `image` is overwritten once the next but one is asked for.
+    `room` is the bytes of the largest, at one image a row. On a CPU, a batch's `image` is overwritten once the next
+    but one is asked for.
     """
     cv2.setNumThreads(0)
-    ring = _Ring(dataset, PREFETCH * workers + HELD, room)
+    ring = _Ring(dataset, PREFETCH * workers + HELD, max(1, room * math.prod(dataset.stack)))
     forked: dict[str, Any] = {"prefetch_factor": PREFETCH, "multiprocessing_context": "fork"} if workers else {}
     loader = DataLoader(
         cast(Any, ring),
@@ -77,7 +81,7 @@ def load(
     results = iter(loader)  # the workers are forked before the memory is pinned
     with _to(device, ring) as move:
         for number, shape, filled in results:
-            on_host = {"image": ring.slot(number, shape), **filled.arrays}
+            on_host = ({"image": ring.slot(number, shape)} if all(shape) else {}) | filled.arrays
             tensors = move({name: torch.from_numpy(array) for name, array in on_host.items()})
             if filled.undecoded:
                 device_decoding.decode(filled.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
@@ -96,7 +100,8 @@ class _Ring:
 
     def __getitem__(self, numbered: tuple[int, Order]) -> tuple[int, tuple[int, ...], Filled]:
         number, order = numbered
-        return number, order.shape, self._dataset.fill(order, self.slot(number, order.shape))
+        shape = (order.shape[0], *self._dataset.stack, *order.shape[1:])
+        return number, shape, self._dataset.fill(order, self.slot(number, shape))
 
 
 @contextmanager

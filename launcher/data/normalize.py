@@ -12,6 +12,6 @@ class Normalize:
         self._channels_last = channels_last
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        """From (batch, height, width, colour), which as (batch, colour, height, width) is already channels-last."""
-        normal = torch.addcmul(self._shift, images, self._scale).permute(0, 3, 1, 2)
+        """From (batch, ..., colour), which as (batch, colour, ...) is already channels-last."""
+        normal = torch.addcmul(self._shift, images, self._scale).movedim(-1, 1)
         return normal if self._channels_last else normal.contiguous()

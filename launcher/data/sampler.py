@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from launcher.data import draws
 
-SHUFFLE, AUGMENT, MIX = range(3)  # separate streams of draws
+SHUFFLE, AUGMENT, MIX, RESIZE = range(4)  # separate streams of draws
 STRIDE = 32
 
 
@@ -45,6 +45,7 @@ class TrainSampler:
     ranks: int
     repeats: int = 1  # of each sample within a batch
     in_step: bool = False  # every rank makes as many forward passes
+    resize_every: int | None = None  # steps, after which one of `sizes` is drawn, whatever the epoch
 
     @property
     def steps_per_epoch(self) -> int:
@@ -77,6 +78,8 @@ class TrainSampler:
                 shuffled, shuffled_for = np.argsort(draws.mix(draws.key(self.seed, SHUFFLE, epoch), positions)), epoch
                 epoch_key = draws.key(self.seed, AUGMENT, epoch)
                 size = self.sizes[min(epoch, len(self.sizes) - 1)]
+            if self.resize_every:
+                size = self.sizes[int(draws.key(self.seed, RESIZE, step // self.resize_every)[0]) % len(self.sizes)]
             for part in parts:
                 taken = slice(batch * self.batch_size + part.start, batch * self.batch_size + part.stop)
                 # A sample's repeats lie far apart, so that mixup does not pair them.
@@ -93,11 +96,16 @@ def growing_sizes(first: int, last: int, between: Sequence[float], epochs: int) 
     return [stages[np.count_nonzero(marks <= epoch)] for epoch in range(epochs - 1)] + [last]
 
 
+def evenly_spaced(samples: int, limit: int | None) -> NDArray[np.int64]:
+    count = min(samples, limit or samples)
+    return np.arange(count) * samples // count
+
+
 def validation_orders(
     samples: int, limit: int | None, batch: int, size: int, rank: int, ranks: int, views: int = 1
 ) -> list[Order]:
     """Each sample goes to exactly one rank, in `views` rows. A rank may get none."""
-    count = min(samples, limit or samples)
-    mine = (np.arange(count) * samples // count)[even_parts(count, ranks)[rank]]
+    chosen = evenly_spaced(samples, limit)
+    mine = chosen[even_parts(len(chosen), ranks)[rank]]
     batches = (mine[start : start + batch].repeat(views) for start in range(0, len(mine), batch))
     return [Order(indices, indices.astype(np.uint64), size) for indices in batches]

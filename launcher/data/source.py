@@ -1,4 +1,4 @@
-"""Where labelled images come from."""
+"""Where samples come from."""
 
 from typing import Protocol
 
@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 
-class Source(Protocol):
+class Files(Protocol):
     """Rank 0 makes one and sends it to the others, so it must pickle, and be small."""
-
-    labels: NDArray[np.int32]
 
     def name(self, index: int) -> str:
         """For messages."""
 
     def read(self, index: int) -> bytes:
-        """The encoded image."""
+        """The file's content."""
+
+
+class Source(Files, Protocol):
+    labels: NDArray[np.int32]

@@ -39,7 +39,9 @@ def every_check(job: Job, run_dir: Path | None) -> Iterator[Finding]:
     yield from findings("code", list(preflight.of_programs(job)), f"{job.workdir}{later}")
     if not job.command:
         unseen = ", which only the nodes can see" if job.data.node_local else ""
-        yield from findings("data", preflight.problems_with_data(job), f"{job.data.root}{unseen}")
+        yield from findings(
+            "data", preflight.problems_with_data(job), f"{job.data.root or 'the task has its own'}{unseen}"
+        )
     if job.container.runtime:
         yield from _of_image(job)
         named = f"{len(job.container.mounts)} of your own{later}"

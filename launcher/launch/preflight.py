@@ -6,18 +6,21 @@ import re
 import shutil
 import subprocess
 from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.containers import RUNTIMES
 from launcher.launch.containers.mounts import Mount
+from launcher.launch.layouts import problems_with_layout
 from launcher.launch.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
+from launcher.runs.snapshot import checkout_of
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.optimizing import needs_apex
-from launcher.spec.pack import is_pack, open_pack
 from launcher.spec.secret import read_secret
+from launcher.spec.tasks import BUILT_IN, EXTRAS, needs_extra
 from launcher.spec.training import GENERATED, PRETRAINED
 
 
@@ -29,8 +32,8 @@ def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: b
 def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
     """`fresh`: the run has no checkpoint, so its initial weights will be read."""
     problems: list[str] = []
-    if job.data.root != GENERATED and not job.data.node_local:
-        problems += _of_data(Path(str(job.data.root)), splits)
+    if job.data.root not in (None, GENERATED) and not job.data.node_local:
+        problems += problems_with_layout(job, splits)
     readings: list[tuple[object, Callable[[], object]]] = [
         (job.data.classes and not job.data.node_local, lambda: read_classes(Path(str(job.data.classes)))),
         (not job.setup_lines, lambda: read_secret(job.checkpoint)),
@@ -56,32 +59,6 @@ def can_write(folder: Path) -> bool:
 def refuse(problems: list[str]) -> None:
     if problems:
         raise RequestError("\n".join(problems))
-
-
-def _of_data(root: Path, splits: tuple[str, ...]) -> Iterator[str]:
-    if not root.is_dir():
-        yield (
-            f"data.root: {root} is not a folder. Point it at the one that holds train/ and val/. "
-            "If that exists only on the compute nodes, set data.node_local=true."
-        )
-        return
-    if is_pack(root):
-        try:
-            open_pack(root, splits)
-        except RequestError as error:
-            yield f"data.root: {error}"
-        return
-    if (root / "ILSVRC2012_img_train.tar").exists() and not (root / "train").is_dir():
-        yield f"data.root: {root} holds ImageNet's tars. Give the folder that `launcher data pack` makes of them."
-        return
-    for split in splits:
-        folder = root / split
-        if not folder.is_dir():
-            yield f"data.root: {root} has no {split}/ folder. It needs train/ and val/, each with a folder per class."
-            continue
-        with os.scandir(folder) as entries:
-            if not any(entry.is_dir() for entry in entries):
-                yield f"data.root: {folder} has no folders. Put each image in its class's, or use `launcher data pack`."
 
 
 def _of_starter(job: Job) -> Iterator[str]:
@@ -126,6 +103,7 @@ def of_programs(job: Job) -> Iterator[str]:
             yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
         if job.optimizer.name.startswith("apex") and not job.setup_lines and importlib.util.find_spec("amp_C") is None:
             yield needs_apex(job.optimizer.name)
+        yield from () if job.setup_lines else _of_modules(job)
     if script := script_of(job):
         # The image may have one at an absolute path, and setup may fetch one.
         elsewhere = (job.setup or runtime) if Path(script).is_absolute() else Path(script).parts[0] in str(job.setup)
@@ -146,6 +124,17 @@ def of_programs(job: Job) -> Iterator[str]:
     ):
         remedy = f"Write [python, {program}, ...]." if program.endswith(".py") else "Check it, or provide it in setup."
         yield f"command: {program} is not a program that can be run. {remedy}"
+
+
+def _of_modules(job: Job) -> Iterator[str]:
+    """They are looked for, and not imported."""
+    if job.task in EXTRAS and importlib.util.find_spec(EXTRAS[job.task][0]) is None:
+        yield needs_extra(job.task)
+    if job.task not in BUILT_IN:
+        top = re.split(r"[.:]", job.task)[0]
+        folders = [job.workdir, str(checkout_of(Path(job.workdir))), *job.env.get("PYTHONPATH", "").split(":")]
+        if not (PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)):
+            yield f"task: there is no module {top} in {job.workdir}. Check the name, or set workdir to its folder."
 
 
 def _is_interpreter(program: str) -> bool:

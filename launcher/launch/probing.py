@@ -13,6 +13,7 @@ from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runs.files import Record
 from launcher.spec.job import Job
+from launcher.spec.tasks import EXTRAS
 from launcher.spec.training import GENERATED
 
 MINUTES = 10
@@ -40,12 +41,12 @@ def as_probe(job: Job) -> Job:
 
 def probe_arguments(job: Job) -> list[str]:
     """For the ranks' Python, in place of the job's own program."""
-    own_model = [job.model.name.partition(":")[0]] if ":" in job.model.name else []
+    modules = [*job.own_modules, *EXTRAS.get(job.task, ())[:1]]
     data = [Mount.parse(mount).target for mount in job.container.mounts if _has_files(Mount.parse(mount).source)]
     request = {
-        "modules": [] if job.command else ["launcher.trainer.training", *own_model],
+        "modules": [] if job.command else ["launcher.trainer.training", *modules],
         "script": python_file_of(job),
-        "data": data + ([] if job.command or job.data.root == GENERATED else [job.data.root]),
+        "data": data + ([] if job.command or job.data.root in (None, GENERATED) else [job.data.root]),
         "gpus": job.resources.gpus_per_node,
         "backend": job.backend,
     }

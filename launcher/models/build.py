@@ -1,7 +1,9 @@
 """A model from its name: torchvision's, `timm/NAME`, or `package.module:factory`."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,11 +12,19 @@ from torch import nn
 from launcher.errors import RequestError, suggest
 
 TIMM = "timm/"
+CLASSIFIER = "classifier"
+# Each kind of model, and the module that has them.
+FAMILIES = {
+    CLASSIFIER: "torchvision.models",
+    "video model": "torchvision.models.video",
+    "segmentation model": "torchvision.models.segmentation",
+    "detector": "launcher.models.yolo",
+}
 
 
-def build_classifier(name: str, num_classes: int, args: dict[str, Any]) -> nn.Module:
+def build_model(name: str, num_classes: int, args: dict[str, Any], family: str = CLASSIFIER) -> nn.Module:
     try:
-        model = _factory(name)(**{"num_classes": num_classes} | args)
+        model = _factory(name, family)(**{"num_classes": num_classes} | args)
     except TypeError as error:
         if "argument" not in str(error):
             raise
@@ -24,13 +34,19 @@ def build_classifier(name: str, num_classes: int, args: dict[str, Any]) -> nn.Mo
     return model
 
 
-def pretrained_classifier(name: str, args: dict[str, Any]) -> dict[str, torch.Tensor]:
-    """The published weights, with their own head."""
+def published_weights(name: str, args: dict[str, Any], family: str = CLASSIFIER) -> dict[str, torch.Tensor]:
+    """With their own head."""
+    published: dict[str, Any] = {"pretrained": True} | args if name.startswith(TIMM) else {"weights": "DEFAULT"}
+    with fetching(name):
+        return _factory(name, family)(**published).state_dict()
+
+
+@contextmanager
+def fetching(name: str) -> Iterator[None]:
     if _is_users(name):
         raise RequestError(f"model.weights: {name} is your own, and has no published weights. Give a file or a run.")
-    published: dict[str, Any] = {"pretrained": True} | args if name.startswith(TIMM) else {"weights": "DEFAULT"}
     try:
-        return _factory(name)(**published).state_dict()
+        yield
     except (OSError, RuntimeError) as error:
         raise RequestError(
             f"model.weights: the pretrained weights of {name} could not be fetched: {error}\n"
@@ -42,34 +58,40 @@ def _is_users(name: str) -> bool:
     return ":" in name and not name.startswith(TIMM)
 
 
-def _factory(name: str) -> Callable[..., Any]:
+def _factory(name: str, family: str) -> Callable[..., Any]:
     # Each library takes seconds to import, so only the one that is needed is.
     if _is_users(name):
-        return _users_factory(name)
-    if name.startswith(TIMM):
+        return users_own(name, "model.name")
+    if name.startswith(TIMM) and family == CLASSIFIER:
         import timm
 
         own = name.removeprefix(TIMM)
         if ":" not in own and not timm.is_model(own):
             raise RequestError(f"model.name: timm has no model {own}. {suggest(own, timm.list_models())}")
         return lambda **args: timm.create_model(own, **args)
+    module = importlib.import_module(FAMILIES[family])
+    if family == "detector":
+        return getattr(module, name.lower())
     import torchvision.models
 
-    names = torchvision.models.list_models(torchvision.models)
+    names = torchvision.models.list_models(module)
     if name.lower() not in names:
         hint = suggest(name, names) or "For one of timm's, write timm/NAME."
-        raise RequestError(f"model.name: torchvision has no classifier {name}. {hint}")
-    return torchvision.models.get_model_builder(name)
+        raise RequestError(f"model.name: torchvision has no {family} {name}. {hint}")
+    builder = torchvision.models.get_model_builder(name)
+    # By default these would download a body on every rank, and at every restart.
+    return partial(builder, weights_backbone=None) if family == "segmentation model" else builder
 
 
-def _users_factory(name: str) -> Callable[..., Any]:
+def users_own(name: str, key: str) -> Callable[..., Any]:
+    """What `package.module:name` names. `key` is the option that gave it."""
     module_name, _, attribute = name.partition(":")
     try:
         module = importlib.import_module(module_name)
     except ModuleNotFoundError as error:
         if not f"{module_name}.".startswith(f"{error.name}."):
             raise
-        raise RequestError(f"model.name: there is no module {module_name}. Put it in the job's workdir.") from None
+        raise RequestError(f"{key}: there is no module {module_name}. Put it in the job's workdir.") from None
     if not hasattr(module, attribute):
-        raise RequestError(f"model.name: {module_name} has no {attribute}. {suggest(attribute, dir(module))}")
+        raise RequestError(f"{key}: {module_name} has no {attribute}. {suggest(attribute, dir(module))}")
     return getattr(module, attribute)

@@ -39,3 +39,10 @@ def head_of(model: nn.Module, outputs: int, key: str) -> str:
         if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and len(module.weight) == outputs:
             return name
     raise RequestError(f"{key}: the model has no linear layer or convolution with {outputs} outputs. Remove it.")
+
+
+def heads_beyond(body: str, model: nn.Module, outputs: int) -> list[str]:
+    """The convolutions with a bias and so many outputs, but for those in the part that is named `body`."""
+    layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
+    fitting = (name for name, layer in layers if layer.out_channels == outputs and layer.bias is not None)
+    return [name for name in fitting if not name.startswith(f"{body}.")]

@@ -15,9 +15,17 @@ NAMED = 4
 
 
 def load_weights(
-    model: nn.Module, weights: Mapping[str, Any], options: Model, outputs: int, notice: Callable[[str], None]
+    model: nn.Module,
+    weights: Mapping[str, Any],
+    options: Model,
+    outputs: int,
+    notice: Callable[[str], None],
+    heads: Callable[[nn.Module], list[str]] | None = None,
 ) -> int | None:
-    """Every tensor must fit, but for a head with another number of `outputs`. Returns that number."""
+    """Every tensor must fit, but for a head with another number of `outputs`. Returns that number.
+
+    `heads` names the layers that `new_head` leaves out. By default that is the last one with so many outputs.
+    """
     own = model.state_dict()
     weights = _renamed(weights, own, options.strip_prefix)
     reshaped = [
@@ -26,8 +34,9 @@ def load_weights(
         if torch.is_tensor(v) and getattr(weights.get(name), "shape", v.shape) != v.shape
     ]
     resized = [name for name in reshaped if own[name].shape == (outputs, *weights[name].shape[1:])]
-    layer = head_of(model, outputs, "model.new_head") if options.new_head else None
-    head = {*resized, *(name for name in own if name.rpartition(".")[0] == layer)}
+    heads = heads or (lambda model: [head_of(model, outputs, "model.new_head")])
+    layers = heads(model) if options.new_head else []
+    head = {*resized, *(name for name in own if name.rpartition(".")[0] in layers)}
     misfits = {
         "missing": [n for n in own if n not in weights and n not in head and not n.endswith("num_batches_tracked")],
         "unexpected": [name for name in weights if name not in own],

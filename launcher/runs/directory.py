@@ -6,6 +6,7 @@ import re
 import shutil
 import time
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,9 @@ class RunDirectory:
     def describe(self, job: Job, purpose: str) -> None:
         """The last step in making a run: from here on it opens."""
         self.store_job(job)
+        if job.task == "video":
+            with suppress(OSError):  # the trainer says so, if it cannot cache
+                job.video_index.mkdir(parents=True, exist_ok=True)  # now, since a container can only mount what exists
         about = {"format": FORMAT, "name": job.name, "purpose": purpose, "created": time.time()}
         files.replace_records(self.path / "run.json", [about])
 
@@ -86,6 +90,10 @@ class RunDirectory:
     @property
     def tensorboard(self) -> Path:
         return self.path / "tensorboard"
+
+    @property
+    def predictions(self) -> Path:
+        return self.path / "predictions"
 
     @property
     def code(self) -> Path:

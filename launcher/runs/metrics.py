@@ -5,6 +5,7 @@ from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 
 POSITION = ("split", "step", "epoch", "time")
+OF_CLASS = "iou/"
 FORMATS = {"loss": ".4f", "lr": ".4g", "samples_per_second": ".1f"}
 
 
@@ -29,7 +30,19 @@ def values_of(record: Record) -> dict[str, str]:
             return format(value, FORMATS.get(name, ".2f" if abs(value) >= 1 else ".4g"))
         return "not finite" if value is None else str(value)
 
-    return {name: shown(name, value) for name, value in record.items() if name not in POSITION}
+    return {
+        name: shown(name, value) for name, value in record.items() if name not in POSITION and not is_of_class(name)
+    }
+
+
+def is_of_class(name: str) -> bool:
+    """There can be hundreds, so they are shown apart."""
+    return name.startswith(OF_CLASS)
+
+
+def by_class(record: Record) -> dict[str, str]:
+    scores = {name.removeprefix(OF_CLASS): value for name, value in record.items() if is_of_class(name)}
+    return {name: f"{value:.2f}" if isinstance(value, int | float) else "absent" for name, value in scores.items()}
 
 
 def summary(record: Record) -> str:

@@ -68,7 +68,7 @@ def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
     notices = []
     if checkout:
         notices += _copy_checkout(checkout, copy, workdir, _left_out(job, run, workdir))
-    elif job.command or ":" in job.model.name:
+    elif job.command or job.own_modules:
         notices.append(f"{workdir} is not tracked by git, so your code runs in place: later edits will reach this run.")
     about = {
         "start": str(code.start.relative_to(run.code) if checkout else code.start),
@@ -137,7 +137,7 @@ def _left_out(job: Job, run: RunDirectory, workdir: Path) -> set[Path]:
     """Runs, data and the key, which are neither copied nor linked."""
     folders = [run.path, Path(job.runs_dir), *([Path(job.checkpoint.key_file)] if job.checkpoint.key_file else [])]
     if job.data.root and Path(job.data.root).is_absolute():
-        folders += [Path(job.data.root, split) for split in ("", "train", "val")]
+        folders += [Path(job.data.root, split) for split in ("", *job.data_folders)]
     return {folder.resolve() for folder in folders} - {workdir, *workdir.parents}
 
 

@@ -10,7 +10,7 @@ import torch
 from torch.utils.tensorboard import SummaryWriter
 
 from launcher.runs import files, metrics
-from launcher.runs.directory import Attempt, Submission
+from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.script import dump_stacks_unless_called_again
 
 BEAT_SECONDS = 0.5
@@ -30,6 +30,11 @@ class Journal:
     @property
     def step(self) -> int:
         return self._progress.get("step", 0)
+
+    @property
+    def run(self) -> RunDirectory:
+        """Through the fence."""
+        return self._submission.run
 
     def say(self, message: str) -> None:
         """For this rank's log."""

@@ -19,16 +19,8 @@ INCIDENTAL = {
     *("name", "resources", "slurm", "launch", "container", "env", "setup", "runs_dir", "workdir", "checkpoint"),
     *("backend", "data.workers", "data.max_unreadable", "data.node_local", "train.epochs", "train.max_steps"),
     *("train.micro_batch_size", "train.log_every", "train.compile", "train.gradient_compression"),
-    *(
-        "copy_to",
-        "modules",
-        "pass_env",
-        "data.stage",
-        "data.decode",
-        "train.profile",
-        "train.validate_every",
-        "train.histograms",
-    ),
+    *("copy_to", "modules", "pass_env", "data.stage", "data.decode", "video.index_dir"),
+    *("train.profile", "train.validate_every", "train.histograms", "train.draw"),
 }
 
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 from launcher.spec.job import TRAINER_KEYS, Job
 from launcher.spec.optimizing import ADAPTIVE
+from launcher.spec.task_conflicts import task_conflicts
+from launcher.spec.tasks import BUILT_IN
 
 Conflict = tuple[str, str]  # the dotted key to point at, and the sentence
 
@@ -87,12 +89,15 @@ def _of_command(job: Job) -> Iterator[Conflict]:
 
 def _of_trainer(job: Job) -> Iterator[Conflict]:
     resources = job.resources
-    if job.data.root is None:
+    yield from task_conflicts(job)
+    if job.data.root is None and job.task in BUILT_IN:
         yield "data.root", "is missing. Give the folder that holds train/ and val/, or a command of your own."
     if 0 < resources.gpus_per_node < resources.local_ranks:
         yield "resources.ranks_per_node", f"is more than the {resources.gpus_per_node} GPUs. Each rank needs its own."
-    if job.data.short_side < job.data.image_size:
-        yield "data.val_resize", f"is smaller than the crop of {job.data.image_size}. Raise it, or write null."
+    if (sizes := job.data.train_sizes) and sizes != sorted(sizes):
+        yield "data.train_sizes", "ends before it starts. Give the smaller side first."
+    elif sizes and (job.data.train_size or job.data.grow_from):
+        yield "data.train_sizes", "cannot go with data.train_size or data.grow_from. Keep one; null clears the other."
     if (job.data.grow_from or 0) > job.data.full_train_size:
         yield (
             "data.grow_from",

@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from launcher.spec.job import TRAINER_KEYS, Job
+from launcher.spec.job import TASK_SECTIONS, TRAINER_KEYS, Job
 from launcher.spec.variables import escape
 
 
@@ -19,7 +19,8 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|f
 
 def dump_job(job: Job, defaults: bool = True) -> str:
     """Without `defaults`, only the options that were given: all that an older release's snapshot can know."""
-    options = job.model_dump(exclude=set(TRAINER_KEYS) if job.command else None, exclude_unset=not defaults)
+    unused = set(TRAINER_KEYS) if job.command else set(TASK_SECTIONS) - {job.task}
+    options = job.model_dump(exclude=unused, exclude_unset=not defaults)
     escaped = {key: value if key == "setup" else _escaped(value) for key, value in options.items()}
     return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)
 

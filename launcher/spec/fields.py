@@ -74,12 +74,12 @@ def _without_nulls(value: Any) -> Any:
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
-def _auto_or(parse: Callable[[str], Any], expected: str) -> BeforeValidator:
+def _auto_or(parse: Callable[[str], Any], expected: str, word: str = "auto") -> BeforeValidator:
     def read(text: Any) -> Any:
         try:
-            return "auto" if str(text).lower() == "auto" else parse(str(text).lower())
+            return word if str(text).lower() == word else parse(str(text).lower())
         except (KeyError, ValueError):
-            raise ValueError(f"is {text!r}, but must be auto or {expected}.") from None
+            raise ValueError(f"is {text!r}, but must be {word} or {expected}.") from None
 
     return BeforeValidator(read)
 
@@ -96,12 +96,14 @@ AnyCase = from_text(str.lower)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
 NullsCleared = BeforeValidator(_without_nulls)
 AutoOrCount = _auto_or(_whole, "a whole number")
+AllOrCount = _auto_or(_whole, "a whole number", "all")
 Compiling = _auto_or({**SWITCHES, "cuda-graphs": "cuda-graphs"}.__getitem__, "true, false or cuda-graphs")
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Rate = Annotated[float, Field(ge=0)]
 Chance = Annotated[float, Field(ge=0, lt=1)]
+Share = Annotated[float, Field(ge=0, le=1)]
 Positive = Annotated[float, Field(gt=0)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Location = Annotated[str, from_text(absolute)]

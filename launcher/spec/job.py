@@ -1,15 +1,23 @@
 """A job: everything that one run needs to know."""
 
 import shlex
+from pathlib import Path
 from typing import Annotated, Any, Literal
+
+from pydantic import model_validator
 
 from launcher.spec.container import Container
 from launcher.spec.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
 from launcher.spec.optimizing import Optimizer, Schedule
 from launcher.spec.placement import Launch, Resources, Slurm
+from launcher.spec.tasks import Detection, Segmentation, TaskName, Video, with_defaults
 from launcher.spec.training import Augment, Checkpoint, Data, Model, Train
 
-TRAINER_KEYS = ("backend", "task", "data", "augment", "model", "train", "optimizer", "schedule", "checkpoint")
+TASK_SECTIONS = ("video", "detection", "segmentation")
+TRAINER_KEYS = (
+    *("backend", "task", "task_args", "data", "augment", "model", "train", "optimizer", "schedule", "checkpoint"),
+    *TASK_SECTIONS,
+)
 
 
 class Job(Section):
@@ -22,7 +30,7 @@ class Job(Section):
     copy_to: Location | None = None
     """When the run completes, copy its directory into this folder, such as from scratch space to a safe one."""
     workdir: Location
-    """Your code's folder. Default: the job file's, if the script or model is there; else the working directory."""
+    """Your code's folder. Default: the job file's, if the code that it names is there; else the working directory."""
     env: Annotated[dict[str, str], NullsCleared] = {}
     """Environment variables for every rank."""
     pass_env: Annotated[list[str], OneOrMany] = []
@@ -37,8 +45,10 @@ class Job(Section):
     """Values of your own, to use elsewhere as `${params.NAME}` and to override as `params.NAME=VALUE`."""
     backend: Annotated[Literal["ddp", "horovod"], AnyCase] = "ddp"
     """How ranks share gradients."""
-    task: Annotated[Literal["classification"], AnyCase] = "classification"
-    """What the built-in trainer learns."""
+    task: TaskName = "classification"
+    """`classification`, `video`, `detection`, `segmentation`, or [your own](own-task.md): `package.module:name`."""
+    task_args: Arguments = {}
+    """Keyword arguments for your own task."""
 
     resources: Resources = Resources.model_construct()
     slurm: Slurm = Slurm.model_construct()
@@ -51,6 +61,32 @@ class Job(Section):
     optimizer: Optimizer = Optimizer.model_construct()
     schedule: Schedule = Schedule.model_construct()
     checkpoint: Checkpoint = Checkpoint.model_construct()
+    video: Video = Video.model_construct()
+    detection: Detection = Detection.model_construct()
+    segmentation: Segmentation = Segmentation.model_construct()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _for_its_task(cls, given: Any) -> Any:
+        return with_defaults(given) if isinstance(given, dict) else given
+
+    @property
+    def own_modules(self) -> list[str]:
+        """Those of the user's that the trainer imports."""
+        named = (name for name in (self.task, self.model.name) if ":" in name and not name.startswith("timm/"))
+        return list(dict.fromkeys(name.partition(":")[0] for name in named))
+
+    @property
+    def data_folders(self) -> list[str]:
+        """Those below `data.root`, any of which may be a link."""
+        if self.task == "detection":
+            return ["annotations", self.detection.train_set, self.detection.val_set]
+        inner = ("", "/images", "/masks") if self.task == "segmentation" else ("",)
+        return [split + name for split in ("train", "val") for name in inner]
+
+    @property
+    def video_index(self) -> Path:
+        return Path(self.video.index_dir or Path(self.runs_dir, ".video-index"))
 
     @property
     def resumable(self) -> bool:

@@ -116,13 +116,13 @@ def _unused_params(tree: dict[str, Tree], declared: dict[Text, Tree]) -> Iterato
 
 
 def _workdir(tree: dict[str, Any]) -> str:
-    """The folder of the file that names the user's script or model, if that is there; else the working directory."""
+    """The folder of the file that names the user's code, if that is there; else the working directory."""
     model, command = tree.get("model"), tree.get("command")
-    name = model.get("name") if isinstance(model, dict) else None
-    if isinstance(name, Text) and ":" in name:
-        module = name.origin.folder / re.split(r"[.:]", name)[0]
-        if os.path.isdir(module) or os.path.isfile(f"{module}.py"):  # noqa: PTH112, PTH113
-            return str(name.origin.folder)
+    for name in (tree.get("task"), model.get("name") if isinstance(model, dict) else None):
+        if isinstance(name, Text) and ":" in name:
+            module = name.origin.folder / re.split(r"[.:]", name)[0]
+            if os.path.isdir(module) or os.path.isfile(f"{module}.py"):  # noqa: PTH112, PTH113
+                return str(name.origin.folder)
     for word in command if isinstance(command, list) else ():
         if isinstance(word, Text) and word.endswith((".py", ".sh")) and not word.startswith("/"):
             return str(word.origin.folder) if os.path.isfile(word.origin.folder / word) else "."  # noqa: PTH113

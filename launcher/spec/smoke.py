@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from launcher.errors import RequestError
 from launcher.spec.job import Job
 from launcher.spec.load import load_job
+from launcher.spec.tasks import BUILT_IN
 from launcher.spec.training import GENERATED
 
 STEPS = 3
@@ -14,14 +15,17 @@ BATCH = 8
 IMAGE_SIZE = 64
 VAL_SAMPLES = 16
 # Convolutional families take any size. A transformer or a user's own model may work at one size only.
-ANY_SIZE = re.compile(r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)")
+ANY_SIZE = re.compile(
+    r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)"
+    r"|r2plus1d|r3d|mc3|yolo|fcn|deeplab|lraspp"
+)
 
 
 def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, site: str | None = None) -> Job:
-    """Load a job with generated data in place of its own, which need not exist here."""
+    """Load a job with generated data in place of its own, which need not exist here. A user's task keeps its data."""
     try:
         job = load_job(path, overrides, site=site)
-        if job.command:
+        if job.command or job.task not in BUILT_IN:
             return job
     except RequestError as error:
         if not re.search(r": data\.(root|classes) needs the variable", str(error)):
@@ -34,9 +38,10 @@ def shrunk(job: Job) -> Job:
     job = job.changed(name=f"{job.name}-smoke", copy_to=None, launch={"max_restarts": 0})
     if job.command:
         return job
-    data: dict[str, int | None] = {"max_val_samples": VAL_SAMPLES}
-    if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and ":" not in job.model.name:
+    data: dict[str, object] = {"max_val_samples": VAL_SAMPLES // (4 if job.task == "video" else 1)}
+    if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and not job.own_modules:
         data |= {"image_size": IMAGE_SIZE, "val_resize": None, "train_size": None, "grow_from": None}
+        data |= {"train_sizes": job.data.train_sizes and [IMAGE_SIZE, 2 * IMAGE_SIZE], "resize_every": 1}
     if job.optimizer.name.startswith("apex") and not job.resources.gpus_per_node:
         job = job.changed(optimizer={"name": job.optimizer.name.removeprefix("apex-")})
     if job.train.precision.startswith("fp16") and not job.resources.gpus_per_node:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field, model_validator
 
 from launcher.spec.fields import (
+    AllOrCount,
     AnyCase,
     Arguments,
     AutoOrCount,
@@ -34,7 +35,7 @@ Initialisation = Literal[
 
 class Data(Section):
     root: Annotated[str, word_or_path(GENERATED)] | None = None
-    """A folder with `train/` and `val/`, each a folder per class; one made by `data pack`; or `generated`."""
+    """A folder laid out [as the task needs](tasks.md), one made by `data pack`, or `generated`."""
     stage: Annotated[str, word_or_path("auto")] | None = None
     """Copy packed data to this folder on each node first. `auto` is `$SLURM_TMPDIR`, else `$TMPDIR`, else `/tmp`."""
     classes: Location | None = None
@@ -47,6 +48,10 @@ class Data(Section):
     """Progressive resizing: training starts at this side, and grows to `train_size` by 32 pixels at a time."""
     grow_between: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=2)] = [0.5, 0.8]
     """When it grows first and last, as fractions of `train.epochs`."""
+    train_sizes: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    """Multi-scale training: the least and the greatest side. All ranks draw one together, in strides of 32."""
+    resize_every: Count = 10
+    """Steps between those draws."""
     val_resize: Count | None = None
     """Validation scales the short side to this, then crops the centre. Default: `image_size / 0.875`."""
     ten_crop: bool = False
@@ -112,7 +117,7 @@ class Augment(Section):
 
 class Model(Section):
     name: Line = "resnet50"
-    """torchvision's name, `timm/NAME`, or `package.module:factory`, which is called with `num_classes` and `args`."""
+    """torchvision's name, `timm/NAME`, a YOLO, or `package.module:factory`, called with `num_classes` and `args`."""
     args: Arguments = {}
     """Keyword arguments for the model."""
     weights: Annotated[str, word_or_path(PRETRAINED)] | None = None
@@ -178,6 +183,8 @@ class Train(Section):
     """Steps between its updates."""
     validate_every: Count = 1
     """Epochs between validations. The end always has one."""
+    draw: Annotated[Literal["all"] | int, AllOrCount] = 0
+    """How many predictions a validation draws in the run's `predictions/`. For tasks but classification, 4."""
     histograms: bool = False
     """Give TensorBoard a histogram of each parameter at each validation."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0

@@ -1,6 +1,18 @@
-"""What can be learned. A new task is a file here, and a line in this table."""
+"""What can be learned. A new task is a module here, and a line in this table."""
 
-from launcher.tasks.classification import Classification
+import importlib
+
 from launcher.tasks.task import Task
 
-TASKS: dict[str, type[Task]] = {"classification": Classification}
+# By name, because what one task imports need not be installed.
+TASKS = {
+    "classification": "classification:Classification",
+    "video": "video:VideoClassification",
+    "detection": "detection.task:Detection",
+    "segmentation": "segmentation.task:Segmentation",
+}
+
+
+def task_named(name: str) -> type[Task]:
+    module, _, attribute = TASKS.get(name, "own:OwnTask").partition(":")
+    return getattr(importlib.import_module(f"{__name__}.{module}"), attribute)

@@ -1,19 +1,27 @@
 """What the trainer needs from a task."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, ClassVar, Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
+from launcher.data.decode import Pixels
 from launcher.data.loader import Dataset
-from launcher.data.source import Source
+from launcher.data.normalize import Normalize
 from launcher.runtime.backend import Backend
 from launcher.runtime.hooks import Hook
 from launcher.runtime.learner import Batch
+from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
+from launcher.spec.training import Data
+from launcher.tasks.gallery import Gallery
 
 Facts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.
+Notice = Callable[[str], None]
+Survey = tuple[Facts, dict[str, Any]]  # with what `dataset` needs for each split, which is pickled to every rank
 
 
 class Evaluator(Protocol):
@@ -25,31 +33,60 @@ class Evaluator(Protocol):
         """`loss`, `samples` and the scores, the same on every rank. A rank that saw no batch is asked too."""
 
 
-class Task(Protocol):
-    score: ClassVar[str]  # the result that picks the best checkpoint: higher is better
+class Task(ABC):
+    score: str  # the result that picks the best checkpoint: higher is better
     outputs: int  # the size of the model's head
+    heads: Callable[[nn.Module], list[str]] | None = None  # where there are several
+    reads_packs = False
+    any_size = False  # the model takes images of any height and width
 
-    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None: ...
+    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+        self._job, self._device, self._classes = job, device, facts.get("classes", [])
+        self._normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
 
     @staticmethod
-    def survey(
-        job: Job, splits: tuple[str, ...], known: Facts | None, notice: Callable[[str], None]
-    ) -> tuple[Facts, dict[str, Source]]:
+    @abstractmethod
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
         """Look at the data, on rank 0 alone. `known` is from a checkpoint that the data must agree with."""
 
-    def dataset(self, split: str, source: Source) -> Dataset: ...
+    @abstractmethod
+    def dataset(self, split: str, source: Any) -> Dataset: ...
 
+    @abstractmethod
     def model(self) -> nn.Module: ...
 
-    def pretrained_weights(self) -> dict[str, torch.Tensor]: ...
+    @abstractmethod
+    def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]: ...
 
-    def example_input(self) -> torch.Tensor:
-        """For export: a batch of two, as the model takes it."""
-
-    def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
-        """For what `loss` does differently from step to step."""
-
+    @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """The mean over `batch`."""
 
-    def evaluator(self) -> Evaluator: ...
+    @abstractmethod
+    def evaluator(self, dataset: Any, gallery: Gallery) -> Evaluator: ...
+
+    def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
+        """For what `loss` does differently from step to step."""
+        return {}
+
+    def example_input(self) -> torch.Tensor:
+        """A batch of two, as the model takes it."""
+        return torch.zeros(2, 3, self._job.data.image_size, self._job.data.image_size)
+
+    def deployed(self, model: nn.Module) -> nn.Module:
+        """For export: with whatever turns its outputs into predictions."""
+        return model
+
+    def _augmentation(self) -> Callable[[Pixels, int], None] | None:
+        if not self._job.augment.changes_pixels:
+            return None
+        from launcher.data.augment import Augmentation  # torchvision takes a second to import
+
+        return Augmentation(self._job.augment, self._job.data.mean)
+
+
+def listed_classes(data: Data, known: Facts | None) -> tuple[list[str], str] | None:
+    """The classes in label order and where they come from, unless the data itself is to decide."""
+    if data.classes:
+        return read_classes(Path(data.classes)), data.classes
+    return (known["classes"], "the checkpoint") if known else None

@@ -9,7 +9,7 @@ from torch import nn
 
 from launcher.data.loader import Dataset
 from launcher.data.packed import PackedImages
-from launcher.data.sampler import validation_orders
+from launcher.data.sampler import evenly_spaced, validation_orders
 from launcher.errors import RequestError
 from launcher.models.weights import load_weights
 from launcher.runtime.backend import Backend, from_first
@@ -19,7 +19,8 @@ from launcher.runtime.precision import Precision, choose_precision
 from launcher.runtime.stopping import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.training import PRETRAINED
-from launcher.tasks import TASKS
+from launcher.tasks import task_named
+from launcher.tasks.gallery import Gallery
 from launcher.tasks.task import Facts, Task
 from launcher.trainer import rewrites
 from launcher.trainer.feed import Feed
@@ -48,12 +49,12 @@ class Assembly:
         # No larger than a training pass, which is known to fit in memory.
         batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
         dataset = self.datasets["val"]
-        batch, views = max(1, batch // dataset.views), dataset.views
+        batch, views = min(max(1, batch // dataset.views), dataset.most or batch), dataset.views
         orders = validation_orders(
             len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size, views
         )
         self.backend.broadcast(self.model.buffers())  # rank 0's are the ones that a checkpoint holds
-        evaluator = self.task.evaluator()
+        evaluator = self.task.evaluator(dataset, self._gallery())
         self.model.eval()
         fed = self.feed.batches(dataset, orders, batch * views * data.image_size**2 * 3)
         with torch.no_grad(), self.precision.autocast(), closing(fed) as batches:
@@ -70,7 +71,13 @@ class Assembly:
         if more:
             return None
         unreadable = self.feed.count_unreadable()
-        return evaluator.result(self.backend) | ({"unreadable": unreadable} if unreadable else {})
+        with self.journal.busy():
+            return evaluator.result(self.backend) | ({"unreadable": unreadable} if unreadable else {})
+
+    def _gallery(self) -> Gallery:
+        count, scored = self.job.train.draw, evenly_spaced(len(self.datasets["val"]), self.job.data.max_val_samples)
+        chosen = scored if count == "all" else scored[evenly_spaced(len(scored), count)][:count]
+        return Gallery(self.journal.run.predictions, set(chosen.tolist()), whole=count == "all")
 
 
 def assemble(
@@ -85,9 +92,11 @@ def assemble(
     """`known` and `stored` matter on rank 0 only. Without `stored`, `model.weights` is `pretrained` or nothing."""
     world = backend.world
     device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
-    facts, sources = from_first(backend, lambda: TASKS[job.task].survey(job, splits, known, journal.notice))
+    kind = task_named(job.task)
+    with journal.busy():
+        facts, sources = from_first(backend, lambda: kind.survey(job, splits, known, journal.notice))
     journal.beat()
-    task = TASKS[job.task](job, facts, device)
+    task = kind(job, facts, device)
     if copy := staged_root(job.data, splits, backend, journal, stop):
         for source in sources.values():
             cast(PackedImages, source).root = copy
@@ -99,9 +108,9 @@ def assemble(
     def load_initial_weights() -> None:
         if stored is None and job.model.weights != PRETRAINED:
             return
-        tensors = stored.tensors if stored else task.pretrained_weights()
-        if other := load_weights(model, tensors, job.model, task.outputs, journal.notice):
-            sizes = f"{other} outputs, but the data has {task.outputs} classes"
+        tensors = stored.tensors if stored else task.pretrained_weights(model)
+        if other := load_weights(model, tensors, job.model, task.outputs, journal.notice, task.heads):
+            sizes = f"{other} outputs, but the data has {len(facts['classes'])} classes"
             if "train" not in splits:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
             journal.notice(f"The weights have {sizes}, so the head starts afresh.")
@@ -123,13 +132,13 @@ def assemble(
 
     chosen = choose_precision(job.train.precision, device, backend, journal.notice)
     precision = Precision(chosen, model, device, job.train.loss_scale)
-    feed = Feed(job.data, device, backend, journal)
+    feed = Feed(job.data, task.reads_packs, device, backend, journal)
     journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
     return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision)
 
 
 def _to_channels_last(model: nn.Module) -> None:
-    # Module.to would refuse a model that also has 3D convolutions.
+    # Module.to would refuse a model that has both 2D and 3D convolutions.
     for weight in model.parameters():
-        if weight.dim() == 4:
-            weight.data = weight.data.to(memory_format=torch.channels_last)
+        if layout := {4: torch.channels_last, 5: torch.channels_last_3d}.get(weight.dim()):
+            weight.data = weight.data.to(memory_format=layout)

@@ -15,7 +15,7 @@ from launcher.runtime import averaging
 from launcher.runtime.checkpoint import Checkpoint, read_checkpoint, serialized
 from launcher.spec.secret import read_secret
 from launcher.spec.training import Model
-from launcher.tasks import TASKS
+from launcher.tasks import task_named
 from launcher.trainer import rewrites
 
 
@@ -39,10 +39,12 @@ def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     job = run.job().changed(
         model={"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
     )
-    task = TASKS[built["task"]](job, built["facts"], torch.device("cpu"))
+    task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
     model = rewrites.for_inference(task.model(), job.model)
     load_weights(model, averaging.scored_weights(checkpoint.parts), Model(), task.outputs, print)
-    program = torch.export.export(model.eval(), (task.example_input(),), dynamic_shapes=[{0: torch.export.Dim.AUTO}])
+    example = task.example_input()
+    free = dict.fromkeys([0, *range(2, example.dim())] if task.any_size else [0], torch.export.Dim.AUTO)
+    program = torch.export.export(task.deployed(model).eval(), (example,), dynamic_shapes=[free])
     content = io.BytesIO()
     torch.export.save(program, content)
     return content.getvalue()

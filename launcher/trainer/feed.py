@@ -18,10 +18,11 @@ from launcher.spec.training import GENERATED, Data
 
 
 class Feed(Hook):
-    def __init__(self, data: Data, device: torch.device, backend: Backend, journal: Journal) -> None:
+    def __init__(self, data: Data, packs: bool, device: torch.device, backend: Backend, journal: Journal) -> None:
+        """`packs`: the task can read packed data."""
         self.workers = auto_workers(backend.world.cpus, device) if data.workers == "auto" else data.workers
         self._limit, self._device, self._backend, self._journal = data.max_unreadable, device, backend, journal
-        self._data = data
+        self._data, self._packs = data, packs
         if data.decode == "gpu" and device.type != "cuda":
             journal.notice("data.decode is gpu, but there is none. The CPU decodes.")
         self._known: set[str] = set()
@@ -39,7 +40,7 @@ class Feed(Hook):
         ways = [f"raise resources.cpus_per_rank (a rank has {cpus}, and {self.workers} loader workers)"]
         if self.workers < cpus - 1:
             ways.insert(0, f"set data.workers={min(cpus - 1, 2 * self.workers + 1)}")
-        if data.root != GENERATED and self._backend.world.is_first:
+        if self._packs and data.root != GENERATED and self._backend.world.is_first:
             packed = (root / MANIFEST).exists()
             if not packed or read_manifest(root / MANIFEST).encoding.kind == "original":
                 ways.insert(0, "use `launcher data pack SRC DEST --short-side 375`")
@@ -60,7 +61,7 @@ class Feed(Hook):
                 self._journal.notice(f"{name} is unreadable ({why}), and was replaced: {count}.")
                 if len(self._known) > self._limit:
                     raise Hopeless(
-                        f"More than {self._limit} images are unreadable; the last is {name} ({why}). "
+                        f"More than {self._limit} files are unreadable; the last is {name} ({why}). "
                         "Repair or remove them, or resume with a higher data.max_unreadable."
                     )
             self._news = {}

@@ -87,6 +87,8 @@ def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) 
             reason = (
                 "RuntimeError: view was called on a channels-last tensor. Use reshape, or train.channels_last=false"
             )
+        elif "more than 1 value per channel" in reason:
+            reason = "ValueError: a batch norm was given one sample. Give each rank and micro-batch at least two"
         print(f"After step {journal.step}: {reason}", file=sys.stderr)  # rank.sh passes the last line on
     return status, reason
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from launcher.data.sampler import TrainSampler, growing_sizes
+from launcher.data.sampler import STRIDE, TrainSampler, growing_sizes
 from launcher.errors import RequestError
 from launcher.models.dropping import DropBlock
 from launcher.runs import files
@@ -122,7 +122,7 @@ def _learner(
     watch.lap_after_gradients(rank.model.parameters())
 
     # By the whole run's length, so that a resumed run computes as an unbroken one does.
-    facts = (job.train.compile, rank.device, steps.stop, ":" not in job.model.name, len(shares) > 1)
+    facts = (job.train.compile, rank.device, steps.stop, not job.own_modules, len(shares) > 1)
     mode, notice = from_first(backend, lambda: choose_mode(*facts))
     if notice or mode != "eager":
         journal.notice(notice or "The model is compiled before its first step, which can take minutes.")
@@ -164,12 +164,14 @@ def _sampler(rank: Assembly, journal: Journal) -> TrainSampler:
     if data.grow_from:
         stages = (f"{size} from epoch {sizes.index(size)}" for size in sorted(set(sizes)))
         journal.notice(f"The training images' side is {', '.join(stages)}.")
+    if data.train_sizes:
+        sizes = [*range(data.train_sizes[0], data.train_sizes[1], STRIDE), data.train_sizes[1]]
     in_step = rank.job.model.sync_batch_norm
     if in_step and options.micro_batch_size == 1 and batch_size % world.size:
         raise RequestError("model.sync_batch_norm needs as many passes on each rank. Raise train.micro_batch_size.")
-    places = (options.seed, world.rank, world.size)
+    places, every = (options.seed, world.rank, world.size), data.resize_every if data.train_sizes else None
     return TrainSampler(
-        samples, batch_size, options.micro_batch_size, sizes, *places, rank.job.augment.repeats, in_step
+        samples, batch_size, options.micro_batch_size, sizes, *places, rank.job.augment.repeats, in_step, every
     )
 
 

@@ -2,11 +2,11 @@ import pytest
 from torchvision.datasets import ImageFolder
 
 from launcher import RequestError
-from launcher.data.folder import class_folders, list_images
+from launcher.data.folder import class_folders, list_classes
 
 
 def listing(folder, classes):
-    source = list_images(folder, classes, "classes.txt", print)
+    source = list_classes(folder, classes, "classes.txt", print)
     return [(source.name(index), label) for index, label in enumerate(source.labels.tolist())]
 
 

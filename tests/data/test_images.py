@@ -11,7 +11,7 @@ from torchvision import transforms
 
 from launcher.data import crops
 from launcher.data.decode import Encoded
-from launcher.data.folder import list_images
+from launcher.data.folder import list_classes
 from launcher.data.generated import GeneratedImages
 from launcher.data.images import NO_LABEL, TrainingImages, ValidationImages
 from launcher.data.loader import load
@@ -86,7 +86,7 @@ def test_normalising_is_torchvisions():
 def test_an_unreadable_image_is_named_and_replaced(photos):
     cut = photos / "val/ant/2.JPEG"
     cut.write_bytes(cut.read_bytes()[:-200])
-    source = list_images(photos / "val", CLASSES, "", print)
+    source = list_classes(photos / "val", CLASSES, "", print)
     order = Order(np.array([2, 3]), np.zeros(2, np.uint64), 16)
     crops_made, blanks = np.ones((2, *order.shape), np.uint8)
     training = TrainingImages(source, 5).fill(order, crops_made)
@@ -102,7 +102,7 @@ def images_of(dataset, sampler, steps, workers):
 
 
 def test_workers_give_the_same_batches_and_leave_the_one_before_alone(photos):
-    dataset = TrainingImages(list_images(photos / "train", CLASSES, "", print), 0)
+    dataset = TrainingImages(list_classes(photos / "train", CLASSES, "", print), 0)
     sampler = TrainSampler(24, 8, 3, [16, 24], 0, 0, 1)
     alone = [images.clone() for images in images_of(dataset, sampler, 7, 0)]
     assert [len(alone), alone[0].shape, alone[-1].shape] == [21, (3, 16, 16, 3), (2, 24, 24, 3)]

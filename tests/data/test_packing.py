@@ -12,7 +12,7 @@ from scipy.io import savemat
 
 from launcher.data import staging
 from launcher.data.decode import Encoded
-from launcher.data.folder import list_images
+from launcher.data.folder import list_classes
 from launcher.data.packed import PackedImages
 from launcher.data.packing.labels import DEVKIT, GROUND_TRUTH, read_labels
 from launcher.data.packing.originals import list_originals
@@ -49,7 +49,7 @@ def test_a_pack_holds_the_folders_samples_in_order_and_is_plain_tar(photos):
     assert launcher("data", "pack", photos, "pack", "--shard-size=0.009").stdout.strip() == str(Path("pack").absolute())
     reordered = ["cat", "dog", "ANT", "bee"]
     for split in ("train", "val"):
-        assert samples(opened(split, classes=reordered)) == samples(list_images(photos / split, reordered, "", print))
+        assert samples(opened(split, classes=reordered)) == samples(list_classes(photos / split, reordered, "", print))
     assert opened("train").name(0) == "ant/0.JPEG (sample 0, in train-00000.tar)"
     for shard in Path("pack").glob("train-*.tar"):
         with tarfile.open(shard) as tar:
@@ -59,14 +59,14 @@ def test_a_pack_holds_the_folders_samples_in_order_and_is_plain_tar(photos):
 @pytest.mark.parametrize(("encoding", "error"), [({"kind": "jpeg", "quality": 95}, 8), ({"kind": "raw"}, 4)])
 def test_training_images_are_shrunk_but_never_enlarged_and_validation_keeps_its_bytes(encoding, error, photos):
     pack(photos, short_side=43, **encoding)
-    originals = samples(list_images(photos / "train", CLASSES, "", print))
+    originals = samples(list_classes(photos / "train", CLASSES, "", print))
     for (_, original), (_, packed) in zip(originals, samples(opened("train")), strict=True):
         before, after = Image.open(io.BytesIO(original)), Encoded(packed).pixels()
         assert len(after) == min(43, before.height)
         assert (
             np.abs(np.asarray(before.resize(after.shape[1::-1], Image.Resampling.BILINEAR), int) - after).mean() < error
         )
-    assert samples(opened("val")) == samples(list_images(photos / "val", CLASSES, "", print))
+    assert samples(opened("val")) == samples(list_classes(photos / "val", CLASSES, "", print))
 
 
 @pytest.mark.parametrize(("saved_at", "kept"), [(100, False), (40, True)])

@@ -13,6 +13,7 @@ from launcher import load_job
 from launcher.data.generated import GeneratedImages
 from launcher.data.sampler import TrainSampler, validation_orders
 from launcher.tasks.classification import Classification
+from launcher.tasks.gallery import Gallery
 
 
 def task_with(*overrides):
@@ -68,7 +69,8 @@ def test_ten_crops_are_torchvisions_and_their_probabilities_are_averaged():
     task, source = task_with("data={ten_crop: true, val_resize: 20}"), GeneratedImages("val")
     model = task.model().eval()
     [order] = validation_orders(len(source.labels), 6, 6, 16, 0, 1, views=5)
-    (evaluator := task.evaluator()).update(model, filled(task.dataset("val", source), order))
+    dataset = task.dataset("val", source)
+    (evaluator := task.evaluator(dataset, Gallery())).update(model, filled(dataset, order))
     prepare = transforms.Compose(
         [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
     )

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path, PurePosixPath
 from typing import IO, NamedTuple
 
-from launcher.data.folder import SUFFIXES, class_folders, list_images, visible_entries
+from launcher.data.folder import SUFFIXES, class_folders, list_classes, visible_entries
 from launcher.data.packing.labels import find_labels, read_labels
 from launcher.errors import RequestError
 
@@ -40,7 +40,7 @@ def list_originals(source: Path, labels: Path | None, notice: Callable[[str], No
             tars = (entry.name for entry in visible_entries(folder) if entry.name.endswith(".tar"))
             if left := next((name for name in tars if name[:-4] not in classes and "ILSVRC" not in name), None):
                 raise RequestError(f"{folder} has class folders, but {left} is not unpacked. Unpack all, or none.")
-            listed = list_images(folder, classes, str(folder), notice)
+            listed = list_classes(folder, classes, str(folder), notice)
             paths = map(listed.name, range(len(listed.labels)))
             found[split] = Listing(classes, [Original(path.removeprefix(f"{folder}/"), path) for path in paths])
             if labels and split == "val":
@@ -66,7 +66,7 @@ def list_originals(source: Path, labels: Path | None, notice: Callable[[str], No
 
 def _in_flat(folder: Path) -> Iterator[Original]:
     for entry in visible_entries(folder):
-        if entry.name.lower().endswith(SUFFIXES):
+        if entry.name.lower().endswith(SUFFIXES["image"]):
             yield Original(entry.name, entry.path)
         elif entry.name.endswith(".tar"):
             yield from _in_tar(Path(entry.path), "" if entry.name.startswith("ILSVRC") else entry.name[:-4] + "/")
@@ -94,5 +94,5 @@ def _members(file: IO[bytes], start: int, end: int, prefix: str) -> Iterator[Ori
             continue
         if name.suffix == ".tar" and not prefix:
             yield from _members(file, member.offset_data, member.offset_data + member.size, f"{name.stem}/")
-        elif name.suffix.lower() in SUFFIXES:
+        elif name.suffix.lower() in SUFFIXES["image"]:
             yield Original(prefix + name.name, file.name, member.offset_data, member.size)

@@ -10,10 +10,11 @@ from pathlib import Path
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.ledger import USES, Stint, hours_by_use, stints_of
-from launcher.runs.metrics import POSITION
+from launcher.runs.metrics import POSITION, is_of_class
 from launcher.runs.provenance import PROVENANCE
 from launcher.runs.report.curves import Curve, Point, chart
 from launcher.runs.report.markup import Markup, bar, key, table, tag
+from launcher.runs.report.results import results
 from launcher.runs.state import Status
 from launcher.spec.units import roughly
 
@@ -50,7 +51,9 @@ def page(runs: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
     title = entries[0].label if len(entries) == 1 else f"{len(entries)} runs"
     style = tag("style", Markup(Path(__file__).with_name("style.css").read_text()))
     head = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
-    sections = (part for section in (_runs, _curves, _settings, _hours, _attempts) for part in section(entries))
+    sections = (
+        part for section in (_runs, _curves, _results, _settings, _hours, _attempts) for part in section(entries)
+    )
     body = tag("body", tag("h1", title), tag("p", time.strftime("As of %Y-%m-%d %H:%M %Z")), *sections)
     return f"<!doctype html>\n{tag('html', tag('head', head, tag('title', title), style), body, lang='en')}\n"
 
@@ -83,7 +86,8 @@ def _curves(entries: list[Entry]) -> Iterator[Markup]:
         points: dict[str, list[Point]] = {}
         for record in own:
             for name, value in record.items():
-                if name not in (*POSITION, "samples") and is_number(value) and is_number(record.get(across)):
+                is_curve = name not in (*POSITION, "samples") and not is_of_class(name)
+                if is_curve and is_number(value) and is_number(record.get(across)):
                     points.setdefault(f"{record.get('split', '')} {name}", []).append((record[across], value))
         for title, line in points.items():
             charts.setdefault(title, []).append(Curve(entry.label, entry.colour, line))
@@ -91,6 +95,10 @@ def _curves(entries: list[Entry]) -> Iterator[Markup]:
         yield tag("h2", "Curves")
         order = sorted(charts, key=lambda title: not title.startswith("val"))
         yield tag("div", *(chart(title, across, charts[title]) for title in order), class_="charts")
+
+
+def _results(entries: list[Entry]) -> Iterator[Markup]:
+    return results([(entry.key, entry.run) for entry in entries])
 
 
 def _settings(entries: list[Entry]) -> Iterator[Markup]:

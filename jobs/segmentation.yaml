@@ -1,0 +1,19 @@
+# DeepLabV3 on images/ and masks/ folders under train/ and val/. The labels below are CamVid's: change them for yours.
+#
+#   SEGMENTATION_DIR=/path/to/camvid python -m launcher submit jobs/segmentation.yaml model.weights=pretrained
+#   python -m launcher eval segmentation 'segmentation={scales: [0.75, 1, 1.25], flip: true}' --draw predicted
+name: segmentation
+task: segmentation
+
+resources: {nodes: 1, gpus_per_node: 1, time: 4:00:00}
+data:
+  root: ${SEGMENTATION_DIR}
+  image_size: 352           # the training crop, and the window that slides over a larger image
+segmentation:
+  num_classes: 11           # or null, to count them; data.classes can name them
+  ignore: [11, 255]
+augment: {color_jitter: 0.3}
+model: {name: deeplabv3_resnet50}
+train: {epochs: 100, batch_size: 8, validate_every: 5}
+optimizer: {name: sgd, lr: 0.01, momentum: 0.9, weight_decay: 1e-4}
+schedule: {name: polynomial, power: 0.9, warmup_epochs: 1}

@@ -1,0 +1,95 @@
+"""The parts of detection, for the trainer."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from launcher.data import coco, generated_scenes
+from launcher.data.boxes import TrainingBoxes, ValidationBoxes
+from launcher.data.loader import Dataset
+from launcher.errors import RequestError
+from launcher.models import yolo
+from launcher.models.build import build_model, fetching
+from launcher.models.patterns import heads_beyond
+from launcher.runtime.learner import Batch
+from launcher.spec.job import Job
+from launcher.spec.training import GENERATED
+from launcher.tasks.detection.anchors import Anchors, Detector
+from launcher.tasks.detection.loss import YoloLoss
+from launcher.tasks.detection.scoring import CocoScores
+from launcher.tasks.gallery import Gallery
+from launcher.tasks.task import Facts, Notice, Survey, Task, listed_classes
+
+
+class Detection(Task):
+    score = "ap"
+
+    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+        super().__init__(job, facts, device)
+        self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BEFORE_CLASSES + len(self._classes))
+        self.heads = partial(heads_beyond, "body", outputs=self.outputs)
+        options, name = job.detection, job.model.name.lower()
+        giou = options.box_loss == "giou" if options.box_loss else name == "yolov4"
+        self._loss = YoloLoss(Anchors(name, options).to(device), giou, options.ignore_iou, job.train.label_smoothing)
+
+    @staticmethod
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
+        if job.data.root == GENERATED:
+            notice("The data is generated: JPEGs of coloured shapes, not photos.")
+            return {"classes": list(generated_scenes.SHAPES)}, {split: _generated(split) for split in splits}
+        listed, sources = listed_classes(job.data, known), {}
+        for split in splits:
+            folder, file = job.detection.places(Path(str(job.data.root)), split)
+            content = coco.read_coco(file)
+            listed = listed or (coco.classes_of(content, file), str(file))
+            sources[split] = source = coco.annotated(content, file, folder, *listed)
+            _look_over(source, file, notice)
+        return {"classes": listed[0] if listed else []}, sources
+
+    def dataset(self, split: str, source: Any) -> Dataset:
+        data = self._job.data
+        if split == "val":
+            return ValidationBoxes(source, data.mean)
+        return TrainingBoxes(source, self._job.detection, data.mean, data.max_unreadable, self._augmentation())
+
+    def model(self) -> nn.Module:
+        return build_model(self._job.model.name, len(self._classes), self._job.model.args, "detector")
+
+    def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """The body's, from ImageNet. The rest keeps what it has."""
+        name, args = self._job.model.name, self._job.model.args
+        body = args.get("body") or yolo.BODIES.get(name.lower())
+        with fetching(name if ":" in name else str(body)):
+            published = yolo.build_body(str(body), args.get("width", 1), args.get("depth", 1), pretrained=True)
+        return model.state_dict() | published.state_dict(prefix="body.")
+
+    def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
+        side, maps = batch["image"].shape[1], model(self._normalize(batch["image"]))
+        return self._loss(self._loss.anchors.slots(maps, side), batch["boxes"], side).mean()
+
+    def evaluator(self, dataset: Any, gallery: Gallery) -> CocoScores:
+        loss = replace(self._loss, smoothing=0)
+        return CocoScores(dataset.source, self._classes, loss, self._job.detection, self._normalize, gallery)
+
+    def deployed(self, model: nn.Module) -> nn.Module:
+        return Detector(model, Anchors(self._job.model.name, self._job.detection), self._job.data.image_size)
+
+
+def _generated(split: str) -> coco.Annotated:
+    content, files = generated_scenes.as_coco(split), generated_scenes.GeneratedScenes(split)
+    return coco.annotated(content, Path(), Path(), list(generated_scenes.SHAPES), "", files)
+
+
+def _look_over(source: coco.Annotated, file: Path, notice: Notice) -> None:
+    names = [source.files.name(index) for index in range(0, len(source), -(-len(source) // 20))]
+    if not any(Path(name).exists() for name in names):
+        raise RequestError(f"{file} lists images that are not there, such as {names[0]}. Move them, or its file_name.")
+    sides = source.objects["box"][:, 2:]
+    if sides.max() <= 1:
+        raise RequestError(f"{file}: no box is larger than a pixel. Give each bbox in pixels, not as fractions.")
+    if flat := int((sides.min(1) <= 0).sum()):
+        notice(f"{flat} box(es) in {file} have no width or no height, and are not learned.")
