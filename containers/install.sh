@@ -23,7 +23,7 @@ case $1 in
     elif [ "$2" = cpu ]; then
       export PIP_EXTRA_INDEX_URL=https://download.pytorch.org/whl/cpu
     fi
-    python3 -m pip install --requirement "$here/requirements.txt" cryptography av pycocotools
+    python3 -m pip install --requirement "$here/requirements.txt" cryptography av pycocotools torchao
     ;;
   horovod)
     debian g++ cmake make

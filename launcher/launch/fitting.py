@@ -29,6 +29,7 @@ def cluster_needs(job: Job) -> str | None:
 def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
     """The job as it will run, whose executor is no longer `auto`, and what was changed."""
     if not local and job.launch.executor != "local" and machine.has_slurm:
+        _check_gpus_suffice(job)
         return job.changed(launch={"executor": "slurm"}), []
     if not local and (needs := cluster_needs(job)):
         if job.launch.executor == "local":
@@ -64,6 +65,7 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
     if asked.cpus_per_rank:
         changes["cpus_per_rank"] = min(asked.cpus_per_rank, max(1, allocation.cpus_per_node // local_ranks))
     fitted = job.changed(resources=changes)
+    _check_gpus_suffice(fitted)
     if not job.command and job.train.batch_size < fitted.resources.ranks:
         raise RequestError(f"train.batch_size {too_few_samples(job.train.batch_size, fitted.resources.ranks)}")
     changed = [f"{key} {getattr(asked, key)} -> {new}" for key, new in changes.items() if getattr(asked, key) != new]
@@ -75,3 +77,9 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
     if job.launch.via == "srun" and not allocation.job_id:
         notices.append("This is no Slurm allocation, so the ranks are started without srun.")
     return fitted, notices
+
+
+def _check_gpus_suffice(job: Job) -> None:
+    """Not when the job is read: on a machine without GPUs, the same job may have any number of ranks."""
+    if not job.command and 0 < (gpus := job.resources.gpus_per_node) < job.resources.local_ranks:
+        raise RequestError(f"resources.ranks_per_node is more than the {gpus} GPU(s). Lower it, or ask for more.")

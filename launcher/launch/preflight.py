@@ -17,6 +17,7 @@ from launcher.launch.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.runs.snapshot import checkout_of
 from launcher.spec.class_file import read_classes
+from launcher.spec.compressing import NEEDS_TORCHAO
 from launcher.spec.job import Job
 from launcher.spec.optimizing import needs_apex
 from launcher.spec.secret import read_secret
@@ -130,6 +131,8 @@ def _of_modules(job: Job) -> Iterator[str]:
     """They are looked for, and not imported."""
     if job.task in EXTRAS and importlib.util.find_spec(EXTRAS[job.task][0]) is None:
         yield needs_extra(job.task)
+    if job.compress.method == "qat" and importlib.util.find_spec("torchao") is None:
+        yield NEEDS_TORCHAO
     if job.task not in BUILT_IN:
         top = re.split(r"[.:]", job.task)[0]
         folders = [job.workdir, str(checkout_of(Path(job.workdir))), *job.env.get("PYTHONPATH", "").split(":")]

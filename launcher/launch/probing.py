@@ -41,7 +41,7 @@ def as_probe(job: Job) -> Job:
 
 def probe_arguments(job: Job) -> list[str]:
     """For the ranks' Python, in place of the job's own program."""
-    modules = [*job.own_modules, *EXTRAS.get(job.task, ())[:1]]
+    modules = [*job.own_modules, *EXTRAS.get(job.task, ())[:1], *["torchao"] * (job.compress.method == "qat")]
     data = [Mount.parse(mount).target for mount in job.container.mounts if _has_files(Mount.parse(mount).source)]
     request = {
         "modules": [] if job.command else ["launcher.trainer.training", *modules],

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import json
 import pickle
 import struct
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ import safetensors.torch
 import torch
 
 from launcher.errors import RequestError
+from launcher.models.narrowing import METADATA, Widths
 from launcher.runs.checkpoints import HDF5, TORCH
 
 Tensors = dict[str, torch.Tensor]
@@ -46,6 +48,14 @@ def read_tensors(path: Path, prefix: str | None = None) -> Tensors:
         raise RequestError(
             f"{path} is not a whole {suffix} file of tensors ({str(error)[:200]}). Copy it again."
         ) from None
+
+
+def read_widths(path: Path) -> Widths:
+    """Those that the export of a pruned model notes. `path` has been read once."""
+    if path.suffix.lower() != ".safetensors":
+        return {}
+    with safetensors.safe_open(path, "pt") as file:
+        return json.loads((file.metadata() or {}).get(METADATA, "{}"))
 
 
 def file_content(tensors: Mapping[str, torch.Tensor], suffix: str) -> bytes:

@@ -96,6 +96,10 @@ class RunDirectory:
         return self.path / "predictions"
 
     @property
+    def compression(self) -> Path:
+        return self.path / "compression.json"
+
+    @property
     def code(self) -> Path:
         return self.path / "code"
 

@@ -40,12 +40,12 @@ class Checkpoint:
     parts: dict[str, State]
 
 
-def serialized(tensors: Mapping[str, torch.Tensor]) -> bytes:
+def serialized(tensors: Mapping[str, torch.Tensor], notes: Mapping[str, str] | None = None) -> bytes:
     # Copied, because safetensors takes neither channels-last tensors nor tied ones.
     dense = {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
-    return safetensors.torch.save(dense, {"format": "pt"})
+    return safetensors.torch.save(dense, {"format": "pt", **(notes or {})})
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path, cipher: Cipher | None = None) -> None:

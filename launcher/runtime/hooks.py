@@ -19,6 +19,10 @@ class Hook:
     def after_update(self, step: int) -> None:
         """The weights have changed."""
 
+    def figures(self) -> dict[str, float]:
+        """For the line of metrics, at a step that waits for the device anyway."""
+        return {}
+
     def state_dict(self) -> dict[str, Any]:
         return {}
 

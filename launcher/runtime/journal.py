@@ -54,8 +54,9 @@ class Journal:
         """Training continues after `step`. What an earlier attempt logged beyond it is taken back."""
         if self._writes:
             metrics.forget_after(self._submission.run, step, owes_validation)
+            self.close()
             self._board = SummaryWriter(str(self._attempt.run.tensorboard), purge_step=step + 1, flush_secs=30)
-        self._progress |= {"step": step, "first_step": step, "total_steps": total_steps}
+        self._progress = {"first_step": step} | self._progress | {"step": step, "total_steps": total_steps}
         self.beat(force=True)
 
     def progress(self, step: int, force: bool = False) -> None:

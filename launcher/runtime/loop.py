@@ -26,6 +26,7 @@ class Course:
     log_every: int
     owes_validation: bool = False  # an earlier attempt was stopped in the validation of `start`
     validate_every: int = 1  # epochs
+    hands_over: Callable[[int], bool] = lambda step: False  # to another call of the loop, which validates and saves
 
     def validates(self, step: int) -> bool:
         return step % (self.validate_every * self.steps_per_epoch) == 0 or step == self.end
@@ -44,7 +45,7 @@ def train(
     stop: StopRequest,
     times: TimeReport,
 ) -> bool:
-    """Returns whether the course was finished. Either way, its last step has been handed to `saver`."""
+    """Returns whether the course was finished. Its last step has been given to `saver`, unless it hands over."""
 
     backend, watch = learner.backend, learner.watch
 
@@ -76,8 +77,9 @@ def train(
         losses.append(learner.learn(step - 1, batches))
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
         watch.lap("communication")
-        validating = course.validates(step)
-        if stopping or course.logs(step):
+        handing_over = course.hands_over(step)
+        validating = course.validates(step) and not handing_over
+        if stopping or handing_over or course.logs(step):
             means = backend.sum(torch.stack(losses)).tolist()
             speed = len(losses) * course.batch_size / (time.perf_counter() - since)
             values = {
@@ -85,6 +87,8 @@ def train(
                 "lr": learner.optimizer.param_groups[0]["lr"],
                 "samples_per_second": speed,
             }
+            for hook in learner.hooks:
+                values |= hook.figures()
             journal.metrics("train", step, step / course.steps_per_epoch, values)
             divergence.note(means)
             learner.precision.check()
@@ -92,6 +96,8 @@ def train(
             losses, since = [], time.perf_counter()
         journal.progress(step, force=validating or stopping)
 
+        if handing_over and not stopping:
+            break
         paused = time.perf_counter()
         if stopping or (save_due and not validating):
             saver.save(step, owes_validation=validating)

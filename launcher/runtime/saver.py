@@ -15,7 +15,7 @@ from launcher.runtime.journal import Journal
 from launcher.spec import training
 from launcher.spec.secret import read_secret
 
-PHASE = "train"
+TRAINING, PRUNING = "train", "prune"  # phases
 
 
 class Saver:
@@ -24,6 +24,7 @@ class Saver:
     def __init__(
         self,
         parts: Mapping[str, Stateful],
+        phase: str,
         architecture: dict[str, Any],
         score: str,
         steps_per_epoch: int,
@@ -31,7 +32,7 @@ class Saver:
         attempt: Attempt | None,
         journal: Journal,
     ) -> None:
-        self._parts, self._architecture, self._score = parts, architecture, score
+        self._parts, self._phase, self._architecture, self._score = parts, phase, architecture, score
         self._steps_per_epoch, self._options, self._attempt, self._journal = steps_per_epoch, options, attempt, journal
         self._best: float | None = None
         self._saved_at = time.monotonic()
@@ -72,7 +73,7 @@ class Saver:
         def write(parts: Parts) -> None:
             check_weights(parts["model"], step)
             with checkpoints.new_checkpoint(attempt, step, best, self._options) as folder:
-                write_checkpoint(Checkpoint(PHASE, position, self._architecture, parts), folder, self._cipher)
+                write_checkpoint(Checkpoint(self._phase, position, self._architecture, parts), folder, self._cipher)
             self._journal.event("checkpoint", step=step, best=best)
 
         self.finish()

@@ -13,6 +13,9 @@ FIXED = (
     "optimizer.masks",
     "train.batch_size",
     "train.seed",
+    "compress.method",
+    "compress.keep_flops",
+    "compress.keep_width",
 )
 # These say where and for how long a job runs, not which job it is.
 INCIDENTAL = {

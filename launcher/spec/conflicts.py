@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 
+from launcher.spec.compress_conflicts import compress_conflicts
 from launcher.spec.job import TRAINER_KEYS, Job
 from launcher.spec.optimizing import ADAPTIVE
 from launcher.spec.task_conflicts import task_conflicts
@@ -90,10 +91,9 @@ def _of_command(job: Job) -> Iterator[Conflict]:
 def _of_trainer(job: Job) -> Iterator[Conflict]:
     resources = job.resources
     yield from task_conflicts(job)
+    yield from compress_conflicts(job)
     if job.data.root is None and job.task in BUILT_IN:
         yield "data.root", "is missing. Give the folder that holds train/ and val/, or a command of your own."
-    if 0 < resources.gpus_per_node < resources.local_ranks:
-        yield "resources.ranks_per_node", f"is more than the {resources.gpus_per_node} GPUs. Each rank needs its own."
     if (sizes := job.data.train_sizes) and sizes != sorted(sizes):
         yield "data.train_sizes", "ends before it starts. Give the smaller side first."
     elif sizes and (job.data.train_size or job.data.grow_from):

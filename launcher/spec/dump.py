@@ -20,6 +20,7 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|f
 def dump_job(job: Job, defaults: bool = True) -> str:
     """Without `defaults`, only the options that were given: all that an older release's snapshot can know."""
     unused = set(TRAINER_KEYS) if job.command else set(TASK_SECTIONS) - {job.task}
+    unused |= set() if job.compress.method else {"compress"}
     options = job.model_dump(exclude=unused, exclude_unset=not defaults)
     escaped = {key: value if key == "setup" else _escaped(value) for key, value in options.items()}
     return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
+from launcher.spec.compressing import Compress
 from launcher.spec.container import Container
 from launcher.spec.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
 from launcher.spec.optimizing import Optimizer, Schedule
@@ -16,7 +17,7 @@ from launcher.spec.training import Augment, Checkpoint, Data, Model, Train
 TASK_SECTIONS = ("video", "detection", "segmentation")
 TRAINER_KEYS = (
     *("backend", "task", "task_args", "data", "augment", "model", "train", "optimizer", "schedule", "checkpoint"),
-    *TASK_SECTIONS,
+    *("compress", *TASK_SECTIONS),
 )
 
 
@@ -61,6 +62,7 @@ class Job(Section):
     optimizer: Optimizer = Optimizer.model_construct()
     schedule: Schedule = Schedule.model_construct()
     checkpoint: Checkpoint = Checkpoint.model_construct()
+    compress: Compress = Compress.model_construct()
     video: Video = Video.model_construct()
     detection: Detection = Detection.model_construct()
     segmentation: Segmentation = Segmentation.model_construct()

@@ -19,18 +19,22 @@ ANY_SIZE = re.compile(
     r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)"
     r"|r2plus1d|r3d|mc3|yolo|fcn|deeplab|lraspp"
 )
+# One step, so that the trim and what follows it are rehearsed too.
+HURRIED = {"csgd": {"epochs": 1e-9}, "aofp": {"epochs": 1e-9, "delay": 0, "interval": 1, "threshold": 1e9}}
 
 
 def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, site: str | None = None) -> Job:
     """Load a job with generated data in place of its own, which need not exist here. A user's task keeps its data."""
+    generated = [f"data.root={GENERATED}", "data.classes=null"]
     try:
         job = load_job(path, overrides, site=site)
-        if job.command or job.task not in BUILT_IN:
-            return job
     except RequestError as error:
-        if not re.search(r": data\.(root|classes) needs the variable", str(error)):
+        unset = re.findall(r": (data\.root|data\.classes|model\.weights) needs the variable", str(error))
+        if not unset:
             raise
-    return load_job(path, [*overrides, f"data.root={GENERATED}", "data.classes=null"], site=site)
+        untrained = ["model.weights=null", "compress.force=true"] if "model.weights" in unset else []
+        return load_job(path, [*overrides, *generated, *untrained], site=site)
+    return job if job.command or job.task not in BUILT_IN else load_job(path, [*overrides, *generated], site=site)
 
 
 def shrunk(job: Job) -> Job:
@@ -47,6 +51,8 @@ def shrunk(job: Job) -> Job:
     if job.train.precision.startswith("fp16") and not job.resources.gpus_per_node:
         # A CPU takes minutes over a step's convolutions in fp16.
         job = job.changed(train={"precision": "auto", "loss_scale": None})
+    if job.compress.method:
+        job = job.changed(compress={"force": True} | HURRIED.get(job.compress.method, {}))
     # The rate shrinks with the batch, or the loss would explode.
     job = job.changed(optimizer={"lr_batch": job.optimizer.lr_batch or job.train.batch_size})
     batch = min(job.train.batch_size, max(BATCH, 2 * job.resources.ranks))

@@ -11,6 +11,7 @@ from launcher.data.loader import Dataset
 from launcher.data.packed import PackedImages
 from launcher.data.sampler import evenly_spaced, validation_orders
 from launcher.errors import RequestError
+from launcher.models.narrowing import Widths, narrow
 from launcher.models.weights import load_weights
 from launcher.runtime.backend import Backend, from_first
 from launcher.runtime.device import choose_device
@@ -25,6 +26,7 @@ from launcher.tasks.task import Facts, Task
 from launcher.trainer import rewrites
 from launcher.trainer.feed import Feed
 from launcher.trainer.initial import StoredWeights
+from launcher.trainer.rebuilding import Blueprint
 from launcher.trainer.staging import staged_root
 
 MAX_VAL_BATCH = 256
@@ -42,6 +44,7 @@ class Assembly:
     feed: Feed
     model: nn.Module
     precision: Precision
+    blueprint: Blueprint
 
     def validate(self, stop: StopRequest) -> dict[str, float] | None:
         """The scores, or None if the ranks agreed to stop first."""
@@ -88,8 +91,12 @@ def assemble(
     splits: tuple[str, ...],
     known: Facts | None,
     stored: StoredWeights | None,
+    widths: Widths | None = None,
 ) -> Assembly:
-    """`known` and `stored` matter on rank 0 only. Without `stored`, `model.weights` is `pretrained` or nothing."""
+    """`known` and `stored` matter on rank 0 only. Without `stored`, `model.weights` is `pretrained` or nothing.
+
+    `widths` are those of a checkpoint that is to be restored.
+    """
     world = backend.world
     device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
     kind = task_named(job.task)
@@ -103,15 +110,23 @@ def assemble(
     datasets = {split: task.dataset(split, source) for split, source in sources.items()}
 
     torch.manual_seed(job.train.seed)
-    model = rewrites.initialised(task.model(), job.model)
+    is_training = "train" in splits
+    widths, rounded = backend.share(
+        (stored.widths, rewrites.rounded_layers(stored.tensors)) if stored else (widths or {}, [])
+    )
+    rounded = [] if is_training else rounded  # a new run starts from the float weights
+    narrow(model := task.model(), widths)
+    model = rewrites.initialised(model, job.model)
+    rewrites.with_rounding(model, rounded)
 
     def load_initial_weights() -> None:
         if stored is None and job.model.weights != PRETRAINED:
             return
         tensors = stored.tensors if stored else task.pretrained_weights(model)
+        tensors = tensors if rounded else rewrites.without_ranges(tensors)
         if other := load_weights(model, tensors, job.model, task.outputs, journal.notice, task.heads):
             sizes = f"{other} outputs, but the data has {len(facts['classes'])} classes"
-            if "train" not in splits:
+            if not is_training:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
             journal.notice(f"The weights have {sizes}, so the head starts afresh.")
         known_to_differ = stored.inplace_abn == (not job.model.inplace_abn) if stored else job.model.inplace_abn
@@ -119,7 +134,6 @@ def assemble(
             journal.notice("These weights were trained with another model.inplace_abn, so they compute something else.")
 
     from_first(backend, load_initial_weights)
-    is_training = "train" in splits
     model = (
         rewrites.for_training(model, job, task.outputs, backend)
         if is_training
@@ -130,11 +144,13 @@ def assemble(
     if job.train.channels_last:
         _to_channels_last(model)
 
-    chosen = choose_precision(job.train.precision, device, backend, journal.notice)
+    asked = "fp32" if rounded or job.compress.method == "qat" else job.train.precision
+    chosen = choose_precision(asked, device, backend, journal.notice)
     precision = Precision(chosen, model, device, job.train.loss_scale)
     feed = Feed(job.data, task.reads_packs, device, backend, journal)
     journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
-    return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision)
+    blueprint = Blueprint(task, job.model, widths)
+    return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision, blueprint)
 
 
 def _to_channels_last(model: nn.Module) -> None:

@@ -1,50 +1,63 @@
 """A checkpoint's model, as a file that needs nothing of ours."""
 
-import io
+import json
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
+from launcher.models import narrowing
 from launcher.models.weight_files import file_content
-from launcher.models.weights import load_weights
+from launcher.runs import compression, files
 from launcher.runs.directory import RunDirectory
-from launcher.runs.files import replace_file
 from launcher.runs.snapshot import Code
 from launcher.runtime import averaging
 from launcher.runtime.checkpoint import Checkpoint, read_checkpoint, serialized
+from launcher.runtime.saver import PRUNING
 from launcher.spec.secret import read_secret
-from launcher.spec.training import Model
 from launcher.tasks import task_named
 from launcher.trainer import rewrites
+from launcher.trainer.rebuilding import Blueprint
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
     checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", averaging.PART])
-    if out.suffix.lower() == ".pt2":
+    suffix, widths = out.suffix.lower(), checkpoint.architecture.get("widths")
+    if suffix == ".pt2":
         content = _program(run, checkpoint)
     else:
-        tensors = {name: v for name, v in averaging.scored_weights(checkpoint.parts).items() if torch.is_tensor(v)}
-        content = serialized(tensors) if out.suffix.lower() == ".safetensors" else file_content(tensors, out.suffix)
-        if checkpoint.architecture.get("inplace_abn"):
-            print("These weights need a model with InPlace-ABN. A .pt2 file would hold that too.", file=sys.stderr)
+        weights = rewrites.without_ranges(averaging.scored_weights(checkpoint.parts))
+        tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
+        notes = {narrowing.METADATA: json.dumps(widths)} if widths else {}
+        content = serialized(tensors, notes) if suffix == ".safetensors" else file_content(tensors, suffix)
     out.parent.mkdir(parents=True, exist_ok=True)
-    replace_file(out, content)
+    files.replace_file(out, content)
+    for line in _remarks(run, checkpoint, is_whole=suffix == ".pt2"):
+        print(line, file=sys.stderr)
+
+
+def _remarks(run: RunDirectory, checkpoint: Checkpoint, is_whole: bool) -> Iterator[str]:
+    if checkpoint.phase == PRUNING:
+        yield "This checkpoint is from before the trim, so the model is no smaller yet. Let the run finish."
+    if is_whole:
+        if files.read_record(run.compression).get("step") == checkpoint.position["step"]:
+            yield from compression.as_lines(compression.comparison(run))
+        return
+    if checkpoint.architecture.get("inplace_abn"):
+        yield "These weights need a model with InPlace-ABN. A .pt2 file would hold that too."
+    if checkpoint.architecture.get("widths"):
+        yield "These weights need a model with fewer channels. A .pt2 file would hold that too."
+    if rewrites.rounded_layers(checkpoint.parts["model"]):
+        yield "These are the float weights. A .pt2 file would hold the int8 model."
 
 
 def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
-    """Traced in evaluation mode, in fp32, for any batch size."""
     code, built = Code.of(run), checkpoint.architecture
     sys.path[:0] = [str(code.root), str(code.start)]  # a user's model, as the run had it
     job = run.job().changed(
         model={"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
     )
     task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
-    model = rewrites.for_inference(task.model(), job.model)
-    load_weights(model, averaging.scored_weights(checkpoint.parts), Model(), task.outputs, print)
-    example = task.example_input()
-    free = dict.fromkeys([0, *range(2, example.dim())] if task.any_size else [0], torch.export.Dim.AUTO)
-    program = torch.export.export(task.deployed(model).eval(), (example,), dynamic_shapes=[free])
-    content = io.BytesIO()
-    torch.export.save(program, content)
-    return content.getvalue()
+    blueprint = Blueprint(task, job.model, built.get("widths", {}))
+    return blueprint.program(blueprint.finished(averaging.scored_weights(checkpoint.parts)))

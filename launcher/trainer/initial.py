@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from launcher.models.weight_files import read_tensors
+from launcher.models.narrowing import Widths
+from launcher.models.weight_files import read_tensors, read_widths
 from launcher.runs.checkpoints import locate_weights
 from launcher.runtime import averaging
 from launcher.runtime.backend import Backend, from_first
@@ -21,6 +22,7 @@ class StoredWeights:
     facts: Facts | None = None
     position: dict[str, Any] = field(default_factory=dict)
     inplace_abn: bool | None = None  # a file does not say
+    widths: Widths = field(default_factory=dict)
 
 
 def initial_weights(job: Job, backend: Backend) -> StoredWeights | None:
@@ -34,7 +36,9 @@ def initial_weights(job: Job, backend: Backend) -> StoredWeights | None:
 def _read(options: Model, secret: bytes | None) -> StoredWeights:
     path = locate_weights(Path(str(options.weights)))
     if not path.is_dir():
-        return StoredWeights(read_tensors(path, options.strip_prefix))
+        return StoredWeights(read_tensors(path, options.strip_prefix), widths=read_widths(path))
     checkpoint = read_checkpoint(path, secret, only=["model", averaging.PART])
     built, tensors = checkpoint.architecture, averaging.scored_weights(checkpoint.parts)
-    return StoredWeights(tensors, built["facts"], checkpoint.position, built.get("inplace_abn", False))
+    return StoredWeights(
+        tensors, built["facts"], checkpoint.position, built.get("inplace_abn", False), built.get("widths", {})
+    )

@@ -1,11 +1,16 @@
 """The changes that a job makes to the model that its task built. None of them renames a weight."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from torch import nn
 
 from launcher.models import dropping, initialising
 from launcher.runtime.backend import Backend
 from launcher.spec.job import Job
 from launcher.spec.training import Model
+
+RANGE = ".input_range"  # what a layer gains when it is trained for int8
 
 
 def initialised(model: nn.Module, options: Model) -> nn.Module:
@@ -37,3 +42,18 @@ def for_training(model: nn.Module, job: Job, outputs: int, backend: Backend) -> 
         dropping.add_drop_block(model, options.drop_block_in, options.drop_block_size)
     initialising.freeze(model, job.optimizer.freeze)
     return model
+
+
+def rounded_layers(weights: Mapping[str, Any]) -> list[str]:
+    return sorted(name.removesuffix(RANGE) for name in weights if name.endswith(RANGE))
+
+
+def without_ranges(weights: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in weights.items() if not name.endswith(RANGE)}
+
+
+def with_rounding(model: nn.Module, layers: list[str]) -> None:
+    if layers:
+        from launcher.compress.quantizing import prepare  # imports torchao
+
+        prepare(model, layers)

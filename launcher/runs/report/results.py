@@ -1,9 +1,10 @@
-"""What the last validation found beyond its curves: scores by class, and drawn predictions."""
+"""A run's results beyond its curves: what compression saved, scores by class, and drawn predictions."""
 
 import base64
 from collections.abc import Iterator, Sequence
 
 from launcher.runs import metrics
+from launcher.runs.compression import comparison
 from launcher.runs.directory import RunDirectory
 from launcher.runs.report.markup import Markup, table, tag
 
@@ -12,8 +13,17 @@ Labelled = Sequence[tuple[Markup, RunDirectory]]
 
 
 def results(runs: Labelled) -> Iterator[Markup]:
+    yield from _compression(runs)
     yield from _by_class(runs)
     yield from _predictions(runs)
+
+
+def _compression(runs: Labelled) -> Iterator[Markup]:
+    tables = [(key, rows) for key, run in runs if (rows := comparison(run))]
+    if tables:
+        yield tag("h2", "Compression")
+    for key, (header, *rows) in tables:
+        yield table((key, *header[1:]), rows)
 
 
 def _by_class(runs: Labelled) -> Iterator[Markup]:

@@ -1,0 +1,1 @@
+"""Making a trained model smaller: pruning its channels, and quantizing it."""

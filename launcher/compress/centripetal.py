@@ -1,0 +1,128 @@
+"""Centripetal SGD (Ding et al. 2019): the filters of a cluster are trained into one."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from launcher.compress.pruner import Pruner, Setting
+from launcher.compress.trimming import filters_of, row_homes
+from launcher.errors import RequestError
+from launcher.runtime.backend import from_first
+from launcher.runtime.schedules import rate_factor
+
+OF_VECTORS = 0.1  # of the strength, for batch norms and biases
+MERGED = 1e-6  # of the distance at the start
+STRENGTHS = np.geomspace(1e-3, 1e3, 61)
+ROUNDS = 10
+STRENGTH = "/strength"
+
+
+def clustered(filters: torch.Tensor, count: int) -> torch.Tensor:
+    """k-means, from the filters that lie furthest apart. Each of those stays in its cluster, so none is empty."""
+    apart = torch.cdist(filters, filters)
+    seeds, nearest = [int(filters.norm(dim=1).argmax())], torch.full([len(filters)], torch.inf)
+    while len(seeds) < count:
+        nearest = torch.minimum(nearest, apart[seeds[-1]]).index_fill_(0, torch.tensor(seeds[-1]), -1)
+        seeds.append(int(nearest.argmax()))
+    cluster = apart[:, seeds].argmin(1)
+    for _ in range(ROUNDS):
+        cluster[seeds] = torch.arange(count)
+        centres = torch.zeros(count, filters.shape[1]).index_add_(0, cluster, filters) / cluster.bincount()[:, None]
+        before, cluster = cluster, torch.cdist(filters, centres).argmin(1)
+        cluster[seeds] = torch.arange(count)
+        if torch.equal(before, cluster):
+            break
+    return torch.tensor(seeds)[cluster]
+
+
+def distance_left(setting: Setting, strengths: NDArray[np.float64]) -> NDArray[np.float64]:
+    """For each strength, as a fraction, at the end. A cluster shares its gradient, so the data plays no part."""
+    job, momentum = setting.job, setting.job.optimizer.momentum
+    pull = np.outer([1, OF_VECTORS], strengths)
+    distance, speed, recent = np.ones_like(pull), np.zeros_like(pull), np.zeros_like(pull)
+    with np.errstate(all="ignore"):
+        for step in range(setting.last_step):
+            speed = momentum * speed + pull * distance
+            push = pull * distance + momentum * speed if job.optimizer.name == "nesterov" else speed
+            distance -= (
+                setting.peak_rate * rate_factor(job.schedule, step, setting.steps_per_epoch, job.train.epochs) * push
+            )
+            recent = np.maximum(abs(distance), 0.8 * recent)  # it swings, and so passes through zero
+    return np.nan_to_num(recent.max(0), nan=np.inf)
+
+
+class Centripetal(Pruner):
+    """The weight decay is left to the optimizer, which adds to the gradient just what the method would."""
+
+    def start(self) -> str | None:
+        setting, given = self._setting, self._options.strength
+        left = distance_left(setting, STRENGTHS)
+        enough = float(STRENGTHS[np.argmax(left <= max(MERGED, left.min()))])
+        remedy = f"Use compress.strength={enough:.2g}."
+        if left.min() > MERGED:
+            remedy = "Raise compress.epochs and train.epochs, or lower optimizer.momentum."
+            if given is None and not self._options.force:
+                raise RequestError(f"compress: no strength merges clusters in {setting.last_step} steps. {remedy}")
+        homes = from_first(setting.backend, self._clusters)
+        self.load_state_dict(
+            {STRENGTH: enough} | {g.layers[0]: own for g, own in zip(self._groups, homes, strict=True)}
+        )
+        notice = f"The clusters are pulled together for {setting.last_step} steps, with strength {self._strength:.2g}."
+        too_weak = given and distance_left(setting, np.array([given]))[0] > 10 * MERGED and not self._options.force
+        return f"{notice} That is unlikely to merge them. {remedy}" if too_weak else notice
+
+    def _clusters(self) -> list[torch.Tensor]:
+        state, homes = self._setting.model.state_dict(), []
+        for group, count in zip(self._groups, self._setting.channels.evenly_narrowed(self._options), strict=True):
+            blocks = enumerate(filters_of(state, group).chunk(group.blocks))
+            homes.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
+        return homes
+
+    def state_dict(self) -> dict[str, Any]:
+        return {g.layers[0]: own for g, own in zip(self._groups, self._homes, strict=True)} | {STRENGTH: self._strength}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._homes = [state[group.layers[0]] for group in self._groups]
+        self._strength: float = self._options.strength or state[STRENGTH]
+        self._pulled: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        for name, homes in row_homes(self._setting.model.state_dict(), self._groups, self._homes).items():
+            rows = (homes.bincount()[homes] > 1).nonzero()[:, 0]
+            if (weight := self._setting.parameters.get(name)) is not None and len(rows):
+                # As a matrix, because a GPU's scattered sums differ from run to run.
+                together = (homes[rows, None] == homes[rows]).float()
+                self._pulled.append((weight, rows.to(weight.device), (together / together.sum(1)).to(weight.device)))
+
+    @torch.no_grad()
+    def before_update(self, step: int) -> None:
+        for weight, rows, mean in self._pulled:
+            if weight.grad is not None:
+                own, strength = weight[rows], self._strength * (1 if weight.dim() > 1 else OF_VECTORS)
+                shared = mean @ weight.grad[rows].sub_(own, alpha=strength).reshape(len(rows), -1)
+                weight.grad[rows] = shared.view(own.shape).add_(own, alpha=strength)
+
+    @torch.no_grad()
+    def figures(self) -> dict[str, float]:
+        """Of the tensor that is furthest from merged, relative to its size."""
+        distances = []
+        for weight, rows, mean in self._pulled:
+            own = weight[rows].reshape(len(rows), -1)
+            distances.append((own - mean @ own).norm() / weight.norm().clamp(min=1e-12))
+        return {"cluster_distance": torch.stack(distances).max().item() if distances else 0.0}
+
+    def is_over(self, steps_done: int) -> bool:
+        return steps_done >= self._setting.last_step
+
+    def homes(self) -> list[torch.Tensor]:
+        return self._homes
+
+    def objection(self, change: float) -> str | None:
+        distance, tolerance = self.figures()["cluster_distance"], self._options.tolerance
+        if distance <= tolerance and change <= tolerance:
+            return None
+        return (
+            f"The clusters have not merged: they are {distance:.2g} apart, and a trim would change an output by "
+            f"{change:.2g}, where {tolerance:.2g} is allowed. Resume with more compress.epochs and train.epochs, and "
+            f"a compress.strength above {self._strength:.2g}."
+        )

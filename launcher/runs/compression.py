@@ -1,0 +1,30 @@
+"""`compression.json`: what pruning or quantizing saved, and what it cost."""
+
+from launcher.runs import files
+from launcher.runs.directory import RunDirectory
+
+FORMAT = 1
+
+
+def comparison(run: RunDirectory) -> list[list[str]]:
+    """A table with its header, or nothing if the run has not got so far."""
+    if (record := files.read_record(run.compression)).get("format") != FORMAT:
+        return []
+    measures = {
+        "parameters": ("parameters, M", 1e6),
+        "flops": ("GFLOPs", 1e9),
+        "bytes": ("size of the .pt2, MB", 1e6),
+        "latency_ms": ("CPU latency, ms", 1),
+        "batched_ms": (f"ms a sample, in batches of {record['batch']}", 1),
+    }
+    before, after, rows = record["before"], record["after"], [["", "before", "after", "change"]]
+    for key, (title, unit) in measures.items():
+        change = f"{after[key] / before[key] - 1:+.1%}" if before[key] else ""
+        rows.append([title, f"{before[key] / unit:.4g}", f"{after[key] / unit:.4g}", change])
+    first, last = before["score"], after["score"]
+    return [*rows, [record["score"], f"{first:.2f}", f"{last:.2f}", f"{last - first:+.2f}"]]
+
+
+def as_lines(rows: list[list[str]]) -> list[str]:
+    width = max((len(row[0]) for row in rows), default=0)
+    return [f"{title:{width}}" + "".join(f"{cell:>10}" for cell in cells) for title, *cells in rows]

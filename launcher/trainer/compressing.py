@@ -1,0 +1,154 @@
+"""Pruning and quantizing as parts of a run: their hooks, and the trim between two calls of the loop."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import closing
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from launcher.compress.centripetal import Centripetal
+from launcher.compress.channels import Channels
+from launcher.compress.measuring import layer_costs
+from launcher.compress.oracle import Oracle
+from launcher.compress.pruner import Magnitude, Pruner, Setting
+from launcher.compress.tracing import trace_channels
+from launcher.compress.trimming import keeping, trimmed
+from launcher.data.sampler import TrainSampler
+from launcher.errors import Hopeless, RequestError
+from launcher.models.narrowing import Widths, combined, widths_for
+from launcher.runtime.backend import from_first
+from launcher.runtime.checkpoint import Checkpoint
+from launcher.runtime.hooks import Hook
+from launcher.runtime.precision import FullWeights
+from launcher.runtime.saver import TRAINING, Saver
+from launcher.runtime.stopping import StopRequest
+from launcher.trainer import rewrites
+from launcher.trainer.assembly import Assembly
+
+PRUNERS: dict[str | None, type[Pruner]] = {"csgd": Centripetal, "aofp": Oracle, "magnitude": Magnitude}
+NAMED = 6
+SAMPLES = 8  # on which a trim is tried
+
+
+class Pruning:
+    def __init__(self, rank: Assembly, sampler: TrainSampler, is_fresh: bool) -> None:
+        self._rank, self._sampler, job = rank, sampler, rank.job
+        with rank.journal.busy():
+            self._channels = from_first(rank.backend, lambda: self._traced(is_fresh))
+            rates = sampler.steps_per_epoch, job.optimizer.peak_rate(sampler.batch_size)
+            setting = Setting(job, self._channels, rank.model, rank.precision.parameters, rank.backend, *rates)
+            self.pruner = PRUNERS[job.compress.method](setting)
+            if is_fresh and (notice := self.pruner.start()):
+                rank.journal.notice(notice)
+
+    def _traced(self, is_fresh: bool) -> Channels:
+        blueprint, example = self._rank.blueprint, self._rank.task.example_input()
+        channels = trace_channels(model := blueprint.plain(), example)
+        if not is_fresh:
+            return channels
+        for notice in _left_out(channels.left_whole, "Left whole"):
+            self._rank.journal.notice(notice)
+        channels.check_within_reach(self._rank.job.compress)
+        # Now, and not after hours: a model's own code may count on a number of channels.
+        homes = [keeping(torch.arange(g.size) % (g.size // g.blocks) > 0) for g in channels.groups]
+        try:
+            replace(blueprint, widths=self._cut(model.state_dict(), channels, homes)[1]).plain()(example)
+        except (RuntimeError, AssertionError, ValueError) as error:
+            raise RequestError(f"compress: with fewer channels, the model fails: {error}. Let it take any.") from None
+        return channels
+
+    def _cut(
+        self, state: Mapping[str, Any], channels: Channels, homes: list[torch.Tensor]
+    ) -> tuple[dict[str, Any], Widths]:
+        after, blueprint = trimmed(state, channels.groups, homes), self._rank.blueprint
+        return after, combined(blueprint.widths, widths_for(blueprint.plain(), after))
+
+    def trim(self, architecture: dict[str, Any], saver: Saver) -> Checkpoint:
+        """For fine-tuning to start from. If the pruner objects, the run is saved as it is, and fails."""
+        with self._rank.journal.busy():
+            state, widths, change = from_first(self._rank.backend, self._tried)
+        if (objection := self.pruner.objection(change)) and not self._rank.job.compress.force:
+            saver.save(self._rank.journal.step)
+            raise Hopeless(objection)
+        left = self._channels.flops_left([int((own == torch.arange(len(own))).sum()) for own in self.pruner.homes()])
+        self._rank.journal.notice(
+            f"Trimmed to {left:.1%} of the FLOPs. That changed an output by at most {change:.2g}."
+        )
+        position = {"step": self._rank.journal.step, "owes_validation": True}
+        return Checkpoint(
+            TRAINING, position, architecture | {"widths": widths}, {"model": state, "best": {"score": None}}
+        )
+
+    @torch.no_grad()
+    def _tried(self) -> tuple[dict[str, Any], Widths, float]:
+        rank, inputs = self._rank, self._real_inputs()
+        state = FullWeights(rank.model, rank.precision).state_dict()
+        state = {name: v.detach().cpu().contiguous() if torch.is_tensor(v) else v for name, v in state.items()}
+        after, widths = self._cut(state, self._channels, self.pruner.homes())
+        models = rank.blueprint.plain(state), replace(rank.blueprint, widths=widths).plain(after)
+        pairs = zip(*(tree_leaves(model(inputs)) for model in models), strict=True)
+        return after, widths, torch.stack([(old - new).abs().max() for old, new in pairs]).max().item()
+
+    def _real_inputs(self) -> torch.Tensor:
+        """What the task gives its model in the first step."""
+
+        class Given(Exception):
+            pass
+
+        def take(inputs: torch.Tensor) -> None:
+            raise Given(inputs[:SAMPLES].float().cpu().contiguous())
+
+        rank, orders = self._rank, self._sampler.orders(range(1))
+        with closing(rank.feed.batches(rank.datasets["train"], orders, self._sampler.room)) as batches:
+            try:
+                rank.task.loss(take, next(batches))  # type: ignore[arg-type]
+            except Given as given:
+                return given.args[0]
+        raise RequestError("compress: the task's loss does not call its model. Let it do so, with one tensor.")
+
+
+def starting_point(rank: Assembly, stop: StopRequest) -> dict[str, Any] | None:
+    """What the result is compared with, or None if the ranks agreed to stop first."""
+    if (scores := rank.validate(stop)) is None:
+        return None
+    rank.journal.notice(f"Before {rank.job.compress.method}, {rank.task.score} is {scores[rank.task.score]:.2f}.")
+    return {"score": scores[rank.task.score], "widths": rank.blueprint.widths}
+
+
+def quantizing_hooks(rank: Assembly, restored: Checkpoint | None) -> dict[str, Hook]:
+    """It also changes the model."""
+    if rank.job.compress.method != "qat":
+        return {}
+    from launcher.compress.quantizing import Calibration, can_round
+
+    def choose() -> list[str]:
+        model, example = rank.blueprint.plain(), rank.task.example_input()
+        called, layers = layer_costs(model, example), dict(model.named_modules())
+        trace_channels(model, example)  # the export will need that, and had better fail now
+        weighted = [name for name, m in layers.items() if getattr(getattr(m, "weight", None), "ndim", 0) > 1]
+        chosen = [name for name in weighted if name in called and can_round(layers[name])]
+        if not chosen:
+            raise RequestError("compress: the model has no plain Conv2d or Linear layer to quantize. Prune it instead.")
+        why = "it is no plain Conv2d or Linear that inference calls"
+        for notice in _left_out({name: why for name in weighted if name not in chosen}, "Left in float"):
+            rank.journal.notice(notice)
+        return chosen
+
+    with rank.journal.busy():
+        layers = rewrites.rounded_layers(restored.parts["model"]) if restored else from_first(rank.backend, choose)
+    rewrites.with_rounding(rank.model, layers)
+    return {"calibration": Calibration(rank.model, rank.backend)}
+
+
+def _left_out(reasons: Mapping[str, str], how: str) -> Iterator[str]:
+    layers = defaultdict(list)
+    for layer, why in reasons.items():
+        layers[why].append(layer)
+    for why, names in layers.items():
+        if more := names[NAMED:]:
+            print(*(f"{how}: {name}" for name in names), sep="\n")
+        rest = f", and {len(more)} more that rank 0's log lists" if more else ""
+        yield f"{how}, since {why}: {', '.join(names[:NAMED])}{rest}."

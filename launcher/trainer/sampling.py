@@ -1,0 +1,63 @@
+"""The sampler that a job asks for, and what the user is told of the steps ahead."""
+
+from typing import Any
+
+from launcher.data.sampler import STRIDE, TrainSampler, growing_sizes
+from launcher.errors import RequestError
+from launcher.runs import files
+from launcher.runs.directory import Attempt
+from launcher.runtime import loop
+from launcher.runtime.checkpoint import Checkpoint
+from launcher.spec.conflicts import too_few_samples
+from launcher.trainer.assembly import Assembly
+
+
+def sampler_for(rank: Assembly) -> TrainSampler:
+    journal = rank.journal
+    options, world, samples = rank.job.train, rank.backend.world, len(rank.datasets["train"])
+    batch_size = min(options.batch_size, samples)
+    if batch_size < options.batch_size:
+        journal.notice(f"train.batch_size is {options.batch_size}, but a batch is all {samples} training samples.")
+    if batch_size < world.size:
+        raise RequestError(f"train.batch_size {too_few_samples(batch_size, world.size)}")
+    data = rank.job.data
+    sizes = growing_sizes(
+        data.grow_from or data.full_train_size, data.full_train_size, data.grow_between, options.epochs
+    )
+    if data.grow_from:
+        stages = (f"{size} from epoch {sizes.index(size)}" for size in sorted(set(sizes)))
+        journal.notice(f"The training images' side is {', '.join(stages)}.")
+    if data.train_sizes:
+        sizes = [*range(data.train_sizes[0], data.train_sizes[1], STRIDE), data.train_sizes[1]]
+    in_step = rank.job.model.sync_batch_norm
+    if in_step and options.micro_batch_size == 1 and batch_size % world.size:
+        raise RequestError("model.sync_batch_norm needs as many passes on each rank. Raise train.micro_batch_size.")
+    places, every = (options.seed, world.rank, world.size), data.resize_every if data.train_sizes else None
+    return TrainSampler(
+        samples, batch_size, options.micro_batch_size, sizes, *places, rank.job.augment.repeats, in_step, every
+    )
+
+
+def announce(
+    rank: Assembly, course: loop.Course, sizes: list[int], restored: Checkpoint | None, attempt: Attempt
+) -> None:
+    ranks, device, journal = rank.backend.world.size, rank.device.type, rank.journal
+    earlier: dict[str, Any] = {}
+    for event in files.read_records(attempt.run.events):
+        earlier = event if event["event"] == "training" else earlier
+    journal.event("training", step=course.start, device=device, precision=rank.precision.name, micro_batch=sizes[0])
+    journal.notice(
+        f"Training {rank.job.model.name} on {ranks} {'GPU' if device == 'cuda' else 'CPU'} rank{'s' * (ranks > 1)} "
+        f"in {rank.precision.name}: {len(rank.datasets['train'])} samples, {course.end} steps, batch "
+        f"{course.batch_size}, micro-batch {sizes[0]}{f' x {len(sizes)}' if sizes[1:] else ''}."
+    )
+    if restored is None:
+        return
+    if course.start >= course.end and not (course.owes_validation or course.hands_over(course.start)):
+        journal.notice(f"The run is at step {course.start} already. To go on, raise train.epochs or train.max_steps.")
+        return
+    journal.notice(f"Continuing from step {course.start}.")
+    if earlier.get("micro_batch", sizes[0]) != sizes[0]:
+        journal.notice(f"The micro-batch, which batch norm sees, changes from {earlier['micro_batch']} to {sizes[0]}.")
+    if (before := restored.position["steps_per_epoch"]) != course.steps_per_epoch:
+        journal.notice(f"The data has changed: an epoch was {before} steps, and is now {course.steps_per_epoch}.")
