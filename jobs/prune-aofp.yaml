@@ -4,6 +4,7 @@ name: prune-aofp
 
 compress:
   method: aofp
+  residuals: true
   # For a run of some hundred steps. On ImageNet, the paper has 0.01, 1000 and 500, which are the defaults.
   threshold: 0.05
   interval: 3

@@ -6,7 +6,10 @@ extends: imagenette.yaml
 name: prune-csgd
 
 model: {weights: "${WEIGHTS}", zero_last_gamma: false}    # a run, a checkpoint or a file
-compress: {method: csgd, keep_flops: 0.65}                # two thirds of the epochs merge, and the rest fine-tunes
+compress:
+  method: csgd              # two thirds of the epochs merge, and the rest fine-tunes
+  keep_flops: 0.65
+  residuals: false          # narrowing the residual sums too takes longer to recover from
 train: {epochs: 15}
 optimizer: {name: sgd, lr: 0.02}
 schedule: {warmup_epochs: 0}

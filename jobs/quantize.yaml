@@ -7,6 +7,6 @@
 extends: prune-csgd.yaml
 name: quantize
 
-compress: {method: qat, keep_flops: null}
+compress: {method: qat, keep_flops: null, residuals: null}
 train: {epochs: 3}
 optimizer: {lr: 0.001}

@@ -62,3 +62,25 @@ def overflowing_on_rank_1(num_classes):
     if os.environ["RANK"] == "1":
         model[0].weight.register_hook(lambda gradient: gradient * float("inf"))
     return model
+
+
+def of_clips(num_classes):
+    layers = [nn.Conv3d(3, 8, 3, 2), nn.BatchNorm3d(8), nn.ReLU(), nn.AdaptiveAvgPool3d(1), nn.Flatten()]
+    return nn.Sequential(*layers, nn.Linear(8, num_classes))
+
+
+def of_pixels(num_classes):
+    return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, num_classes, 1))
+
+
+class Residual(nn.Module):
+    def __init__(self, num_classes):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 12, 3, 2, bias=False), nn.BatchNorm2d(12), nn.ReLU())
+        inner = [nn.Conv2d(12, 16, 3, 1, 1, bias=False), nn.BatchNorm2d(16), nn.ReLU()]
+        self.branch = nn.Sequential(*inner, nn.Conv2d(16, 12, 1, bias=False), nn.BatchNorm2d(12))
+        self.head = nn.Linear(12, num_classes)
+
+    def forward(self, images):
+        maps = self.stem(images)
+        return self.head((maps + self.branch(maps)).relu().mean((2, 3)))

@@ -1,7 +1,7 @@
 """Channels that must be pruned together, and what pruning them would save."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from launcher.errors import RequestError
@@ -57,6 +57,10 @@ class Channels:
             share * (1 - sides[layer][0] * sides[layer][1] / (outputs * inputs))
             for layer, (share, outputs, inputs) in self.costs.items()
         )
+
+    def without_residuals(self) -> "Channels":
+        shared = {layer: "compress.residuals is false" for g in self.groups if g.layers[1:] for layer in g.layers}
+        return replace(self, groups=[g for g in self.groups if not g.layers[1:]], left_whole=self.left_whole | shared)
 
     def check_within_reach(self, options: Compress) -> None:
         least = self.flops_left([group.blocks for group in self.groups])

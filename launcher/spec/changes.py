@@ -16,6 +16,7 @@ FIXED = (
     "compress.method",
     "compress.keep_flops",
     "compress.keep_width",
+    "compress.residuals",
 )
 # These say where and for how long a job runs, not which job it is.
 INCIDENTAL = {

@@ -7,9 +7,9 @@ from launcher.spec.job import Job
 
 USED = {
     None: (),
-    "csgd": ("keep_flops", "keep_width", "epochs", "strength", "tolerance"),
-    "aofp": ("keep_flops", "epochs", "threshold", "interval", "delay"),
-    "magnitude": ("keep_flops", "keep_width"),
+    "csgd": ("residuals", "keep_flops", "keep_width", "epochs", "strength", "tolerance"),
+    "aofp": ("residuals", "keep_flops", "epochs", "threshold", "interval", "delay"),
+    "magnitude": ("residuals", "keep_flops", "keep_width"),
     "qat": (),
 }
 

@@ -24,6 +24,8 @@ class Compress(Section):
     """The part of the model's FLOPs that pruning leaves, such as 0.65."""
     keep_width: Kept | None = None
     """Or, but for `aofp`, the part of each layer's channels."""
+    residuals: bool = True
+    """Also prune the channels that several layers share, as in a residual sum. In a short run, that costs more."""
     epochs: Positive | None = None
     """How many of `train.epochs` `csgd` takes, and `aofp` may take. The rest fine-tunes. Default: two thirds."""
     strength: Annotated[Positive | None, BeforeValidator(_none_for_auto)] = None

@@ -47,6 +47,7 @@ class Pruning:
     def _traced(self, is_fresh: bool) -> Channels:
         blueprint, example = self._rank.blueprint, self._rank.task.example_input()
         channels = trace_channels(model := blueprint.plain(), example)
+        channels = channels if self._rank.job.compress.residuals else channels.without_residuals()
         if not is_fresh:
             return channels
         for notice in _left_out(channels.left_whole, "Left whole"):

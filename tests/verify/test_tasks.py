@@ -41,8 +41,8 @@ def test_segmentation_beats_the_commonest_class_on_camvid(samples):
         "data.image_size=256",
         "segmentation.zoom=[0.75, 1.33]",
         "model.name=lraspp_mobilenet_v3_large",
-        "train={epochs: 60, validate_every: 60}",
-        "optimizer={name: adamw, lr: 0.004}",
+        "train={epochs: 55, batch_size: 4, validate_every: 55}",
+        "optimizer={name: adamw, lr: 0.003}",
     )
     masks = np.stack([Image.open(file) for file in (samples / "camvid/val/masks").iterdir()])
     commonest = 100 * np.bincount(masks[masks != 11]).max() / (masks != 11).sum()
@@ -57,15 +57,17 @@ def test_video_beats_the_commonest_class_on_the_clips(samples):
         PROJECT / "jobs/kinetics.yaml",
         f"data.root={samples / 'clips'}",
         "resources.ranks_per_node=2",
-        "data.image_size=48",
-        "video={frames: 8, frame_rate: 7.5}",
-        "train={epochs: 6, batch_size: 16, validate_every: 6}",
+        "data.image_size=32",
+        "video={frames: 8, frame_rate: 4}",
+        "augment={color_jitter: 0.4, hue_jitter: 0.1}",
+        "model.name=r3d_18",
+        "train={epochs: 8, batch_size: 16, validate_every: 2}",
         "optimizer={name: adamw, lr: 0.0003, lr_batch: null}",
         "schedule={name: cosine, warmup_epochs: 0.5}",
     )
     counts = [len(list(folder.iterdir())) for folder in (samples / "clips/val").iterdir()]
     last, commonest = metrics(run, "val")[-1], 100 * max(counts) / sum(counts)
-    print(f"\nR(2+1)D-18: {last['top1']}% of videos, {last['clip_top1']}% of clips; the commonest class: {commonest}%")
+    print(f"\nR3D-18: {last['top1']}% of videos, {last['clip_top1']}% of clips; the commonest class: {commonest}%")
     assert last["top1"] >= commonest + 15
 
 

@@ -1,0 +1,65 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from learning import backend_on
+from task_data import Prepared
+
+from launcher.compress.measuring import layer_costs
+from launcher.compress.quantizing import Calibration, prepare
+from launcher.trainer.rebuilding import Blueprint
+
+TASKS = {
+    "classifier": ["model.name=tiny_models:Residual"],
+    "yolov3": ["task=detection", "model.args={width: 0.1, depth: 0.1}"],
+    "mobilenet": ["model.name=mobilenet_v2"],
+}
+ALONE = """
+import sys, torch
+images, expected = torch.load("pair.pt")
+output = torch.export.load("int8.pt2").module()(images)
+assert torch.equal(output[1] if isinstance(output, tuple) else output, expected)
+assert not {"launcher", "torchao"} & sys.modules.keys()
+"""
+
+
+@pytest.mark.parametrize("name", ["classifier", *(pytest.param(n, marks=pytest.mark.verify) for n in list(TASKS)[1:])])
+@torch.no_grad()
+def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
+    torch.manual_seed(0)
+    prepared = Prepared("data={root: generated, image_size: 64}", *TASKS[name])
+    blueprint, images = Blueprint(prepared.task, prepared.job.model, {}), torch.randn(5, 3, 64, 64)
+    model = blueprint.plain()
+    for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
+        norm.momentum = 1.0
+        norm.weight.normal_(), norm.bias.normal_()  # also negative, as the folded scale then is
+    prepare(model, layers := list(layer_costs(model, images)))
+    model.train()(images)
+    with backend_on("cpu") as backend:
+        Calibration(model, backend).after_update(0)
+    int8, seen = blueprint.finished(model.state_dict()), {}
+    assert {int8.get_submodule(layer).weight.dtype for layer in layers} == {torch.int8}
+    assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in int8.modules())
+
+    # Layer by layer, from the same inputs: through a whole model, one different rounding would spread.
+    for layer in layers:
+        model.get_submodule(layer).register_forward_pre_hook(
+            lambda _, given, at=layer: seen.update({at: given[0].clone()})
+        )
+    model.eval()(images)
+    for layer in layers:
+        int8.get_submodule(layer).register_forward_pre_hook(
+            lambda _, given, at=layer: (
+                errors.append((given[0] - seen[at]).abs().max() / seen[at].abs().max()) or seen[at]
+            )
+        )
+    errors = []
+    int8(images)
+    assert len(errors) == len(layers) and max(errors) < 0.01 and torch.tensor(errors).median() < 1e-5
+
+    deployed = prepared.task.deployed(int8 := blueprint.finished(model.state_dict()))(images[:1])
+    torch.save((images[:1], deployed[1] if isinstance(deployed, tuple) else deployed), "pair.pt")
+    with open("int8.pt2", "wb") as file:  # noqa: PTH123
+        file.write(blueprint.program(int8))
+    subprocess.run([sys.executable, "-I", "-c", ALONE], check=True)

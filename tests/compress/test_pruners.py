@@ -1,0 +1,94 @@
+import pytest
+import tiny_models
+import torch
+from driving import write_job
+from learning import backend_on
+
+from launcher import RequestError, load_job
+from launcher.compress.centripetal import Centripetal
+from launcher.compress.oracle import Oracle
+from launcher.compress.pruner import Magnitude, Setting
+from launcher.compress.tracing import trace_channels
+from launcher.compress.trimming import GONE
+
+
+@pytest.fixture
+def setting_for():
+    torch.manual_seed(0)
+    channels = trace_channels(model := tiny_models.Residual(10), torch.zeros(2, 3, 16, 16))
+    with backend_on("cpu") as backend:
+
+        def setting_for(*overrides, steps=600):
+            job = load_job(write_job("job.yaml"), ["model.weights=start.pt", "compress.keep_flops=0.9", *overrides])
+            return Setting(job, channels, model, dict(model.named_parameters()), backend, steps, 0.05)
+
+        yield setting_for
+
+
+def test_a_centripetal_gradient_is_the_clusters_mean_plus_the_pull(setting_for):
+    pruner = Centripetal(setting := setting_for("compress={method: csgd, strength: 2}"))
+    pruner.start()
+    for weight in setting.model.parameters():
+        weight.grad = torch.randn_like(weight.data.normal_())
+    plain = {name: weight.grad.clone() for name, weight in setting.parameters.items()}
+    pruner.before_update(0)
+    outer, inner = pruner.homes()
+    assert len(outer.unique()) + len(inner.unique()) < 28
+    for name, homes, strength in [
+        ("stem.0.weight", outer, 2),
+        ("branch.4.bias", outer, 0.2),
+        ("branch.0.weight", inner, 2),
+    ]:
+        weight = setting.parameters[name]
+        for row, home in enumerate(homes):
+            expected = plain[name][homes == home].mean(0) + strength * (weight[row] - weight[homes == home].mean(0))
+            assert torch.allclose(weight.grad[row], expected, atol=1e-5)
+
+
+def test_too_few_steps_are_refused_at_the_start(setting_for):
+    with pytest.raises(RequestError, match=r"no strength merges clusters in 40 steps\. Raise compress\.epochs"):
+        Centripetal(setting_for("compress.method=csgd", steps=30)).start()
+    assert "unlikely to merge" in Centripetal(setting_for("compress={method: csgd, strength: 0.001}")).start()
+    with pytest.raises(RequestError, match=r"Lower compress\.delay"):
+        Oracle(setting_for("compress.method=aofp")).start()
+
+
+@torch.no_grad()
+def test_the_oracle_finds_the_filters_that_nothing_reads_and_leaves_batch_norm_alone(setting_for):
+    setting = setting_for("compress={method: aofp, interval: 2, delay: 0, threshold: 1e-6, keep_flops: 0.9}")
+    model, useless = setting.model, [2, 5, 11, 12]
+    model.branch[3].weight[:, useless] = 0
+    model.branch[0].weight[useless] *= 9  # by magnitude, they would be the last to go
+    pruner, step = Oracle(setting), 0
+    while not pruner.is_over(step):
+        pruner.before_step(step)
+        model(torch.randn(200, 3, 16, 16))
+        pruner.after_update(step)
+        step += 1
+    outer, inner = ((homes == GONE).nonzero().flatten().tolist() for homes in pruner.homes())
+    assert outer == [] and len(inner) == 2 and set(inner) < set(useless)
+    assert pruner.objection(0) is None and model.branch[4].num_batches_tracked == step
+
+
+@torch.no_grad()
+def test_magnitude_drops_the_smallest_filters(setting_for):
+    setting = setting_for("compress={method: magnitude, keep_flops: null, keep_width: 0.875}")
+    setting.model.branch[0].weight[[3, 9]] /= 9
+    assert (Magnitude(setting).homes()[1] == GONE).nonzero().flatten().tolist() == [3, 9]
+
+
+@pytest.mark.parametrize(
+    ("overrides", "said"),
+    [
+        (["compress.method=csgd"], "keep_flops says how much to leave"),
+        (["compress={method: csgd, keep_flops: 65}"], "less than 1"),
+        (["compress={method: csgd, keep_flops: 0.5}", "optimizer.name=adamw"], "would not merge"),
+        (["compress={method: aofp, keep_width: 0.5}"], "would do nothing for aofp"),
+        (["compress.method=qat", "model.weights=null"], "starts from a trained model"),
+        (["compress.method=qat", "train.precision=bf16"], "Use auto or fp32"),
+        (["compress.keep_flops=0.5"], "needs compress.method"),
+    ],
+)
+def test_mistakes_are_caught_before_the_queue(overrides, said):
+    with pytest.raises(RequestError, match=said):
+        load_job(write_job("job.yaml"), ["model.weights=start.pt", *overrides])

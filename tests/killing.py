@@ -1,0 +1,30 @@
+"""Killing a run at chosen steps, without a race against the clock."""
+
+from pathlib import Path
+
+from driving import ENV, status, submit
+
+# Python imports it in every process.
+KILLER = """
+import os, signal
+if os.environ.get("RANK") == "1":
+    from launcher.runtime.learner import Learner
+    learn, steps = Learner.learn, {steps}
+
+    def learn_or_die(self, step, batches):
+        attempt = int(os.environ["LAUNCHER_ATTEMPT"])
+        if steps[attempt - 1 : attempt] == [step]:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return learn(self, step, batches)
+
+    Learner.learn = learn_or_die
+"""
+
+
+def killed_at(steps, job, *arguments):
+    """In each attempt, a rank is killed in the next of `steps`."""
+    Path("killer").mkdir(exist_ok=True)
+    Path("killer/sitecustomize.py").write_text(KILLER.format(steps=list(steps)))
+    run = submit(job, *arguments, env={"PYTHONPATH": f"{ENV['PYTHONPATH']}:{Path('killer').absolute()}"})
+    assert status(run)["attempts"] == len(steps) + 1
+    return run

@@ -1,0 +1,103 @@
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from sklearn.metrics import accuracy_score, jaccard_score
+from task_data import Prepared, write_masks
+from torch import nn
+
+from launcher import RequestError
+from launcher.data.mask_folders import IGNORED
+from launcher.spec.tasks import Segmentation
+from launcher.tasks.gallery import Gallery
+from launcher.tasks.segmentation.inference import probabilities, window_starts
+
+SEGMENTATION = ["task=segmentation", "data={root: scenes, image_size: 24}", "segmentation.ignore=7"]
+
+
+@pytest.fixture
+def masks():
+    draw = np.random.default_rng(0)
+    made = [draw.choice([0, 1, 2, 4, 7], (3 + n, 5)).astype(np.uint8).repeat(8, 0).repeat(8, 1) for n in range(4)]
+    for split in ("train", "val"):
+        write_masks(f"scenes/{split}", made)
+    return made
+
+
+def test_the_scores_are_those_that_scikit_learn_gives_the_palette_pngs(masks):
+    torch.manual_seed(0)
+    model, prepared = nn.Conv2d(3, 5, 5, padding=2).requires_grad_(False), Prepared(*SEGMENTATION)
+    model.bias[3] = -99  # neither present nor predicted
+    ours = prepared.scores(lambda batch: model, Gallery(Path("drawn"), range(4)))
+    drawn = [Image.open(f"drawn/masks/{number}.png") for number in range(4)]
+    truth, guess = (np.concatenate([np.ravel(one) for one in side]) for side in (masks, drawn))
+    truth, guess = truth[truth != 7], guess[truth != 7]
+    assert {picture.mode for picture in drawn} == {"P"} and np.isnan(ours["iou/3"]) and len(set(guess)) > 1
+    assert [ours[f"iou/{n}"] for n in (0, 1, 2, 4)] == pytest.approx(100 * jaccard_score(truth, guess, average=None))
+    assert ours["miou"] == pytest.approx(100 * jaccard_score(truth, guess, average="macro"))
+    assert (ours["pixel_accuracy"], ours["samples"]) == (pytest.approx(100 * accuracy_score(truth, guess)), 4)
+
+
+def test_an_augmented_mask_stays_on_its_image(masks):
+    for batch, _ in Prepared(*SEGMENTATION, "data.mean=[1, 1, 1]").batches(steps=10):
+        red, mask = batch["image"][..., 0].float(), batch["mask"]
+        assert (mask[batch["image"][..., 1] == 255] == IGNORED).all()
+        inner = nn.functional.max_pool2d(red, 3, 1, 1) == -nn.functional.max_pool2d(-red, 3, 1, 1)
+        assert torch.equal(red[inner & (red < 255)], 20 * mask.where(mask != IGNORED, 7)[inner & (red < 255)].float())
+
+
+def test_the_loss_does_not_depend_on_how_a_batch_is_divided(masks):
+    prepared, model = Prepared(*SEGMENTATION), nn.Conv2d(3, 5, 3, 2)
+    [(batch, _)] = prepared.batches()
+    batch["mask"][0] = IGNORED
+    parts = [prepared.task.loss(model, {name: part[row : row + 1] for name, part in batch.items()}) for row in range(4)]
+    assert prepared.task.loss(model, batch).item() == pytest.approx(sum(parts).item() / 4)
+
+
+def test_windows_cover_any_length_with_the_overlap_asked_for():
+    draw = random.Random(0)
+    for _ in range(500):
+        length, side, overlap = draw.randint(1, 300), draw.randint(10, 80), draw.uniform(0, 0.9)
+        starts = window_starts(length, side, overlap)
+        assert (starts[0], starts[-1]) == (0, max(0, length - side)) and (np.diff(starts) <= side * (1 - overlap)).all()
+
+
+@torch.no_grad()
+def test_scales_flips_and_windows_are_put_back_where_they_belong():
+    torch.manual_seed(0)
+    ramp = torch.stack([*torch.meshgrid(torch.linspace(-1, 1, 40), torch.linspace(-1, 1, 60), indexing="ij")])[None]
+    model, shapes = nn.Conv2d(2, 4, 1), set()
+    expected = model(ramp).softmax(1)
+    model.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape[2:]))
+    found = probabilities(model, ramp, (40, 60), 32, Segmentation(scales=[0.5, 1, 1.5], flip=True))
+    assert (found - expected).abs().max() < 0.005 and shapes == {(20, 30), (32, 32)}
+
+
+def test_palette_masks_and_odd_letter_case_give_the_same_labels(masks):
+    (palette := Image.fromarray(masks[0])).putpalette(range(255, 0, -1))
+    Path("scenes/val/masks/0.png").unlink()
+    palette.save("scenes/val/masks/0.PNG")
+    Image.fromarray(masks[1]).convert("RGB").save("scenes/val/masks/1.png")
+    for (batch, _), mask in zip(Prepared(*SEGMENTATION).batches("val"), masks, strict=True):
+        assert (batch["mask"][0].numpy() == np.where(mask == 7, IGNORED, mask.astype(int))).all()
+
+
+def test_mistakes_in_the_masks_are_named_before_training(masks):
+    with pytest.raises(RequestError, match=r"images/0\.png: its mask has the label 7.*segmentation\.ignore"):
+        Prepared(*SEGMENTATION[:2], "segmentation.num_classes=5")
+    Path("scenes/val/masks/2.png").unlink()
+    with pytest.raises(RequestError, match=r"no mask, such as .*val/images/2\.png"):
+        Prepared(*SEGMENTATION)
+    for file in Path("scenes/train/images").iterdir():
+        Image.open(file).save(f"scenes/train/masks/{file.name}")
+    with pytest.raises(RequestError, match="its mask has colours"):
+        Prepared(*SEGMENTATION, splits=("train",))
+
+
+def test_a_mask_of_another_size_is_named_and_replaced(masks):
+    Image.fromarray(masks[1]).save("scenes/train/masks/0.png")
+    [(_, unreadable)] = Prepared(*SEGMENTATION).batches()
+    assert list(unreadable.values()) == ["it is 40 x 24, but its mask is 40 x 32"]
