@@ -14,7 +14,7 @@ def _in_a_folder_of_its_own(tmp_path, monkeypatch):
 @pytest.fixture(scope="session")
 def samples():
     if not os.environ.get("SAMPLE_DATA"):
-        pytest.skip("needs real photos: set SAMPLE_DATA (CONTRIBUTING.md says what it holds)")
+        pytest.skip("needs real samples: set SAMPLE_DATA (CONTRIBUTING.md says what it holds)")
     return Path(os.environ["SAMPLE_DATA"])
 
 
