@@ -23,7 +23,7 @@ def write_video(path, frames=40, rate=10, times=None, codec="libx264", size=(48,
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with av.open(f"file:{path}", "w") as container:
         stream = container.add_stream(codec, rate, options={"g": "7", "crf": "5"} | options)
-        stream.width, stream.height, stream.bit_rate = *size, 10**6
+        stream.width, stream.height, stream.bit_rate, stream.codec_context.thread_count = *size, 10**6, 1
         if times:
             stream.codec_context.time_base = Fraction(1, 1000)
         for number in range(len(times) if times else frames):

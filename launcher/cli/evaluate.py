@@ -1,5 +1,6 @@
 """`launcher eval`."""
 
+import re
 import shutil
 import signal
 import tempfile
@@ -58,13 +59,13 @@ def _drawing(job: Job, overrides: list[str], folder: Path, submit: bool) -> Job:
         raise RequestError("--draw is for an evaluation here. With --submit, train.draw=all fills its predictions/.")
     if not can_write(folder.absolute()) or any(folder.glob("*")):
         raise RequestError(f"--draw: {folder} is not empty, or cannot be written. Give a new folder.")
-    is_counted = any(text.lower().startswith("train.draw=") for text in overrides)
+    is_counted = any(re.match(r"(?is)train(\.draw=|=.*\bdraw:)", text) for text in overrides)
     return job if is_counted else job.changed(train={"draw": "all"})
 
 
 def _hand_over(drawn: Path, folder: Path) -> None:
     if not drawn.exists():
-        return say("Nothing was drawn. A task of your own needs a method `draw`.")
+        return say("Nothing was drawn: train.draw is 0, or your task has no method `draw`.")
     shutil.copytree(drawn, folder, dirs_exist_ok=True)
     say(f"The predictions are in {folder}.")
 

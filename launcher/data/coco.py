@@ -39,10 +39,10 @@ class Annotated:
         return self.objects[self.starts[index] : self.starts[index + 1]]
 
     def pixels(self, index: int) -> Pixels:
-        image, (width, height) = Encoded(self.files.read(index)), self.sizes[index]
-        if (image.width, image.height) != (width, height):
-            raise ValueError(f"it is {image.width} x {image.height}, but was annotated as {width} x {height}")
-        return image.pixels()
+        width, height = self.sizes[index].tolist()
+        if (pixels := Encoded(self.files.read(index)).turned_to_fit((height, width))).shape[:2] != (height, width):
+            raise ValueError(f"it is {pixels.shape[1]} x {len(pixels)}, but was annotated as {width} x {height}")
+        return pixels
 
 
 def read_coco(file: Path) -> dict[str, Any]:

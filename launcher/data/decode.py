@@ -7,7 +7,7 @@ import warnings
 import numpy as np
 import simplejpeg
 from numpy.typing import NDArray
-from PIL import Image
+from PIL import Image, ImageOps
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 MAX_PIXELS = 200_000_000
@@ -53,6 +53,12 @@ class Encoded:
             except ValueError:
                 pass
         return np.asarray(self._with_pillow().convert("RGB"))
+
+    def turned_to_fit(self, shape: tuple[int, ...]) -> Pixels:
+        """As its EXIF tag says, if its annotation of this height and width shows that it was seen so."""
+        if (self.width, self.height) == tuple(shape) and self.width != self.height:
+            return np.asarray(ImageOps.exif_transpose(self._with_pillow()).convert("RGB"))
+        return self.pixels()
 
     def top(self, rows: int, reduction: int) -> tuple[Pixels, int]:
         """At least these rows, and how many times smaller they are: `reduction` (1, 2, 4 or 8), or else 1."""

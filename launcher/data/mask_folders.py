@@ -19,6 +19,7 @@ from launcher.errors import RequestError
 
 IGNORED, STRAY = -1, -2
 MAX_CLASSES, MAX_LABEL = 256, 2**16 - 1
+WHITE = 255  # the second class, in a mask of black and white
 LOOKED_AT = 200  # masks of each split, before training, where the number of classes is given
 
 
@@ -38,6 +39,7 @@ class Labelling:
     def __init__(self, classes: int, ignore: Collection[int]) -> None:
         self._classes, self._table = classes, np.full(MAX_LABEL + 1, STRAY, np.int16)
         self._table[:classes] = range(classes)
+        self._table[WHITE] = 1 if classes == 2 else self._table[WHITE]
         self._table[[label for label in ignore if label <= MAX_LABEL]] = IGNORED
 
     def __call__(self, mask: NDArray[Any]) -> NDArray[np.int16]:
@@ -68,7 +70,8 @@ def decode_mask(content: bytes) -> NDArray[Any]:
 
 
 def read_pair(source: Masked, index: int) -> tuple[Pixels, NDArray[Any]]:
-    pixels, mask = Encoded(source.images.read(index)).pixels(), decode_mask(source.masks.read(index))
+    mask = decode_mask(source.masks.read(index))
+    pixels = Encoded(source.images.read(index)).turned_to_fit(mask.shape)
     if mask.shape != pixels.shape[:2]:
         raise ValueError("it is {1} x {0}, but its mask is {3} x {2}".format(*pixels.shape[:2], *mask.shape))
     return pixels, mask
@@ -96,30 +99,38 @@ def list_masked(folder: Path, notice: Callable[[str], None]) -> Masked:
 def count_classes(source: Masked, ignore: Collection[int]) -> int:
     """By reading every mask."""
 
-    def highest(index: int) -> int:
+    def labels_in(index: int) -> list[int]:
         try:
-            present = np.flatnonzero(np.bincount(decode_mask(source.masks.read(index)).ravel()))
+            return np.flatnonzero(np.bincount(decode_mask(source.masks.read(index)).ravel())).tolist()
         except UNREADABLE:
-            return 0
-        return max(set(present.tolist()) - set(ignore), default=0)
+            return []
 
     with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        label, index = max(zip(pool.map(highest, range(len(source))), range(len(source)), strict=True))
-    if not 0 < label < MAX_CLASSES:
-        check_masks(source, Labelling(MAX_CLASSES, ignore))
+        where = {label: index for index, own in enumerate(pool.map(labels_in, range(len(source)))) for label in own}
+    labels = where.keys() - set(ignore)
+    if (highest := max(labels | {1})) >= MAX_CLASSES:
         raise RequestError(
-            f"The highest label that is not ignored is {label}, in {source.masks.name(index)}. Number the classes from "
-            f"0 to at most {MAX_CLASSES - 1}, and see that segmentation.ignore, {list(ignore)}, names none of them."
+            f"{source.masks.name(where[highest])} has the label {highest}. Number the classes from 0 to at most "
+            f"{MAX_CLASSES - 1}, or add it to segmentation.ignore."
         )
-    return label + 1
+    return 2 if labels <= {0, WHITE} else highest + 1
 
 
-def check_masks(source: Masked, labelling: Labelling) -> None:
+def check_masks(sources: list[Masked], labelling: Labelling) -> None:
     """A wrong option or format spoils most masks, and is refused now. A damaged file is left to the loader."""
+    if len({label for source in sources for label in _sampled_labels(source, labelling)} - {IGNORED}) < 2:
+        raise RequestError(
+            f"Masks such as {sources[0].masks.name(0)} hold only one class that is not ignored, so any model would be "
+            f"perfect. For masks of black and white, which is {WHITE}, set segmentation={{num_classes: 2, ignore: []}}."
+        )
+
+
+def _sampled_labels(source: Masked, labelling: Labelling) -> set[int]:
+    labels: set[int] = set()
 
     def problem(index: int) -> str | None:
         try:
-            labelling(read_pair(source, index)[1])
+            labels.update(np.unique(labelling(read_pair(source, index)[1])).tolist())
         except UNREADABLE as error:
             return f"{source.images.name(index)}: {error}."
         return None
@@ -129,3 +140,4 @@ def check_masks(source: Masked, labelling: Labelling) -> None:
     problems = [text for text in found if text]
     if fatal := [text for text in problems if "segmentation.ignore" in text or 2 * len(problems) > len(found)]:
         raise RequestError(fatal[0])
+    return labels

@@ -12,6 +12,7 @@ import torch
 from launcher.data.decode import Pixels
 from launcher.data.loader import Dataset, Filled
 from launcher.data.sampler import Order
+from launcher.errors import RequestError
 
 NAMED, NUMBERED, ALONE = "named ", "numbered ", "alone"  # a sample is a dict, a tuple, or one tensor
 
@@ -31,11 +32,15 @@ class OwnSamples(Dataset):
         rows = []
         with _generators_restored():
             for index, key in zip(order.indices.tolist(), order.keys.tolist(), strict=True):
-                random.seed(key)
-                np.random.seed(key % 2**32)
-                torch.default_generator.manual_seed(key)
+                seed_generators(key)
                 rows.append(_parts(self.samples[index]))
         return Filled({name: _stacked(name, rows) for name in rows[0]} | {"index": order.indices}, {}, {})
+
+
+def seed_generators(key: int) -> None:
+    random.seed(key)
+    np.random.seed(key % 2**32)
+    torch.default_generator.manual_seed(key)
 
 
 def as_given(batch: Mapping[str, torch.Tensor]) -> Any:
@@ -58,8 +63,9 @@ def _stacked(name: str, rows: list[dict[str, Any]]) -> np.ndarray:
     try:
         return torch.stack([torch.as_tensor(row[name]) for row in rows]).numpy()
     except (TypeError, ValueError, RuntimeError, KeyError) as error:
-        raise ValueError(
-            f"The samples' part {name} cannot be stacked ({error}). Give tensors, arrays or numbers of one shape; "
+        part = "The samples" if name == ALONE else f"Part {name.partition(' ')[2]} of the samples"
+        raise RequestError(
+            f"task: {part} cannot be stacked ({error}). Give tensors, arrays or numbers of one shape; "
             "or, if only validation samples differ in size, set val_batch_size = 1 in the task."
         ) from None
 

@@ -1,6 +1,7 @@
 """Frames by their times, with PyAV. Going by time and not by number makes every frame rate alike, steady or not."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ except ImportError:
 Video = str | bytes  # a path, or a file's content
 SEEK_BEYOND = 5  # seconds ahead. A seek goes back to a key frame, which can be further away than a shorter gap
 SLACK = 1  # seconds that a video may end before its header says
+VAGUE = ("asf", "mpeg")  # as in Matroska, their header has no length of the video alone, or only a guess
 EARLY = 1e-3  # timestamps are rounded, in some formats to milliseconds
 
 
@@ -37,12 +39,22 @@ def _opened(video: Video) -> Iterator[tuple[Any, Any]]:
 def seconds_of(video: Video) -> float:
     with _opened(video) as (container, stream):
         ticks = stream.duration
-        if not ticks:  # Matroska has only the whole file's, which includes the sound
+        if not ticks or container.format.name in VAGUE:
             ends = (packet.pts + (packet.duration or 1) for packet in container.demux(stream) if packet.pts is not None)
             ticks = max(ends, default=0) - (stream.start_time or 0)
         if ticks <= 0:
             raise ValueError("it has no frames")
         return float(ticks * stream.time_base)
+
+
+def _decoded(container: Any, stream: Any, wanted: float) -> Iterator[Any]:
+    """On the way to the timestamp `wanted`, a frame that is replaced before it is decoded only if others need it."""
+    latest = -math.inf
+    for packet in container.demux(stream):
+        stamp = math.inf if packet.pts is None else packet.pts
+        latest = max(latest, stamp) if stamp <= wanted else latest
+        stream.codec_context.skip_frame = "NONREF" if stamp < latest else "DEFAULT"
+        yield from packet.decode()
 
 
 def frames_at(video: Video, times: Sequence[float], seconds: float) -> Iterator[Any]:
@@ -60,7 +72,7 @@ def frames_at(video: Video, times: Sequence[float], seconds: float) -> Iterator[
             for target in (time, time - 1, time - 10, 0):
                 if target > 0 or time > 0:
                     container.seek(origin + int(target / tick) if target > 0 else min(origin, 0), stream=stream)
-                first = next(frames := container.decode(stream), None)
+                first = next(frames := _decoded(container, stream, origin + time / tick), None)
                 if first is not None and (target <= 0 or when(first) <= time + EARLY):
                     return frames, first
             raise ValueError("it has no frames")

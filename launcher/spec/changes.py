@@ -6,6 +6,8 @@ from launcher.spec.job import Job
 # With another value for one of these, the checkpoint and the position in it would mean something else.
 FIXED = (
     "task",
+    "task_args",
+    "detection.anchors",
     "model.name",
     "model.args",
     "model.inplace_abn",

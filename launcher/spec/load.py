@@ -146,7 +146,7 @@ def _validate(given: dict[str, Any], tree: Tree, path: Path, problems: list[Prob
             section, *rest = error["loc"]
             if rest and isinstance(given.get(str(section)), dict):
                 given[str(section)] = {key: value for key, value in given[str(section)].items() if key != rest[0]}
-            elif section in ("command", "name", "runs_dir", "workdir"):
+            elif section in ("command", "task", "name", "runs_dir", "workdir"):
                 return None
             else:
                 given.pop(str(section), None)

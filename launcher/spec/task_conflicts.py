@@ -18,7 +18,7 @@ UNUSED = {
 UNUSED_BY_OWN = (
     *UNUSED["segmentation"],
     *("augment.color_jitter", "augment.hue_jitter", "augment.lighting", "data.grow_from", "data.train_sizes"),
-    "model.new_head",
+    *("model.new_head", "train.label_smoothing"),
 )
 
 
@@ -31,6 +31,8 @@ def task_conflicts(job: Job) -> Iterator[tuple[str, str]]:
     for name in TASK_SECTIONS:
         if name != job.task and getattr(job, name).model_dump() != Job.model_fields[name].default.model_dump():
             yield name, f"is for task: {name}, but the task is {job.task}. Change that, or write {name}: null."
+    if job.task not in BUILT_IN and job.model.name != job.task:
+        yield "model.name", "would do nothing, since your task builds its model. Pass a name in task_args."
     if job.task_args and job.task in BUILT_IN:
         own = f"Those of {job.task} go under {job.task}:." if job.task in TASK_SECTIONS else "Remove them."
         yield "task_args", f"are for a task of your own. {own}"

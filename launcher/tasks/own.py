@@ -1,13 +1,14 @@
 """A user's task, as docs/own-task.md describes it, in the shape that the trainer needs."""
 
 from collections import Counter
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import nn
 
 from launcher.data.loader import Dataset
-from launcher.data.own_samples import OwnSamples, as_given
+from launcher.data.own_samples import OwnSamples, as_given, seed_generators
 from launcher.errors import RequestError
 from launcher.models.build import users_own
 from launcher.runs.metrics import POSITION
@@ -26,6 +27,7 @@ class OwnTask(Task):
 
     def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
         super().__init__(job, facts, device)
+        seed_generators(job.train.seed)
         try:
             self._own = users_own(job.task, "task")(job, **job.task_args)
         except TypeError as error:
@@ -45,6 +47,7 @@ class OwnTask(Task):
         return {}, dict.fromkeys(splits)
 
     def dataset(self, split: str, source: Any) -> Dataset:
+        seed_generators(self._job.train.seed)  # alike for both splits, which may be the two parts of one random split
         samples = self._own.dataset(split)
         if not hasattr(samples, "__len__") or not len(samples):
             raise RequestError(
@@ -65,7 +68,20 @@ class OwnTask(Task):
         return Means(self._own, gallery)
 
     def example_input(self) -> torch.Tensor:
-        return self._own.example_input() if hasattr(self._own, "example_input") else super().example_input()
+        return self._own.example_input() if hasattr(self._own, "example_input") else self._images
+
+    @cached_property
+    def _images(self) -> torch.Tensor:
+        images = super().example_input()
+        try:
+            with torch.no_grad():
+                self.model().eval()(images)
+        except (RuntimeError, TypeError, ValueError, AssertionError):
+            raise RequestError(
+                f"task: the model of {self._job.task} does not take images of {list(images.shape)}. "
+                "Give the task a method example_input, which returns a batch of two."
+            ) from None
+        return images
 
 
 class Means:

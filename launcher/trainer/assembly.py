@@ -103,11 +103,13 @@ def assemble(
     with journal.busy():
         facts, sources = from_first(backend, lambda: kind.survey(job, splits, known, journal.notice))
     journal.beat()
-    task = kind(job, facts, device)
+    with journal.busy():
+        task = kind(job, facts, device)
     if copy := staged_root(job.data, splits, backend, journal, stop):
         for source in sources.values():
             cast(PackedImages, source).root = copy
-    datasets = {split: task.dataset(split, source) for split, source in sources.items()}
+    with journal.busy():
+        datasets = {split: task.dataset(split, source) for split, source in sources.items()}
 
     torch.manual_seed(job.train.seed)
     is_training = "train" in splits

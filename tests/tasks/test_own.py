@@ -49,6 +49,16 @@ def test_a_samples_draws_depend_on_neither_workers_nor_batches_and_leave_the_gen
     assert torch.equal(alone, forked) and len(alone.unique()) >= 8 and torch.equal(state, torch.get_rng_state())
 
 
+class Splitting(Noise):
+    def dataset(self, split):
+        return torch.utils.data.random_split(range(40), [30, 10])[split == "val"]
+
+
+def test_a_random_split_is_the_same_in_every_process():
+    train, val = (set(dataset.samples) for dataset in Prepared("task=mine:Splitting").datasets.values())
+    assert not train & val and val == set(Prepared("task=mine:Splitting", splits=("val",)).datasets["val"].samples)
+
+
 def test_scores_are_means_over_the_samples():
     assert Prepared("task=mine:Noise").scores(lambda batch: None) == {"loss": 2, "near": 4, "samples": 5}
 
@@ -58,6 +68,8 @@ def test_mistakes_in_a_task_are_named():
         Prepared("task=mine:Noise", "task_args.returns=mean").scores(lambda batch: None)
     with pytest.raises(RequestError, match=r"task_args: .*unexpected keyword argument 'width'"):
         Prepared("task=mine:Noise", "task_args.width=3")
+    with pytest.raises(RequestError, match="method example_input"):
+        Prepared("task=mine:Noise").task.example_input()
     with pytest.raises(RequestError, match="has no score and no dataset"):
         Prepared("task=builtins:repr")
     assert "no module absent" in launcher("submit", write_job("job.yaml", {"task": "absent:Task"}), status=2).stderr

@@ -101,3 +101,21 @@ def test_a_mask_of_another_size_is_named_and_replaced(masks):
     Image.fromarray(masks[1]).save("scenes/train/masks/0.png")
     [(_, unreadable)] = Prepared(*SEGMENTATION).batches()
     assert list(unreadable.values()) == ["it is 40 x 24, but its mask is 40 x 32"]
+
+
+@pytest.mark.parametrize("count", ["2", "null"])
+def test_masks_of_black_and_white_are_two_classes_and_never_half_ignored(count, masks):
+    for split in ("train", "val"):
+        write_masks(f"scenes/{split}", [np.uint8(255) * (mask == 1) for mask in masks])
+    options = [*SEGMENTATION[:2], f"segmentation.num_classes={count}"]
+    with pytest.raises(RequestError, match="only one class that is not ignored"):
+        Prepared(*options)
+    batch, _ = next(Prepared(*options, "segmentation.ignore=[]").batches("val"))
+    assert (batch["mask"][0].numpy() == (masks[0] == 1)).all()
+
+
+def test_a_photo_that_was_labelled_upright_is_turned_as_its_exif_tag_says(masks):
+    (tags := Image.Exif())[0x0112] = 6
+    Image.open("scenes/val/images/0.png").rotate(90, expand=True).save("scenes/val/images/0.png", exif=tags)
+    batch, _ = next(Prepared(*SEGMENTATION).batches("val"))
+    assert (batch["pixels"][0, ..., 0].numpy() == 20 * masks[0]).all()

@@ -66,7 +66,11 @@ class Confusion:
         (labels := Image.fromarray(guess)).putpalette(PALETTE.tobytes())
         labels.save(content := io.BytesIO(), "PNG")
         self._gallery.write(f"masks/{name.with_suffix('.png')}", content.getvalue())
-        pixels, left, top = enlarged(Encoded(images.read(index)).pixels() // 2 + PALETTE[guess] // 2), 0, 0
+        pixels, left, top = (
+            enlarged(Encoded(images.read(index)).turned_to_fit(guess.shape) // 2 + PALETTE[guess] // 2),
+            0,
+            0,
+        )
         for label in np.flatnonzero(np.bincount(guess.ravel()) >= NAMED_FROM * guess.size).tolist():
             if left + 8 * len(self._classes[label]) > pixels.shape[1]:
                 left, top = 0, top + 16

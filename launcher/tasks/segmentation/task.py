@@ -46,8 +46,7 @@ class Segmentation(Task):
             return {"classes": ["background", *generated_scenes.SHAPES]}, scenes
         sources = {split: mask_folders.list_masked(Path(str(job.data.root), split), notice) for split in splits}
         classes = _classes(job, known, sources[splits[0]], notice)
-        for source in sources.values():
-            mask_folders.check_masks(source, Labelling(len(classes), job.segmentation.ignore))
+        mask_folders.check_masks(list(sources.values()), Labelling(len(classes), job.segmentation.ignore))
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
