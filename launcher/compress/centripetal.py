@@ -86,19 +86,22 @@ class Centripetal(Pruner):
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._homes = [state[group.layers[0]] for group in self._groups]
         self._strength: float = self._options.strength or state[STRENGTH]
-        self._pulled: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
+        self._pulled: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]] = []
         for name, homes in row_homes(self._setting.model.state_dict(), self._groups, self._homes).items():
             rows = (homes.bincount()[homes] > 1).nonzero()[:, 0]
             if (weight := self._setting.parameters.get(name)) is not None and len(rows):
                 # As a matrix, because a GPU's scattered sums differ from run to run.
                 together = (homes[rows, None] == homes[rows]).float()
-                self._pulled.append((weight, rows.to(weight.device), (together / together.sum(1)).to(weight.device)))
+                mean = (together / together.sum(1)).to(weight.device)
+                # A tensor with a lower rate is pulled harder, so that all merge together.
+                factor = (1 if weight.dim() > 1 else OF_VECTORS) / (self._setting.multipliers.get(name) or 1)
+                self._pulled.append((weight, rows.to(weight.device), mean, factor * self._strength))
 
     @torch.no_grad()
     def before_update(self, step: int) -> None:
-        for weight, rows, mean in self._pulled:
+        for weight, rows, mean, strength in self._pulled:
             if weight.grad is not None:
-                own, strength = weight[rows], self._strength * (1 if weight.dim() > 1 else OF_VECTORS)
+                own = weight[rows]
                 shared = mean @ weight.grad[rows].sub_(own, alpha=strength).reshape(len(rows), -1)
                 weight.grad[rows] = shared.view(own.shape).add_(own, alpha=strength)
 
@@ -106,7 +109,7 @@ class Centripetal(Pruner):
     def figures(self) -> dict[str, float]:
         """Of the tensor that is furthest from merged, relative to its size."""
         distances = []
-        for weight, rows, mean in self._pulled:
+        for weight, rows, mean, _ in self._pulled:
             own = weight[rows].reshape(len(rows), -1)
             distances.append((own - mean @ own).norm() / weight.norm().clamp(min=1e-12))
         return {"cluster_distance": torch.stack(distances).max().item() if distances else 0.0}
@@ -121,8 +124,9 @@ class Centripetal(Pruner):
         distance, tolerance = self.figures()["cluster_distance"], self._options.tolerance
         if distance <= tolerance and change <= tolerance:
             return None
+        swings = distance_left(self._setting, np.array([self._strength]))[0] > 1
         return (
             f"The clusters have not merged: they are {distance:.2g} apart, and a trim would change an output by "
             f"{change:.2g}, where {tolerance:.2g} is allowed. Resume with more compress.epochs and train.epochs, and "
-            f"a compress.strength above {self._strength:.2g}."
+            f"a compress.strength {'below' if swings else 'above'} {self._strength:.2g}."
         )

@@ -51,9 +51,15 @@ def convert(model: nn.Module, norm_after: Mapping[str, str]) -> None:
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Rounding):
             norm = model.get_submodule(norm_after[name]) if name in norm_after else None
+            norm = norm if _can_fold(norm) else None
             model.set_submodule(name, Int8(layer, norm))
             if norm is not None:
                 model.set_submodule(norm_after[name], nn.Sequential(*norm.children()))  # timm's hold their activation
+
+
+def _can_fold(norm: nn.Module | None) -> bool:
+    """Any other subclass may do more than normalise."""
+    return type(norm) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.SyncBatchNorm) or type(norm).__name__ == "BatchNormAct2d"
 
 
 @functools.cache

@@ -64,18 +64,19 @@ class Oracle(Pruner):
         columns = dropped.repeat_interleave(reader.repeat, 1)
         columns = functional.pad(columns, (reader.offset, inputs.shape[1] - reader.offset - columns.shape[1]))
         side = layer.forward(inputs * ~columns.view(*columns.shape, *[1] * (inputs.dim() - 2)))
-        whole, damaged = (self._normalised(reader.layer, maps.float()) for maps in (output, side))
+        whole, damaged = self._normalised(reader.layer, output.float(), side.float())
         damage = (whole - damaged).square().flatten(1).sum(1) / whole.square().flatten(1).sum(1).clamp(min=1e-12)
         tally = self._of_step.split(self._sizes, 1)[number]
         tally += torch.stack([(damage.nan_to_num(1, 1)[:, None] * dropped).sum(0), dropped.sum(0)])
 
-    def _normalised(self, layer: str, maps: torch.Tensor) -> torch.Tensor:
-        """By the running statistics, which are left as they are."""
+    def _normalised(self, layer: str, *both: torch.Tensor) -> Sequence[torch.Tensor]:
+        """By the first one's statistics. The running ones differ between ranks, and a checkpoint has only rank 0's."""
         if (name := self._setting.channels.norm_after.get(layer)) is None:
-            return maps
+            return both
         norm: Any = self._setting.model.get_submodule(name)
-        tensors = (tensor.float() for tensor in (norm.running_mean, norm.running_var, norm.weight, norm.bias))
-        return functional.batch_norm(maps, *tensors, training=False, eps=norm.eps)  # type: ignore[misc]
+        variance, mean = torch.var_mean(both[0], [0, *range(2, both[0].dim())], correction=0)
+        scale, shift = norm.weight.float(), norm.bias.float()
+        return [functional.batch_norm(maps, mean, variance, scale, shift, eps=norm.eps) for maps in both]
 
     def after_update(self, step: int) -> None:
         # At every step, because a checkpoint holds only what rank 0 knows.

@@ -19,6 +19,7 @@ class Setting:
     channels: Channels
     model: nn.Module
     parameters: dict[str, torch.Tensor]  # those that the optimizer updates
+    multipliers: dict[str, float]  # of their rates, where not 1
     backend: Backend
     steps_per_epoch: int
     peak_rate: float

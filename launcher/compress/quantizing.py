@@ -30,7 +30,7 @@ LEAST_WEIGHT = 0.01  # of a step, in the moving average of the ranges
 class Rounding(nn.Module):
     """Stands in for a convolution or a linear layer, with its very parameters."""
 
-    input_range: torch.Tensor  # the least and the greatest, alike on every rank
+    launcher_int8_range: torch.Tensor  # the least and the greatest, alike on every rank
     seen: torch.Tensor  # by this rank, in this step
 
     def __init__(self, layer: nn.Conv2d | nn.Linear) -> None:
@@ -40,7 +40,7 @@ class Rounding(nn.Module):
         self._forward_pre_hooks = layer._forward_pre_hooks  # such as model.dropout
         if isinstance(layer, nn.Conv2d):
             self.geometry = layer.stride, layer.padding, layer.dilation, layer.groups
-        self.register_buffer("input_range", layer.weight.new_zeros(2))
+        self.register_buffer("launcher_int8_range", layer.weight.new_zeros(2))
         self.register_buffer("seen", layer.weight.new_zeros(2), persistent=False)
         self._weights = IntxFakeQuantizer(IntxFakeQuantizeConfig(torch.int8, PerAxis(0), is_symmetric=True))
 
@@ -48,7 +48,9 @@ class Rounding(nn.Module):
         if self.training:
             least, greatest = inputs.detach().aminmax()
             self.seen.copy_(torch.stack([self.seen[0].minimum(least), self.seen[1].maximum(greatest)]))
-        scale, zero = _grid(self.input_range.where(self.input_range.any(), self.seen))  # the latter in the first step
+        scale, zero = _grid(
+            self.launcher_int8_range.where(self.launcher_int8_range.any(), self.seen)
+        )  # the latter in the first step
         inputs = torch.fake_quantize_per_tensor_affine(inputs, scale, zero, 0, TOP)
         weight = self._weights(self.weight.flatten(1)).view(self.weight.shape)
         if self.geometry is None:
@@ -60,7 +62,7 @@ class Rounding(nn.Module):
         """The weights, their scales, and the inputs' scale and zero point."""
         flat = self.weight.flatten(1)
         self._weights(flat)
-        scales, (scale, zero) = self._weights.scale, _grid(self.input_range)
+        scales, (scale, zero) = self._weights.scale, _grid(self.launcher_int8_range)
         weights = quantize_affine(flat, (1, flat.shape[1]), scales, self._weights.zero_point, torch.int8)
         return weights.view(self.weight.shape), scales.flatten(), float(scale), int(zero)
 
@@ -91,6 +93,6 @@ class Calibration(Hook):
     def after_update(self, step: int) -> None:
         seen = [layer.seen for layer in self._layers]
         mean = self._backend.sum(torch.stack(seen)) / self._backend.world.size
-        ranges = [layer.input_range for layer in self._layers]
+        ranges = [layer.launcher_int8_range for layer in self._layers]
         torch._foreach_lerp_(ranges, list(mean), max(LEAST_WEIGHT, 1 / (step + 1)))
         torch._foreach_zero_(seen)

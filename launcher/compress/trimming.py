@@ -22,10 +22,10 @@ def trimmed(state: State, groups: Sequence[Group], homes: Sequence[torch.Tensor]
         weight, parts = state[name], []
         for block, own in zip(weight.chunk(len(places)), places, strict=True):
             summed = torch.zeros_like(block).index_add_(1, own[own != GONE], block[:, own != GONE])
-            parts.append(summed[:, _stay(own)])
+            parts.append(summed[:, staying(own)])
         result[name] = torch.cat(parts)
     for name, own in row_homes(state, groups, homes).items():
-        result[name] = result[name][_stay(own)]
+        result[name] = result[name][staying(own)]
     return result
 
 
@@ -63,5 +63,5 @@ def keeping(mask: torch.Tensor) -> torch.Tensor:
     return torch.arange(mask.numel()).where(mask.flatten(), GONE)
 
 
-def _stay(homes: torch.Tensor) -> torch.Tensor:
+def staying(homes: torch.Tensor) -> torch.Tensor:
     return homes == torch.arange(len(homes))

@@ -36,7 +36,7 @@ class Backend(Protocol):
     # On the device.
 
     def use(self, device: torch.device) -> None:
-        """Called once, before those below."""
+        """Called before those below."""
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor: ...
 

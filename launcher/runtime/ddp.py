@@ -48,7 +48,7 @@ class DDP:
         return counts.bool().tolist()
 
     def use(self, device: torch.device) -> None:
-        if device.type == "cuda":
+        if device.type == "cuda" and self._devices is None:
             self._devices = dist.new_group(backend="nccl")
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:

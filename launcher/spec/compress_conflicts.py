@@ -52,5 +52,7 @@ def _of_pruning(job: Job) -> Iterator[tuple[str, str]]:
         yield "optimizer.name", f"is {job.optimizer.name}, with which csgd's clusters would not merge. Use sgd."
     if job.optimizer.freeze:
         yield "optimizer.freeze", "would keep csgd's clusters from merging. Remove it."
+    if 0 in job.optimizer.multipliers.values():
+        yield "optimizer.multipliers", "has a 0, which would keep csgd's clusters from merging. Remove it."
     if job.train.precision == "fp16-pure":
         yield "train.precision", "is fp16-pure, which is too coarse for csgd's clusters to merge. Use fp16-master."

@@ -29,12 +29,17 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, si
     try:
         job = load_job(path, overrides, site=site)
     except RequestError as error:
-        unset = re.findall(r": (data\.root|data\.classes|model\.weights) needs the variable", str(error))
-        if not unset:
+        if ": model.weights needs the variable" in str(error):
+            untrained = load_for_smoke(path, [*overrides, "model.weights=null", "compress.force=true"], site=site)
+            if untrained.compress.method:
+                return untrained
             raise
-        untrained = ["model.weights=null", "compress.force=true"] if "model.weights" in unset else []
-        return load_job(path, [*overrides, *generated, *untrained], site=site)
-    return job if job.command or job.task not in BUILT_IN else load_job(path, [*overrides, *generated], site=site)
+        if not re.search(r": data\.(root|classes) needs the variable", str(error)):
+            raise
+    else:
+        if job.command or job.task not in BUILT_IN:
+            return job
+    return load_job(path, [*overrides, *generated], site=site)
 
 
 def shrunk(job: Job) -> Job:

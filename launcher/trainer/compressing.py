@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from launcher.compress.centripetal import Centripetal
 from launcher.compress.channels import Channels
-from launcher.compress.measuring import layer_costs
 from launcher.compress.oracle import Oracle
 from launcher.compress.pruner import Magnitude, Pruner, Setting
 from launcher.compress.tracing import trace_channels
-from launcher.compress.trimming import keeping, trimmed
+from launcher.compress.trimming import keeping, staying, trimmed
 from launcher.data.sampler import TrainSampler
 from launcher.errors import Hopeless, RequestError
 from launcher.models.narrowing import Widths, combined, widths_for
@@ -27,6 +27,7 @@ from launcher.runtime.saver import TRAINING, Saver
 from launcher.runtime.stopping import StopRequest
 from launcher.trainer import rewrites
 from launcher.trainer.assembly import Assembly
+from launcher.trainer.optimizing import multipliers_of
 
 PRUNERS: dict[str | None, type[Pruner]] = {"csgd": Centripetal, "aofp": Oracle, "magnitude": Magnitude}
 NAMED = 6
@@ -39,7 +40,9 @@ class Pruning:
         with rank.journal.busy():
             self._channels = from_first(rank.backend, lambda: self._traced(is_fresh))
             rates = sampler.steps_per_epoch, job.optimizer.peak_rate(sampler.batch_size)
-            setting = Setting(job, self._channels, rank.model, rank.precision.parameters, rank.backend, *rates)
+            setting = Setting(
+                job, self._channels, rank.model, rank.precision.parameters, multipliers_of(rank), rank.backend, *rates
+            )
             self.pruner = PRUNERS[job.compress.method](setting)
             if is_fresh and (notice := self.pruner.start()):
                 rank.journal.notice(notice)
@@ -50,6 +53,7 @@ class Pruning:
         channels = channels if self._rank.job.compress.residuals else channels.without_residuals()
         if not is_fresh:
             return channels
+        self._real_inputs()
         for notice in _left_out(channels.left_whole, "Left whole"):
             self._rank.journal.notice(notice)
         channels.check_within_reach(self._rank.job.compress)
@@ -73,8 +77,9 @@ class Pruning:
             state, widths, change = from_first(self._rank.backend, self._tried)
         if (objection := self.pruner.objection(change)) and not self._rank.job.compress.force:
             saver.save(self._rank.journal.step)
+            from_first(self._rank.backend, saver.finish)  # the first rank to leave would end rank 0
             raise Hopeless(objection)
-        left = self._channels.flops_left([int((own == torch.arange(len(own))).sum()) for own in self.pruner.homes()])
+        left = self._channels.flops_left([int(staying(own).sum()) for own in self.pruner.homes()])
         self._rank.journal.notice(
             f"Trimmed to {left:.1%} of the FLOPs. That changed an output by at most {change:.2g}."
         )
@@ -99,13 +104,16 @@ class Pruning:
         class Given(Exception):
             pass
 
-        def take(inputs: torch.Tensor) -> None:
-            raise Given(inputs[:SAMPLES].float().cpu().contiguous())
+        def take(model: nn.Module, given: tuple[Any, ...]) -> None:
+            if len(given) == 1 and torch.is_tensor(given[0]):
+                raise Given(given[0][:SAMPLES].cpu().contiguous())
+            raise RequestError("compress: the task gives its model other than one tensor. Let it take just one.")
 
         rank, orders = self._rank, self._sampler.orders(range(1))
-        with closing(rank.feed.batches(rank.datasets["train"], orders, self._sampler.room)) as batches:
+        hook = rank.model.register_forward_pre_hook(take)
+        with hook, closing(rank.feed.batches(rank.datasets["train"], orders, self._sampler.room)) as batches:
             try:
-                rank.task.loss(take, next(batches))  # type: ignore[arg-type]
+                rank.task.loss(rank.model, next(batches))
             except Given as given:
                 return given.args[0]
         raise RequestError("compress: the task's loss does not call its model. Let it do so, with one tensor.")
@@ -113,6 +121,19 @@ class Pruning:
 
 def starting_point(rank: Assembly, stop: StopRequest) -> dict[str, Any] | None:
     """What the result is compared with, or None if the ranks agreed to stop first."""
+
+    def try_exporting() -> None:
+        try:
+            rank.blueprint.program(rank.blueprint.plain())
+        except RequestError:
+            raise
+        except Exception as error:
+            said = str(error).strip().partition("\n")[0]
+            raise RequestError(f"compress: the result could not be exported ({said}). Change the model.") from None
+
+    if rank.job.own_modules:
+        with rank.journal.busy():
+            from_first(rank.backend, try_exporting)
     if (scores := rank.validate(stop)) is None:
         return None
     rank.journal.notice(f"Before {rank.job.compress.method}, {rank.task.score} is {scores[rank.task.score]:.2f}.")
@@ -127,8 +148,7 @@ def quantizing_hooks(rank: Assembly, restored: Checkpoint | None) -> dict[str, H
 
     def choose() -> list[str]:
         model, example = rank.blueprint.plain(), rank.task.example_input()
-        called, layers = layer_costs(model, example), dict(model.named_modules())
-        trace_channels(model, example)  # the export will need that, and had better fail now
+        called, layers = trace_channels(model, example).costs, dict(model.named_modules())
         weighted = [name for name, m in layers.items() if getattr(getattr(m, "weight", None), "ndim", 0) > 1]
         chosen = [name for name in weighted if name in called and can_round(layers[name])]
         if not chosen:

@@ -13,7 +13,7 @@ from launcher.trainer.initial import initial_weights
 def evaluate(job: Job, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
     """Returns whether it was finished."""
     job = job.changed(model={"new_head": False})
-    stored = initial_weights(job, backend)
+    stored = initial_weights(job, backend, journal.notice)
     rank = assemble(job, backend, journal, stop, ("val",), stored.facts if stored else None, stored)
     gc.enable()
     position = stored.position if stored else {}

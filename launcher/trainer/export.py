@@ -47,7 +47,8 @@ def _remarks(run: RunDirectory, checkpoint: Checkpoint, is_whole: bool) -> Itera
     if checkpoint.architecture.get("inplace_abn"):
         yield "These weights need a model with InPlace-ABN. A .pt2 file would hold that too."
     if checkpoint.architecture.get("widths"):
-        yield "These weights need a model with fewer channels. A .pt2 file would hold that too."
+        yield "These weights need a model with fewer channels, which a .pt2 file would hold too."
+        yield "As model.weights of another job, give the run or a .safetensors file: only those say how many."
     if rewrites.rounded_layers(checkpoint.parts["model"]):
         yield "These are the float weights. A .pt2 file would hold the int8 model."
 

@@ -22,9 +22,12 @@ T = TypeVar("T")
 def optimizer_for(rank: Assembly, batch_size: int) -> torch.optim.Optimizer:
     options = rank.job.optimizer
     scaled = options.model_copy(update={"lr": options.peak_rate(batch_size)})
-    multipliers = _by_parameter(rank, options.multipliers, "optimizer.multipliers")
     no_decay = matching_any(rank.model, options.no_decay, "optimizer.no_decay")
-    return build_optimizer(rank.precision.parameters, scaled, multipliers, no_decay)
+    return build_optimizer(rank.precision.parameters, scaled, multipliers_of(rank), no_decay)
+
+
+def multipliers_of(rank: Assembly) -> dict[str, float]:
+    return _by_parameter(rank, rank.job.optimizer.multipliers, "optimizer.multipliers")
 
 
 def gradient_hooks(rank: Assembly, restored: Mapping[str, Mapping[str, torch.Tensor]]) -> dict[str, Hook]:

@@ -10,7 +10,7 @@ from launcher.runtime.backend import Backend
 from launcher.spec.job import Job
 from launcher.spec.training import Model
 
-RANGE = ".input_range"  # what a layer gains when it is trained for int8
+RANGE = ".launcher_int8_range"  # what a layer gains when it is trained for int8
 
 
 def initialised(model: nn.Module, options: Model) -> nn.Module:

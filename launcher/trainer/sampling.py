@@ -53,7 +53,8 @@ def announce(
     )
     if restored is None:
         return
-    if course.start >= course.end and not (course.owes_validation or course.hands_over(course.start)):
+    owes_table = rank.job.compress.method and not attempt.run.compression.exists()
+    if course.start >= course.end and not (course.owes_validation or owes_table):
         journal.notice(f"The run is at step {course.start} already. To go on, raise train.epochs or train.max_steps.")
         return
     journal.notice(f"Continuing from step {course.start}.")

@@ -58,6 +58,8 @@ def _phase(
     """One call of the loop. Pruning leaves the trimmed model `pending`, and the next starts from that as if resumed."""
     restored, world = pending.pop(), backend.world
     rank = _assemble(job, restored, backend, journal, stop)
+    gc.freeze()
+    gc.enable()
     sampler = sampler_for(rank)
     steps_per_epoch, architecture = sampler.steps_per_epoch, _architecture(rank)
     phase = restored.phase if restored else PRUNING if job.compress.prunes else TRAINING
@@ -94,7 +96,7 @@ def _phase(
     )
     if pruning:
         course = replace(course, hands_over=pruning.pruner.is_over)
-    if not watches:
+    if not watches:  # the attempt's first phase
         watches.append(Stopwatch(rank.device))
         if world.is_first:
             announce(rank, course, sampler.micro_batch_sizes(), restored, attempt)
@@ -102,7 +104,6 @@ def _phase(
     times = TimeReport(learner.watch, rank.feed.remedy, rank.device, backend, journal)
     del restored
     gc.freeze()
-    gc.enable()
     journal.begin(start, max(start, end), owed)
     fed = rank.feed.batches(rank.datasets["train"], sampler.orders(range(start, end)), sampler.room)
     with closing(fed) as batches:
@@ -198,7 +199,9 @@ def _assemble(job: Job, restored: Checkpoint | None, backend: Backend, journal: 
         job = job.changed(model={"weights": None})
     known = restored.architecture["facts"] if restored else None
     widths = restored.architecture.get("widths") if restored else None
-    rank = assemble(job, backend, journal, stop, ("train", "val"), known, initial_weights(job, backend), widths)
+    rank = assemble(
+        job, backend, journal, stop, ("train", "val"), known, initial_weights(job, backend, journal.notice), widths
+    )
     if known and known != rank.facts:
         changed = ", ".join(name for name in known if known[name] != rank.facts.get(name))
         raise RequestError(

@@ -20,7 +20,9 @@ def setting_for():
 
         def setting_for(*overrides, steps=600):
             job = load_job(write_job("job.yaml"), ["model.weights=start.pt", "compress.keep_flops=0.9", *overrides])
-            return Setting(job, channels, model, dict(model.named_parameters()), backend, steps, 0.05)
+            return Setting(
+                job, channels, model, dict(model.named_parameters()), {"branch.0.weight": 0.5}, backend, steps, 0.05
+            )
 
         yield setting_for
 
@@ -37,7 +39,7 @@ def test_a_centripetal_gradient_is_the_clusters_mean_plus_the_pull(setting_for):
     for name, homes, strength in [
         ("stem.0.weight", outer, 2),
         ("branch.4.bias", outer, 0.2),
-        ("branch.0.weight", inner, 2),
+        ("branch.0.weight", inner, 4),
     ]:
         weight = setting.parameters[name]
         for row, home in enumerate(homes):

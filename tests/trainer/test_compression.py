@@ -14,7 +14,7 @@ JOB = {
     "model": {"name": "tiny_models:Residual", "weights": "start.safetensors"},
     "train": {"epochs": 2, "batch_size": 50, "precision": "fp32", "validate_every": 9},
     "optimizer": {"lr": 0.05, "momentum": 0.3},
-    "checkpoint": {"every_steps": 7},
+    "checkpoint": {"every_steps": 7, "keep": 99},
 }
 METHODS = {
     "csgd": {"keep_flops": 0.65, "epochs": 1.8},
@@ -42,6 +42,11 @@ def test_a_run_killed_in_the_middle_ends_as_an_unbroken_one(method):
     trim = metrics(unbroken, "val")[0]["step"] if method in ("csgd", "aofp") else 30
     # Within the method, in its last step, and in the first of fine-tuning.
     killed = killed_at([trim // 2 + 3, trim - 1, trim], job)
+    states = (
+        {f.parent.name.partition(".")[0]: f.read_bytes() for f in run.glob("checkpoints/step*/pruner.*")}
+        for run in (unbroken, killed)
+    )
+    assert next(states) == next(states)
     assert largest_difference(weights(unbroken), weights(killed)) == 0 and compared(unbroken) == compared(killed)
     assert [line["loss"] for line in metrics(unbroken, "val")] == [line["loss"] for line in metrics(killed, "val")]
     scored = json.loads(launcher("eval", killed, "--checkpoint", "latest", "--json").stdout)
@@ -50,10 +55,10 @@ def test_a_run_killed_in_the_middle_ends_as_an_unbroken_one(method):
 
 def test_unmerged_clusters_are_not_trimmed_and_the_resumed_result_starts_another_job():
     job, alone = job_of("csgd"), "resources.ranks_per_node=1"
-    run = submit(job, alone, "compress={epochs: 0.1, strength: 0.01}", status=1)
+    run = submit(job, "resources.ranks_per_node=2", "compress={epochs: 0.1, strength: 0.01}", status=1)
     assert "have not merged" in status(run)["reason"] and "compress.strength" in status(run)["reason"]
     assert weights(run)["stem.0.weight"].shape[0] == 12 and status(run)["attempts"] == 1
-    launcher("resume", run, "compress={epochs: 1.9, strength: 25}", "--wait")
+    launcher("resume", run, alone, "compress={epochs: 1.9, strength: 25}", "--wait")
     before, after = compared(run)
     assert after["flops"] <= 0.65 * before["flops"] and "Left whole, since it is an output" in notices(run)
     assert metrics(run, "train")[-2]["cluster_distance"] < 1e-4
