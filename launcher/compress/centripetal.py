@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from launcher.compress.clustering import clustered, responses
 from launcher.compress.pruner import Pruner, Setting
-from launcher.compress.trimming import filters_of, row_homes
+from launcher.compress.trimming import row_homes
 from launcher.errors import RequestError
 from launcher.runtime.backend import from_first
 from launcher.runtime.schedules import rate_factor
@@ -15,26 +16,7 @@ from launcher.runtime.schedules import rate_factor
 OF_VECTORS = 0.1  # of the strength, for batch norms and biases
 MERGED = 1e-6  # of the distance at the start
 STRENGTHS = np.geomspace(1e-3, 1e3, 61)
-ROUNDS = 10
 STRENGTH = "/strength"
-
-
-def clustered(filters: torch.Tensor, count: int) -> torch.Tensor:
-    """k-means, from the filters that lie furthest apart. Each of those stays in its cluster, so none is empty."""
-    apart = torch.cdist(filters, filters)
-    seeds, nearest = [int(filters.norm(dim=1).argmax())], torch.full([len(filters)], torch.inf)
-    while len(seeds) < count:
-        nearest = torch.minimum(nearest, apart[seeds[-1]]).index_fill_(0, torch.tensor(seeds[-1]), -1)
-        seeds.append(int(nearest.argmax()))
-    cluster = apart[:, seeds].argmin(1)
-    for _ in range(ROUNDS):
-        cluster[seeds] = torch.arange(count)
-        centres = torch.zeros(count, filters.shape[1]).index_add_(0, cluster, filters) / cluster.bincount()[:, None]
-        before, cluster = cluster, torch.cdist(filters, centres).argmin(1)
-        cluster[seeds] = torch.arange(count)
-        if torch.equal(before, cluster):
-            break
-    return torch.tensor(seeds)[cluster]
 
 
 def distance_left(setting: Setting, strengths: NDArray[np.float64]) -> NDArray[np.float64]:
@@ -74,9 +56,12 @@ class Centripetal(Pruner):
         return f"{notice} That is unlikely to merge them. {remedy}" if too_weak else notice
 
     def _clusters(self) -> list[torch.Tensor]:
-        state, homes = self._setting.model.state_dict(), []
-        for group, count in zip(self._groups, self._setting.channels.evenly_narrowed(self._options), strict=True):
-            blocks = enumerate(filters_of(state, group).chunk(group.blocks))
+        setting, homes = self._setting, []
+        described = responses(setting.model, self._groups, setting.exercise)
+        for group, rows, count in zip(
+            self._groups, described, setting.channels.evenly_narrowed(self._options), strict=True
+        ):
+            blocks = enumerate(rows.chunk(group.blocks))
             homes.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
         return homes
 

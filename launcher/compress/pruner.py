@@ -1,6 +1,7 @@
 """A way to choose the channels that go, and the simplest one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -23,6 +24,7 @@ class Setting:
     backend: Backend
     steps_per_epoch: int
     peak_rate: float
+    exercise: Callable[[], None]  # runs the model on some training samples, on this rank alone
 
     @property
     def last_step(self) -> int:

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data import draws
+from launcher.spec.training import STRIDE
 
 SHUFFLE, AUGMENT, MIX, RESIZE = range(4)  # separate streams of draws
-STRIDE = 32
 
 
 class Order(NamedTuple):

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from launcher.errors import Hopeless
+from launcher.models.patterns import NORMS
 from launcher.runtime.backend import Backend
 from launcher.runtime.divergence import PATIENCE
 
@@ -18,7 +19,6 @@ DTYPES = {
     "fp16-master": torch.float16,
     "fp16-pure": torch.float16,
 }
-NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
 def native_precisions(device: torch.device) -> list[str]:

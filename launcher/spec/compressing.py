@@ -6,7 +6,6 @@ from pydantic import BeforeValidator, Field
 
 from launcher.spec.fields import AnyCase, Count, Positive, Section, Whole
 
-PRUNERS = ("csgd", "aofp", "magnitude")
 NEEDS_TORCHAO = (
     'compress.method: qat needs torchao, from the extra `int8`. In the project\'s folder: pip install ".[int8]".'
 )
@@ -43,4 +42,4 @@ class Compress(Section):
 
     @property
     def prunes(self) -> bool:
-        return self.method in PRUNERS
+        return self.method not in (None, "qat")

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from launcher.errors import suggest
 from launcher.spec.job import TASK_SECTIONS, Job
 from launcher.spec.tasks import BUILT_IN, YOLOS
+from launcher.spec.training import STRIDE
 
-STRIDE = 32
 OF_IMAGES = ("data.ten_crop", "data.decode", "data.stage")
 OF_LABELS = ("augment.policy", "augment.mixup", "augment.cutmix")
 UNUSED = {

@@ -27,6 +27,7 @@ from launcher.spec.fields import (
 
 GENERATED = "generated"
 PRETRAINED = "pretrained"
+STRIDE = 32  # of a network's coarsest map, and so between the sizes that training takes
 APEX_LEVELS = {"o0": "fp32", "o1": "fp16", "o2": "fp16-master", "o3": "fp16-pure"}
 Initialisation = Literal[
     "default", "kaiming-normal", "kaiming-uniform", "xavier-normal", "xavier-uniform", "orthogonal", "truncated-normal"

@@ -1,9 +1,10 @@
 """Pruning and quantizing as parts of a run: their hooks, and the trim between two calls of the loop."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from typing import Any
 
 import torch
@@ -31,7 +32,8 @@ from launcher.trainer.optimizing import multipliers_of
 
 PRUNERS: dict[str | None, type[Pruner]] = {"csgd": Centripetal, "aofp": Oracle, "magnitude": Magnitude}
 NAMED = 6
-SAMPLES = 8  # on which a trim is tried
+SAMPLES = 8  # at a time. A trim is tried on so many
+EXERCISED, MAX_PIXELS = 256, 2**24  # the most that filters are compared on
 
 
 class Pruning:
@@ -41,7 +43,14 @@ class Pruning:
             self._channels = from_first(rank.backend, lambda: self._traced(is_fresh))
             rates = sampler.steps_per_epoch, job.optimizer.peak_rate(sampler.batch_size)
             setting = Setting(
-                job, self._channels, rank.model, rank.precision.parameters, multipliers_of(rank), rank.backend, *rates
+                job,
+                self._channels,
+                rank.model,
+                rank.precision.parameters,
+                multipliers_of(rank),
+                rank.backend,
+                *rates,
+                self._exercise,
             )
             self.pruner = PRUNERS[job.compress.method](setting)
             if is_fresh and (notice := self.pruner.start()):
@@ -53,7 +62,7 @@ class Pruning:
         channels = channels if self._rank.job.compress.residuals else channels.without_residuals()
         if not is_fresh:
             return channels
-        self._real_inputs()
+        self._first_inputs()
         for notice in _left_out(channels.left_whole, "Left whole"):
             self._rank.journal.notice(notice)
         channels.check_within_reach(self._rank.job.compress)
@@ -90,7 +99,7 @@ class Pruning:
 
     @torch.no_grad()
     def _tried(self) -> tuple[dict[str, Any], Widths, float]:
-        rank, inputs = self._rank, self._real_inputs()
+        rank, inputs = self._rank, self._first_inputs()
         state = FullWeights(rank.model, rank.precision).state_dict()
         state = {name: v.detach().cpu().contiguous() if torch.is_tensor(v) else v for name, v in state.items()}
         after, widths = self._cut(state, self._channels, self.pruner.homes())
@@ -98,25 +107,45 @@ class Pruning:
         pairs = zip(*(tree_leaves(model(inputs)) for model in models), strict=True)
         return after, widths, torch.stack([(old - new).abs().max() for old, new in pairs]).max().item()
 
-    def _real_inputs(self) -> torch.Tensor:
-        """What the task gives its model in the first step."""
+    @torch.no_grad()
+    def _exercise(self) -> None:
+        rank, pixels = self._rank, 0
+        rank.model.eval()
+        with rank.precision.autocast(), closing(self._real_inputs()) as batches:
+            for inputs in islice(batches, EXERCISED // SAMPLES):
+                rank.model(inputs)
+                if (pixels := pixels + inputs[:, 0].numel()) >= MAX_PIXELS:
+                    break
+        rank.model.train()
+
+    def _real_inputs(self) -> Generator[torch.Tensor, None, None]:
+        """What the task gives its model in training, a few samples at a time, whatever the number of ranks."""
 
         class Given(Exception):
             pass
 
         def take(model: nn.Module, given: tuple[Any, ...]) -> None:
-            if len(given) == 1 and torch.is_tensor(given[0]):
-                raise Given(given[0][:SAMPLES].cpu().contiguous())
-            raise RequestError("compress: the task gives its model other than one tensor. Let it take just one.")
+            raise Given(*given)
 
-        rank, orders = self._rank, self._sampler.orders(range(1))
-        hook = rank.model.register_forward_pre_hook(take)
-        with hook, closing(rank.feed.batches(rank.datasets["train"], orders, self._sampler.room)) as batches:
-            try:
-                rank.task.loss(rank.model, next(batches))
-            except Given as given:
-                return given.args[0]
-        raise RequestError("compress: the task's loss does not call its model. Let it do so, with one tensor.")
+        rank, size = self._rank, min(SAMPLES, self._sampler.samples)
+        sampler = replace(self._sampler, batch_size=size, micro_batch_size=None, rank=0, ranks=1, repeats=1)
+        with closing(
+            rank.feed.batches(rank.datasets["train"], sampler.orders(range(EXERCISED)), sampler.room)
+        ) as batches:
+            for batch in batches:
+                given: tuple[Any, ...] = ()
+                try:
+                    with rank.model.register_forward_pre_hook(take):
+                        rank.task.loss(rank.model, batch)
+                except Given as caught:
+                    given = caught.args
+                if len(given) != 1 or not torch.is_tensor(given[0]):
+                    raise RequestError("compress: the task's loss must call its model with one tensor. Change it.")
+                yield given[0]
+
+    def _first_inputs(self) -> torch.Tensor:
+        with closing(self._real_inputs()) as batches:
+            return next(batches).cpu().clone(memory_format=torch.contiguous_format)
 
 
 def starting_point(rank: Assembly, stop: StopRequest) -> dict[str, Any] | None:

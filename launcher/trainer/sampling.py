@@ -2,13 +2,14 @@
 
 from typing import Any
 
-from launcher.data.sampler import STRIDE, TrainSampler, growing_sizes
+from launcher.data.sampler import TrainSampler, growing_sizes
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runtime import loop
 from launcher.runtime.checkpoint import Checkpoint
 from launcher.spec.conflicts import too_few_samples
+from launcher.spec.training import STRIDE
 from launcher.trainer.assembly import Assembly
 
 

@@ -5,7 +5,7 @@ import torchvision
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from launcher.compress.centripetal import clustered
+from launcher.compress.clustering import clustered
 from launcher.compress.measuring import flops_of
 from launcher.compress.tracing import trace_channels
 from launcher.compress.trimming import GONE, filters_of, input_homes, keeping, row_homes, trimmed

@@ -61,7 +61,8 @@ def test_unmerged_clusters_are_not_trimmed_and_the_resumed_result_starts_another
     launcher("resume", run, alone, "compress={epochs: 1.9, strength: 25}", "--wait")
     before, after = compared(run)
     assert after["flops"] <= 0.65 * before["flops"] and "Left whole, since it is an output" in notices(run)
-    assert metrics(run, "train")[-2]["cluster_distance"] < 1e-4
+    distances = [line["cluster_distance"] for line in metrics(run, "train") if "cluster_distance" in line]
+    assert distances[0] > 0.1 and distances[-1] < 1e-4
 
     launcher("export", run, "small.safetensors")
     quantized = submit(job_of("qat"), alone, "model.weights=small.safetensors", "train.max_steps=3")

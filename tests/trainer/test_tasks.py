@@ -53,7 +53,7 @@ def job_of(task):
 
 
 def scores(line):
-    return {name: value for name, value in line.items() if name != "time"}
+    return {name: value for name, value in line.items() if name not in ("time", "split")}
 
 
 def each_task(quick):

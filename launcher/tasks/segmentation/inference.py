@@ -39,14 +39,13 @@ def probabilities(
     model: nn.Module, image: torch.Tensor, size: tuple[int, ...], side: int, options: Segmentation
 ) -> torch.Tensor:
     """(1, classes, *size), for a batch of one."""
-    views, logits = [], Logits(model)
+    total, logits = image.new_zeros(()), Logits(model)
     for scale, mirrored in product(options.scales, (False, True)[: 1 + options.flip]):
         view = resized(image, tuple(max(1, round(scale * length)) for length in image.shape[2:]), antialias=True)
         view = view.flip(3) if mirrored else view
         chances = _by_windows(logits, view, side if options.windows else max(view.shape[2:]), options.overlap)
-        views.append(resized(chances.flip(3) if mirrored else chances, size))
-        views = [sum(views[1:], views[0])]
-    return views[0] / (len(options.scales) * (1 + options.flip))
+        total = total + resized(chances.flip(3) if mirrored else chances, size)
+    return total / (len(options.scales) * (1 + options.flip))
 
 
 def _by_windows(logits: nn.Module, image: torch.Tensor, side: int, overlap: float) -> torch.Tensor:

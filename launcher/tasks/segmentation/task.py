@@ -68,9 +68,13 @@ class Segmentation(Task):
         """Each image weighs the same, so that the way in which a batch is divided changes nothing."""
         mask, output = batch["mask"].long(), model(self._normalize(batch["image"]))
         labelled, losses = (mask != IGNORED).sum((1, 2)).clamp(min=1), []
-        options = {"ignore_index": IGNORED, "reduction": "none", "label_smoothing": self._job.train.label_smoothing}
+        options: dict[str, Any] = {
+            "ignore_index": IGNORED,
+            "reduction": "none",
+            "label_smoothing": self._job.train.label_smoothing,
+        }
         for name, logits in (output if isinstance(output, dict) else {"out": output}).items():
-            by_pixel = functional.cross_entropy(resized(logits.float(), mask.shape[1:]), mask, **options)  # type: ignore[arg-type]
+            by_pixel = functional.cross_entropy(resized(logits.float(), mask.shape[1:]), mask, **options)
             losses.append(WEIGHTS.get(name, WEIGHTS["aux"]) * (by_pixel.sum((1, 2)) / labelled).mean())
         return torch.stack(losses).sum()
 
