@@ -25,7 +25,7 @@ def responses(model: nn.Module, groups: Sequence[Group], exercise: Callable[[], 
         size = groups[number].size
         maps = given[0][:, reader.offset : reader.offset + size * reader.repeat].reshape(len(given[0]), size, -1)
         places = torch.linspace(0, maps.shape[2] - 1, min(PLACES, maps.shape[2])).long()
-        seen[number].append(maps[:, :, places].transpose(0, 1).flatten(1).float().cpu())
+        seen[number].append(maps.detach()[:, :, places].transpose(0, 1).flatten(1).float().cpu())
 
     hooks = [
         model.get_submodule(reader.layer).register_forward_pre_hook(partial(note, number, reader))

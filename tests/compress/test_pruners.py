@@ -16,13 +16,16 @@ from launcher.compress.trimming import GONE
 def setting_for():
     torch.manual_seed(0)
     channels = trace_channels(model := tiny_models.Residual(10), torch.zeros(2, 3, 16, 16))
+
+    def exercise():
+        model(torch.randn(8, 3, 16, 16))
+
     with backend_on("cpu") as backend:
 
         def setting_for(*overrides, steps=600):
             job = load_job(write_job("job.yaml"), ["model.weights=start.pt", "compress.keep_flops=0.9", *overrides])
-            return Setting(
-                job, channels, model, dict(model.named_parameters()), {"branch.0.weight": 0.5}, backend, steps, 0.05
-            )
+            parameters, rates = dict(model.named_parameters()), {"branch.0.weight": 0.5}
+            return Setting(job, channels, model, parameters, rates, backend, steps, 0.05, exercise)
 
         yield setting_for
 
@@ -45,6 +48,15 @@ def test_a_centripetal_gradient_is_the_clusters_mean_plus_the_pull(setting_for):
         for row, home in enumerate(homes):
             expected = plain[name][homes == home].mean(0) + strength * (weight[row] - weight[homes == home].mean(0))
             assert torch.allclose(weight.grad[row], expected, atol=1e-5)
+
+
+@torch.no_grad()
+def test_filters_that_respond_alike_share_a_cluster_whatever_their_weights(setting_for):
+    pruner = Centripetal(setting := setting_for("compress={method: csgd, keep_flops: null, keep_width: 0.94}"))
+    filters = setting.model.branch[0].weight
+    filters[9] = 20 * filters[4]  # the batch norm takes the factor out
+    pruner.start()
+    assert pruner.homes()[1][9] == pruner.homes()[1][4] and len(pruner.homes()[1].unique()) == 15
 
 
 def test_too_few_steps_are_refused_at_the_start(setting_for):
