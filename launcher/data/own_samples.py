@@ -30,7 +30,7 @@ class OwnSamples(Dataset):
 
     def fill(self, order: Order, images: Pixels) -> Filled:
         rows = []
-        with _generators_restored():
+        with _generators_restored(), torch.autocast("cpu", enabled=False):  # a validation loads under its autocast
             for index, key in zip(order.indices.tolist(), order.keys.tolist(), strict=True):
                 seed_generators(key)
                 rows.append(_parts(self.samples[index]))

@@ -90,3 +90,14 @@ def test_mistakes_in_a_task_are_named():
 def test_options_that_a_task_cannot_honour_are_refused(job, override, said):
     with pytest.raises(RequestError, match=said):
         load_job(PROJECT / f"jobs/{job}.yaml", [override])
+
+
+class Multiplying(Noise):
+    def __getitem__(self, index):
+        return torch.eye(2) @ torch.eye(2)
+
+
+def test_samples_are_made_at_full_precision_under_autocast():
+    prepared = Prepared("task=mine:Multiplying")
+    with torch.autocast("cpu", torch.bfloat16):
+        assert next(prepared.batches("val"))[0]["alone"].dtype == torch.float32

@@ -18,7 +18,7 @@ JOB = {
 }
 METHODS = {
     "csgd": {"keep_flops": 0.65, "epochs": 1.8},
-    "aofp": {"keep_flops": 0.65, "epochs": 1.8, "interval": 4, "delay": 1, "threshold": 0.1},
+    "aofp": {"keep_flops": 0.65, "epochs": 1.8, "interval": 4, "delay": 1, "threshold": 0.2},
     "magnitude": {"keep_width": 0.5},
     "qat": {},
 }
