@@ -144,7 +144,8 @@ def _validate(given: dict[str, Any], tree: Tree, path: Path, problems: list[Prob
         # What is left may still hold conflicts, and those belong in the same report.
         for error in invalid.errors():
             section, *rest = error["loc"]
-            if rest and isinstance(given.get(str(section)), dict):
+            # Without its method, every other option of `compress` would be reported too.
+            if rest and error["loc"] != ("compress", "method") and isinstance(given.get(str(section)), dict):
                 given[str(section)] = {key: value for key, value in given[str(section)].items() if key != rest[0]}
             elif section in ("command", "task", "name", "runs_dir", "workdir"):
                 return None

@@ -106,3 +106,9 @@ def test_magnitude_drops_the_smallest_filters(setting_for):
 def test_mistakes_are_caught_before_the_queue(overrides, said):
     with pytest.raises(RequestError, match=said):
         load_job(write_job("job.yaml"), ["model.weights=start.pt", *overrides])
+
+
+def test_a_mistyped_method_is_one_mistake():
+    with pytest.raises(RequestError, match="Did you mean csgd") as refusal:
+        load_job(write_job("job.yaml"), ["compress={method: cgsd, keep_flops: 0.5}"])
+    assert len(str(refusal.value).splitlines()) == 1
