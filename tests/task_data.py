@@ -78,7 +78,7 @@ class Prepared:
         """Each with the files that could not be read."""
         dataset, side = self.datasets[split], self.job.data.image_size
         size = size or dataset.most or len(dataset)
-        orders = validation_orders(len(dataset), None, size, side, 0, 1, dataset.views)
+        orders = validation_orders(len(dataset), self.job.data.max_val_samples, size, side, 0, 1, dataset.views)
         if split == "train":
             orders = TrainSampler(len(dataset), size, None, [side], 0, 0, 1).orders(range(steps))
         for tensors, unreadable in load(dataset, orders, size * dataset.views * side**2 * 3, workers, self.device):
