@@ -8,13 +8,14 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 LEAST_RUNS, SECONDS = 3, 1.0
 
 
 def flops_of(model: nn.Module, example: torch.Tensor) -> int:
     """For one sample."""
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import, and every rank imports this file
+
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(example[:1])
     return counter.get_total_flops()
