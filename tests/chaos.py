@@ -25,9 +25,10 @@ JOB = {
 
 
 def ranks_of(run):
-    trainers = [process for process in processes_of(run) if process.info["cmdline"][1:4] == ["-m", "launcher", "train"]]
+    trainers = [p for p in processes_of(run) if (p.info["cmdline"] or [])[1:4] == ["-m", "launcher", "train"]]
     pids = {process.pid for process in trainers}
-    return sorted((p for p in trainers if p.ppid() not in pids), key=lambda process: process.info["environ"]["RANK"])
+    ranks = [process for process in trainers if process.info["ppid"] not in pids and process.info["environ"]]
+    return sorted(ranks, key=lambda process: process.info["environ"]["RANK"])
 
 
 def strike(fault, run, rng):

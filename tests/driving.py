@@ -101,7 +101,7 @@ def eventually(condition, seconds=120):
 def processes_of(run):
     """Every live process that has the run in its arguments or its environment."""
     found = []
-    for process in psutil.process_iter(["cmdline", "environ", "status"]):
+    for process in psutil.process_iter(["cmdline", "environ", "ppid", "status"]):
         words = [*(process.info["cmdline"] or ()), *(process.info["environ"] or {}).values()]
         if str(run) in words and process.info["status"] != psutil.STATUS_ZOMBIE:
             found.append(process)
