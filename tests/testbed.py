@@ -60,13 +60,13 @@ class Cluster:
 
     def sbatch(self, template, *arguments):
         """A shipped template, as shipped. Returns the run directory."""
-        script, env = (
-            PROJECT / f"slurm/{template}.sbatch",
-            {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
-        )
-        self.shell(
-            "sh", "-c", 'sbatch --wait "$@" || ! cat slurm-*.out', "-", script, *arguments, "--run-dir", "run", env=env
-        )
+        env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        script = PROJECT / f"slurm/{template}.sbatch"
+        job = self.shell("sbatch", "--parsable", script, *arguments, "--run-dir", "run", env=env)
+        # Not `sbatch --wait`, which soon looks only every 32 s.
+        eventually(lambda: not self.shell("squeue", "-h", "-j", job), 600)
+        state = self.shell("squeue", "-h", "-t", "all", "-j", job, "-o", "%T")
+        assert state == "COMPLETED", Path(f"slurm-{job}.out").read_text()
         return Path("run").absolute()
 
     def job_state(self, run):
