@@ -33,6 +33,8 @@ def task_conflicts(job: Job) -> Iterator[tuple[str, str]]:
             yield name, f"is for task: {name}, but the task is {job.task}. Change that, or write {name}: null."
     if job.task not in BUILT_IN and job.model.name != job.task:
         yield "model.name", "would do nothing, since your task builds its model. Pass a name in task_args."
+    if job.task not in BUILT_IN and job.model.args:
+        yield "model.args", "would do nothing, since your task builds its model. Move them to task_args."
     if job.task_args and job.task in BUILT_IN:
         own = f"Those of {job.task} go under {job.task}:." if job.task in TASK_SECTIONS else "Remove them."
         yield "task_args", f"are for a task of your own. {own}"

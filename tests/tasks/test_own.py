@@ -80,6 +80,7 @@ def test_mistakes_in_a_task_are_named():
     [
         ("demo", "task=detecton", "Did you mean detection"),
         ("demo", "task_args.size=3", "task of your own"),
+        ("deblur", "model.args.width=3", "Move them to task_args"),
         ("demo", "video.frames=8", "is for task: video"),
         ("yolov3-coco", "augment.mixup=0.2", "would do nothing for task: detection"),
         ("yolov3-coco", "data.image_size=300", "multiple of 32"),
