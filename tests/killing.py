@@ -4,7 +4,6 @@ from pathlib import Path
 
 from driving import ENV, status, submit
 
-# Python imports it in every process.
 KILLER = """
 import os, signal
 if os.environ.get("RANK") == "1":
@@ -21,10 +20,15 @@ if os.environ.get("RANK") == "1":
 """
 
 
+def starting_with(source):
+    """The environment in which every Python process first runs `source`."""
+    Path("killer").mkdir(exist_ok=True)
+    Path("killer/sitecustomize.py").write_text(source)
+    return {"PYTHONPATH": f"{ENV['PYTHONPATH']}:{Path('killer').absolute()}"}
+
+
 def killed_at(steps, job, *arguments):
     """In each attempt, a rank is killed in the next of `steps`."""
-    Path("killer").mkdir(exist_ok=True)
-    Path("killer/sitecustomize.py").write_text(KILLER.format(steps=list(steps)))
-    run = submit(job, *arguments, env={"PYTHONPATH": f"{ENV['PYTHONPATH']}:{Path('killer').absolute()}"})
+    run = submit(job, *arguments, env=starting_with(KILLER.format(steps=list(steps))))
     assert status(run)["attempts"] == len(steps) + 1
     return run

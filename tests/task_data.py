@@ -70,7 +70,7 @@ class Prepared:
         Path("task.yaml").write_text("name: task\n")
         self.job, self.notices, self.device = load_job("task.yaml", overrides), [], torch.device("cpu")
         kind = task_named(self.job.task)
-        self.facts, self.sources = kind.survey(self.job, splits, None, self.notices.append)
+        self.facts, self.sources = kind.survey(self.job, splits, None, self.notices.append, map)
         self.task = kind(self.job, self.facts, self.device)
         self.datasets = {split: self.task.dataset(split, source) for split, source in self.sources.items()}
 

@@ -1,7 +1,7 @@
 """Images in `images/`, and their labels under the same names in `masks/`."""
 
 import io
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,17 +96,17 @@ def list_masked(folder: Path, notice: Callable[[str], None]) -> Masked:
     return Masked(FolderFiles(folder, images), FolderFiles(folder, paired), len(images))
 
 
-def count_classes(source: Masked, ignore: Collection[int]) -> int:
-    """By reading every mask."""
+def _labels_in(file: str) -> list[int]:
+    try:
+        return np.flatnonzero(np.bincount(decode_mask(Path(file).read_bytes()).ravel())).tolist()
+    except UNREADABLE:
+        return []
 
-    def labels_in(index: int) -> list[int]:
-        try:
-            return np.flatnonzero(np.bincount(decode_mask(source.masks.read(index)).ravel())).tolist()
-        except UNREADABLE:
-            return []
 
-    with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        where = {label: index for index, own in enumerate(pool.map(labels_in, range(len(source)))) for label in own}
+def count_classes(source: Masked, ignore: Collection[int], spread: Callable[..., Iterable[list[int]]]) -> int:
+    """By reading every mask. `spread` is a `map`."""
+    found = spread(_labels_in, map(source.masks.name, range(len(source))))
+    where = {label: index for index, own in enumerate(found) for label in own}
     labels = where.keys() - set(ignore)
     if (highest := max(labels | {1})) >= MAX_CLASSES:
         raise RequestError(

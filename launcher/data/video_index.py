@@ -3,8 +3,7 @@
 import hashlib
 import json
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -13,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data.decode import UNREADABLE, why_unreadable
-from launcher.data.folder import LISTING_THREADS, LabelledFiles
+from launcher.data.folder import LabelledFiles
 from launcher.data.video_decoding import Video, seconds_of
 from launcher.runs.files import replace_file
 
 FORMAT = 1
-SAVE_EVERY = 20_000  # videos, so that an attempt that is stopped has not indexed in vain
+SAVE_EVERY = 20_000  # videos, so that an attempt that is killed has not indexed in vain
 
 
 class Videos:
@@ -31,37 +30,41 @@ class Videos:
         return self.name(index)
 
 
-def indexed(files: LabelledFiles, folder: Path, caches: Path, notice: Callable[[str], None]) -> Videos:
+def _entry(asked: tuple[str, Any]) -> list[Any]:
+    """The size, the time of the last change, and the seconds or else what is wrong."""
+    (file, cached), stamp = asked, [0, 0]
+    try:
+        about = os.stat(file)  # noqa: PTH116
+        stamp = [about.st_size, about.st_mtime_ns]
+        # A broken one is tried again: it may have been the disk's fault.
+        if isinstance(cached, list) and cached[:-1] == stamp and isinstance(cached[-1], float):
+            return cached
+        return [*stamp, seconds_of(file)]
+    except UNREADABLE as error:
+        return [*stamp, why_unreadable(error)]
+
+
+def indexed(
+    files: LabelledFiles,
+    folder: Path,
+    caches: Path,
+    notice: Callable[[str], None],
+    spread: Callable[..., Iterable[Any]],
+) -> Videos:
+    """`spread` is a `map`, which may be interrupted."""
     cache = caches / f"{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]}.json"
-    known, opened = _read(cache), list[int]()
-
-    def entry(index: int) -> list[Any]:
-        """The size, the time of the last change, and the seconds or else what is wrong."""
-        stamp = [0, 0]
-        try:
-            about = os.stat(files.name(index))  # noqa: PTH116
-            stamp = [about.st_size, about.st_mtime_ns]
-            cached = known.get(files.relative(index))
-            # A broken one is tried again: it may have been the disk's fault.
-            if isinstance(cached, list) and cached[:-1] == stamp and isinstance(cached[-1], float):
-                return cached
-            seconds = seconds_of(files.name(index))
-        except UNREADABLE as error:
-            return [*stamp, why_unreadable(error)]
-        opened.append(index)
-        return [*stamp, seconds]
-
-    entries: dict[str, list[Any]] = {}
-    trouble = None
-    with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        for start in range(0, len(files), SAVE_EVERY):
-            indices, before = range(start, min(len(files), start + SAVE_EVERY)), len(opened)
-            entries |= zip(map(files.relative, indices), pool.map(entry, indices), strict=True)
-            if len(opened) > before:
-                trouble = _write(cache, entries if indices.stop == len(files) else known | entries)
-    if opened:
-        kept = f" That could not be kept in {caches} ({trouble}). Set video.index_dir." if trouble else ""
-        notice(f"Indexed {len(opened)} new or changed of the {len(files)} videos in {folder}.{kept}")
+    known, entries, opened = _read(cache), dict[str, list[Any]](), 0
+    asked = ((files.name(index), known.get(files.relative(index))) for index in range(len(files)))
+    try:
+        for index, entry in enumerate(spread(_entry, asked)):
+            entries[name := files.relative(index)] = entry
+            if isinstance(entry[-1], float) and entry != known.get(name) and (opened := opened + 1) % SAVE_EVERY == 0:
+                _write(cache, known | entries)
+    finally:
+        if opened:
+            trouble = _write(cache, entries if len(entries) == len(files) else known | entries)
+            kept = f" That could not be kept in {caches} ({trouble}). Set video.index_dir." if trouble else ""
+            notice(f"Indexed {opened} new or changed of the {len(files)} videos in {folder}.{kept}")
     found = [last for *_, last in entries.values()]
     broken = {index: why for index, why in enumerate(found) if isinstance(why, str)}
     return Videos(files, np.array([0 if isinstance(last, str) else last for last in found], float), broken)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from launcher.errors import RequestError
+from launcher.runtime.stopping import Stopped
 from launcher.runtime.world import World
 
 T = TypeVar("T")
@@ -65,13 +66,13 @@ def connect(name: str, world: World) -> Backend:
 
 def from_first(backend: Backend, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""
-    outcome: T | RequestError | None = None
+    outcome: T | RequestError | Stopped | None = None
     if backend.world.is_first:
         try:
             outcome = work()
-        except RequestError as error:
+        except (RequestError, Stopped) as error:
             outcome = error
     outcome = backend.share(outcome)
-    if isinstance(outcome, RequestError):
+    if isinstance(outcome, RequestError | Stopped):
         raise outcome
     return outcome  # type: ignore[return-value]

@@ -7,6 +7,10 @@ from pathlib import Path
 LOOK_SECONDS = 0.2
 
 
+class Stopped(Exception):
+    """The ranks have agreed to stop, before the loop has begun."""
+
+
 class StopRequest:
     def __init__(self, files: list[Path]) -> None:
         """Only rank 0 is given `files`: it shares the supervisor's node, so it sees them at once."""

@@ -16,6 +16,7 @@ from launcher.data.packed import PackedImages
 from launcher.models.build import CLASSIFIER, build_model, published_weights
 from launcher.runtime.hooks import Hook
 from launcher.runtime.learner import Batch
+from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
 from launcher.spec.pack import Pack, is_pack, open_pack
 from launcher.spec.training import GENERATED, Data
@@ -38,7 +39,7 @@ class Classification(Task):
         self.outputs, self._mixing = len(self._classes), Mixing(job.augment, job.train.seed)
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
         data, root = job.data, Path(str(job.data.root))
         if data.root == GENERATED:
             notice("The data is generated: JPEGs of ten made-up patterns, not photos.")

@@ -14,6 +14,7 @@ from launcher.models.build import users_own
 from launcher.runs.metrics import POSITION
 from launcher.runtime.backend import Backend
 from launcher.runtime.learner import Batch
+from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
 from launcher.tasks.gallery import Gallery
 from launcher.tasks.task import Facts, Notice, Survey, Task
@@ -43,7 +44,7 @@ class OwnTask(Task):
             raise RequestError(f"task: the score of {job.task} is {self.score}. Name one for which higher is better.")
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
         return {}, dict.fromkeys(splits)
 
     def dataset(self, split: str, source: Any) -> Dataset:

@@ -14,6 +14,7 @@ from launcher.data.normalize import Normalize
 from launcher.runtime.backend import Backend
 from launcher.runtime.hooks import Hook
 from launcher.runtime.learner import Batch
+from launcher.runtime.spreading import Spread
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.training import Data
@@ -46,8 +47,11 @@ class Task(ABC):
 
     @staticmethod
     @abstractmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
-        """Look at the data, on rank 0 alone. `known` is from a checkpoint that the data must agree with."""
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+        """Look at the data, on rank 0 alone. `known` is from a checkpoint that the data must agree with.
+
+        What opens every file goes through `spread`.
+        """
 
     @abstractmethod
     def dataset(self, split: str, source: Any) -> Dataset: ...

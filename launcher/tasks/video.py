@@ -12,6 +12,7 @@ from launcher.data.generated_videos import SPEEDS, GeneratedVideos
 from launcher.data.loader import Dataset
 from launcher.data.video_index import Videos, indexed
 from launcher.errors import RequestError
+from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
 from launcher.spec.training import GENERATED
 from launcher.tasks.accuracy import Accuracy
@@ -25,7 +26,7 @@ class VideoClassification(Classification):
     reads_packs = False
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
         if job.data.root == GENERATED:
             notice("The data is generated: videos of stripes.")
             return {"classes": list(SPEEDS)}, {split: GeneratedVideos(split) for split in splits}
@@ -33,7 +34,7 @@ class VideoClassification(Classification):
         for split in splits:
             folder = Path(str(job.data.root), split)
             files = list_classes(folder, classes, listed_in, notice, "video")
-            sources[split] = indexed(files, folder, job.video_index, notice)
+            sources[split] = indexed(files, folder, job.video_index, notice, spread)
         _name_the_odd(list(sources.values()), job, notice)
         return {"classes": classes}, sources
 

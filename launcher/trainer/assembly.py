@@ -2,19 +2,16 @@
 
 from contextlib import closing
 from dataclasses import dataclass
-from typing import cast
 
 import torch
 from torch import nn
 
 from launcher.data.loader import Dataset
-from launcher.data.packed import PackedImages
 from launcher.data.sampler import evenly_spaced, validation_orders
 from launcher.errors import RequestError
 from launcher.models.narrowing import Widths, narrow
 from launcher.models.weights import load_weights
 from launcher.runtime.backend import Backend, from_first
-from launcher.runtime.device import choose_device
 from launcher.runtime.journal import Journal
 from launcher.runtime.precision import Precision, choose_precision
 from launcher.runtime.stopping import StopRequest
@@ -27,7 +24,7 @@ from launcher.trainer import rewrites
 from launcher.trainer.feed import Feed
 from launcher.trainer.initial import StoredWeights
 from launcher.trainer.rebuilding import Blueprint
-from launcher.trainer.staging import staged_root
+from launcher.trainer.surveying import Findings
 
 MAX_VAL_BATCH = 256
 
@@ -87,32 +84,22 @@ def assemble(
     job: Job,
     backend: Backend,
     journal: Journal,
-    stop: StopRequest,
-    splits: tuple[str, ...],
-    known: Facts | None,
+    found: Findings,
     stored: StoredWeights | None,
     widths: Widths | None = None,
 ) -> Assembly:
-    """`known` and `stored` matter on rank 0 only. Without `stored`, `model.weights` is `pretrained` or nothing.
+    """`stored` matters on rank 0 only. Without it, `model.weights` is `pretrained` or nothing.
 
     `widths` are those of a checkpoint that is to be restored.
     """
-    world = backend.world
-    device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
-    kind = task_named(job.task)
+    world, device, facts = backend.world, found.device, found.facts
     with journal.busy():
-        facts, sources = from_first(backend, lambda: kind.survey(job, splits, known, journal.notice))
-    journal.beat()
+        task = task_named(job.task)(job, facts, device)
     with journal.busy():
-        task = kind(job, facts, device)
-    if copy := staged_root(job.data, splits, backend, journal, stop):
-        for source in sources.values():
-            cast(PackedImages, source).root = copy
-    with journal.busy():
-        datasets = {split: task.dataset(split, source) for split, source in sources.items()}
+        datasets = {split: task.dataset(split, source) for split, source in found.sources.items()}
 
     torch.manual_seed(job.train.seed)
-    is_training = "train" in splits
+    is_training = "train" in datasets
     widths, rounded = backend.share(
         (stored.widths, rewrites.rounded_layers(stored.tensors)) if stored else (widths or {}, [])
     )

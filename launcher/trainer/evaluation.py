@@ -8,13 +8,15 @@ from launcher.runtime.stopping import StopRequest
 from launcher.spec.job import Job
 from launcher.trainer.assembly import assemble
 from launcher.trainer.initial import initial_weights
+from launcher.trainer.surveying import survey
 
 
 def evaluate(job: Job, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
     """Returns whether it was finished."""
     job = job.changed(model={"new_head": False})
     stored = initial_weights(job, backend, journal.notice)
-    rank = assemble(job, backend, journal, stop, ("val",), stored.facts if stored else None, stored)
+    found = survey(job, backend, journal, stop, ("val",), stored.facts if stored else None)
+    rank = assemble(job, backend, journal, found, stored)
     gc.enable()
     position = stored.position if stored else {}
     if scores := rank.validate(stop):

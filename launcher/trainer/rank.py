@@ -18,7 +18,7 @@ from launcher.runs.copying import copy_finished
 from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST, Attempt, Submission
 from launcher.runtime.backend import Backend, connect, from_first
 from launcher.runtime.journal import Journal
-from launcher.runtime.stopping import StopRequest
+from launcher.runtime.stopping import Stopped, StopRequest
 from launcher.runtime.world import find_world
 from launcher.script import dump_stacks_unless_called_again
 from launcher.spec.job import Job
@@ -67,7 +67,8 @@ def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) 
     first = backend.world.is_first
     journal = Journal(submission, attempt, writes=first)
     try:
-        with contextlib.closing(journal):
+        finished = False
+        with contextlib.closing(journal), contextlib.suppress(Stopped):
             stop = StopRequest([attempt.stop_file, submission.cancel_file] if first else [])
             if from_first(backend, attempt.run.about)["purpose"] == "eval":
                 finished = evaluate(job, backend, journal, stop)

@@ -35,6 +35,7 @@ from launcher.trainer.comparing import compare
 from launcher.trainer.initial import initial_weights
 from launcher.trainer.optimizing import gradient_hooks, optimizer_for
 from launcher.trainer.sampling import announce, sampler_for
+from launcher.trainer.surveying import Findings, survey
 
 
 def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
@@ -57,7 +58,8 @@ class _Training:
     journal: Journal
     stop: StopRequest
     start: Checkpoint | None = None  # of the next phase
-    watch: Stopwatch | None = None  # of the whole attempt
+    found: Findings | None = None  # this and the watch serve the whole attempt
+    watch: Stopwatch | None = None
 
     def run_phase(self) -> bool:
         """Returns whether it was finished."""
@@ -124,16 +126,14 @@ class _Training:
     def _assemble(self, restored: Checkpoint | None) -> Assembly:
         job, built = (self.job.changed(model={"weights": None}), restored.architecture) if restored else (self.job, {})
         known, stored = built.get("facts"), initial_weights(job, self.backend, self.journal.notice)
-        rank = assemble(
-            job, self.backend, self.journal, self.stop, ("train", "val"), known, stored, built.get("widths")
-        )
-        if known and known != rank.facts:
-            changed = ", ".join(name for name in known if known[name] != rank.facts.get(name))
+        self.found = self.found or survey(job, self.backend, self.journal, self.stop, ("train", "val"), known)
+        if known and known != self.found.facts:
+            changed = ", ".join(name for name in known if known[name] != self.found.facts.get(name))
             raise RequestError(
                 f"The data's {changed} are not those of the checkpoint. Put them back, or submit a new run with "
                 "model.weights=RUN."
             )
-        return rank
+        return assemble(job, self.backend, self.journal, self.found, stored, built.get("widths"))
 
     def _learner(
         self,

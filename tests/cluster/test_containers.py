@@ -3,7 +3,18 @@ import os
 from pathlib import Path
 
 import pytest
-from driving import commit_all, eventually, processes_of, require, require_horovod, script_job
+from driving import (
+    commit_all,
+    eventually,
+    largest_difference,
+    processes_of,
+    require,
+    require_horovod,
+    script_job,
+    submit,
+    weights,
+)
+from task_jobs import JOBS, job_of
 
 TWO_NODES = "resources.nodes=2"
 TEXT = "a,b 'c' \"d\" $HOME `id` $(id) \\n\n é=1 "
@@ -78,6 +89,14 @@ def test_horovod_trains_in_a_container(runtime, via, cluster, inside, ten_steps)
     require_horovod()
     options = [*inside(runtime, trainer=True), TWO_NODES, "backend=horovod", f"launch.via={via}"]
     ten_steps.check(cluster.submit(ten_steps.job, *options, "--wait"))
+
+
+@pytest.mark.verify
+@pytest.mark.parametrize("task", JOBS)
+def test_each_task_trains_in_containers_on_two_nodes_as_it_does_here(task, cluster, inside):
+    here = submit(job := job_of(task), "resources.ranks_per_node=2")
+    run = cluster.submit(job, *inside("apptainer", trainer=True), TWO_NODES, "resources.ranks_per_node=1", "--wait")
+    assert largest_difference(weights(run), weights(here)) < 1e-5 and len(list(run.glob("predictions/*.jpg"))) == 4
 
 
 def test_data_and_weights_are_mounted_without_asking(cluster, inside, ten_steps, photos, tmp_path):

@@ -1,43 +1,16 @@
 """What every task inherits from the one loop."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
-from driving import PROJECT, largest_difference, launcher, metrics, require_horovod, submit, weights, write_job
-from killing import killed_at
+from driving import largest_difference, launcher, metrics, notices, require_horovod, submit, weights
+from killing import killed_at, starting_with
+from task_data import write_video
+from task_jobs import JOBS, job_of
 
-SHORT = {"epochs": 1, "max_steps": 6, "batch_size": 9, "precision": "fp32"}
-JOBS = {
-    "video": {
-        "data": {"root": "generated", "image_size": 16, "max_val_samples": 7},
-        "video": {"frames": 4, "val_clips": 2},
-        "model": {"name": "tiny_models:of_clips"},
-    },
-    "detection": {
-        "data": {
-            "root": "generated",
-            "image_size": 64,
-            "train_sizes": [32, 96],
-            "resize_every": 2,
-            "max_val_samples": 7,
-        },
-        "detection": {"mosaic": 0.5, "min_score": 0},
-        "model": {"name": "yolov4", "args": {"width": 0.03, "depth": 0.1}},
-        "optimizer": {"lr": 0.001},
-    },
-    "segmentation": {
-        "data": {"root": "generated", "image_size": 48, "max_val_samples": 7},
-        "segmentation": {"scales": [0.5, 1], "flip": True},
-        "model": {"name": "tiny_models:of_pixels"},
-    },
-    "deblurring:Deblurring": {
-        "workdir": str(PROJECT / "jobs"),
-        "data": {"image_size": 16, "max_val_samples": 7},
-        "task_args": {"width": 4},
-    },
-}
 # The input of the exported program, and the shapes of what it returns.
 EXPORTS = {
     "video": ((3, 3, 4, 16, 16), [(3, 3)]),
@@ -45,11 +18,6 @@ EXPORTS = {
     "segmentation": ((1, 3, 30, 70), [(1, 4, 30, 70)]),
     "deblurring:Deblurring": ((1, 3, 24, 40), [(1, 3, 24, 40)]),
 }
-
-
-def job_of(task):
-    common = {"task": task, "train": SHORT, "resources": {"ranks_per_node": 3}, "checkpoint": {"every_steps": 2}}
-    return write_job("job.yaml", JOBS[task] | common)
 
 
 def scores(line):
@@ -92,3 +60,27 @@ def test_horovod_reaches_the_weights_of_ddp(task):
 def test_every_precision_trains(task, precision):
     run = submit(job_of(task), "resources.ranks_per_node=1", f"train={{precision: {precision}, max_steps: 3}}")
     assert metrics(run, "val")[-1]["loss"] > 0
+
+
+PREEMPTED = """
+import os, signal
+if (os.environ.get("RANK"), os.environ.get("LAUNCHER_ATTEMPT")) == ("1", "1"):
+    from launcher.data import video_index
+    seconds_of = video_index.seconds_of
+    video_index.seconds_of = lambda file: os.kill(os.getpid(), signal.SIGTERM) or seconds_of(file)
+"""
+
+
+@pytest.mark.parametrize("backend", ["ddp", pytest.param("horovod", marks=pytest.mark.verify)])
+def test_the_ranks_share_indexing_videos_and_a_stop_loses_none_of_it(backend):
+    if backend == "horovod":
+        require_horovod()
+    clips = [write_video(f"videos/val/run/{frames}.mp4", frames=frames) for frames in (10, 20, 30)]
+    Path("videos/train/run").mkdir(parents=True)
+    for number in range(601):
+        Path(f"videos/train/run/{number}.mp4").hardlink_to(clips[number % 3])
+    options = ["data.root=videos", "resources.ranks_per_node=2", "train.max_steps=1", f"backend={backend}"]
+    run = submit(job_of("video"), *options, env=starting_with(PREEMPTED))
+    assert re.findall(r"Indexed (\d+) ", notices(run)) == ["512", "89", "3"]
+    cached = max((json.loads(file.read_text())["videos"] for file in Path("runs/.video-index").iterdir()), key=len)
+    assert {name: entry[-1] for name, entry in cached.items()} == {f"run/{n}.mp4": 1 + n % 3 for n in range(601)}

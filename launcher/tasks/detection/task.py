@@ -16,6 +16,7 @@ from launcher.models import yolo
 from launcher.models.build import build_model, fetching
 from launcher.models.patterns import heads_beyond
 from launcher.runtime.learner import Batch
+from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
 from launcher.spec.training import GENERATED
 from launcher.tasks.detection.anchors import Anchors, Detector
@@ -37,7 +38,7 @@ class Detection(Task):
         self._loss = YoloLoss(Anchors(name, options).to(device), giou, options.ignore_iou, job.train.label_smoothing)
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
         if job.data.root == GENERATED:
             notice("The data is generated: JPEGs of coloured shapes, not photos.")
             return {"classes": list(generated_scenes.SHAPES)}, {split: _generated(split) for split in splits}

@@ -17,6 +17,7 @@ from launcher.errors import RequestError
 from launcher.models.build import build_model, published_weights
 from launcher.models.patterns import heads_beyond
 from launcher.runtime.learner import Batch
+from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
 from launcher.spec.training import GENERATED
 from launcher.tasks.gallery import Gallery
@@ -38,14 +39,14 @@ class Segmentation(Task):
         self.heads = partial(heads_beyond, "backbone", outputs=self.outputs)
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice) -> Survey:
+    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
         if job.data.root == GENERATED:
             notice("The data is generated: JPEGs of coloured shapes, not photos.")
             sizes = generated_scenes.SIZES
             scenes = {s: Masked(GeneratedScenes(s), GeneratedScenes(s, masks=True), sizes[s]) for s in splits}
             return {"classes": ["background", *generated_scenes.SHAPES]}, scenes
         sources = {split: mask_folders.list_masked(Path(str(job.data.root), split), notice) for split in splits}
-        classes = _classes(job, known, sources[splits[0]], notice)
+        classes = _classes(job, known, sources[splits[0]], notice, spread)
         mask_folders.check_masks(list(sources.values()), Labelling(len(classes), job.segmentation.ignore))
         return {"classes": classes}, sources
 
@@ -85,7 +86,7 @@ class Segmentation(Task):
         return Logits(model)
 
 
-def _classes(job: Job, known: Facts | None, source: Masked, notice: Notice) -> list[str]:
+def _classes(job: Job, known: Facts | None, source: Masked, notice: Notice, spread: Spread) -> list[str]:
     count, listed = job.segmentation.num_classes, listed_classes(job.data, known)
     if listed and (job.data.classes or count in (None, len(listed[0]))):
         if count not in (None, len(listed[0])) or len(listed[0]) > mask_folders.MAX_CLASSES:
@@ -93,6 +94,6 @@ def _classes(job: Job, known: Facts | None, source: Masked, notice: Notice) -> l
             raise RequestError(f"{listed[1]} lists {len(listed[0])} classes, but {wanted}. Make them agree.")
         return listed[0]
     if count is None:
-        count = mask_folders.count_classes(source, job.segmentation.ignore)
+        count = mask_folders.count_classes(source, job.segmentation.ignore, spread)
         notice(f"The masks have {count} classes. With segmentation.num_classes, they need not all be read first.")
     return [str(label) for label in range(count)]
