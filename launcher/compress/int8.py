@@ -1,4 +1,4 @@
-"""A trained model's rounding layers, as oneDNN's int8 convolutions. They are part of torch, and run on CPUs."""
+"""A trained model's rounding layers, as oneDNN's int8 kernels. They are part of torch, and run on CPUs."""
 
 import functools
 from collections.abc import Mapping
@@ -6,14 +6,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from launcher.compress.quantizing import TOP, Rounding
 
-POINTWISE = (1, 1), (0, 0), (1, 1), 1
+# A file cannot hold the layout that oneDNN's convolutions want of their weights, so each call would rearrange them.
+# Its matrix product takes them as they are, but needs the input's patches copied, which is cheaper from this width on.
+WIDE = 128
+# No activation is fused. Its list of arguments is not empty only because torch.export cannot save one that is.
+AS_FLOATS = 1.0, 0, torch.float32, "none", [0.0], ""
 
 
 class Int8(nn.Module):
-    """It takes and returns floats. A linear layer is a convolution over one pixel."""
+    """It takes and returns floats."""
 
     weight: torch.Tensor
     scales: torch.Tensor
@@ -27,23 +32,41 @@ class Int8(nn.Module):
         if norm is not None:
             factor = norm.weight * (norm.running_var + norm.eps).rsqrt()
             scales, bias = scales * factor, (bias - norm.running_mean) * factor + norm.bias
-        self._is_linear, self._geometry = layer.geometry is None, layer.geometry or POINTWISE
-        tensors = {"weight": weight[..., None, None] if self._is_linear else weight, "scales": scales, "bias": bias}
-        for name, tensor in (tensors | {"zeros": torch.zeros(1, dtype=torch.int64)}).items():
+        self._geometry, self._kernel = layer.geometry, tuple(weight.shape[2:])
+        is_grouped = layer.geometry is not None and layer.geometry[-1] > 1
+        if not is_grouped and (len(weight) >= WIDE or set(self._kernel) <= {1}):
+            weight = weight.movedim(1, -1).flatten(1).T
+            bias = bias - self._zero * self._scale * scales * weight.sum(0)  # or oneDNN would sum them in each call
+        tensors = {"weight": weight, "scales": scales, "bias": bias, "zeros": torch.zeros(1, dtype=torch.int64)}
+        for name, tensor in tensors.items():
             self.register_buffer(name, tensor.detach().contiguous())
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        maps = inputs.reshape(-1, inputs.shape[-1], 1, 1) if self._is_linear else inputs
-        whole = (maps * (1 / self._scale)).round_().add_(self._zero).clamp_(0, TOP).to(torch.uint8)
+        whole = (inputs * (1 / self._scale)).round_().add_(self._zero).clamp_(0, TOP).to(torch.uint8)
+        if self._geometry is None:
+            return self._product(whole)
+        if self.weight.dim() == 2:
+            return self._product(self._patches(whole)).permute(0, 3, 1, 2)
         grid, kernels = (self._scale, self._zero), torch.ops.onednn
-        # A file cannot hold oneDNN's own layout, which depends on the processor.
         packed = kernels.qconv_prepack(self.weight, self.scales, *grid, *self._geometry, None)
-        weights = (packed, self.scales, self.zeros, self.bias)
-        # No activation is fused. Its list of arguments is not empty only because torch.export cannot save one that is.
-        output = kernels.qconv_pointwise(
-            whole, *grid, *weights, *self._geometry, 1.0, 0, torch.float32, "none", [0.0], ""
-        )
-        return output.reshape(*inputs.shape[:-1], -1) if self._is_linear else output
+        weights = packed, self.scales, self.zeros, self.bias
+        return kernels.qconv_pointwise(whole, *grid, *weights, *self._geometry, *AS_FLOATS)
+
+    def _patches(self, maps: torch.Tensor) -> torch.Tensor:
+        """(batch, height, width, all that a filter sees there)"""
+        strides, (rows, columns), gaps, _ = self._geometry
+        maps = maps.permute(0, 2, 3, 1)
+        if rows or columns:
+            maps = functional.pad(maps, (0, 0, columns, columns, rows, rows), value=self._zero)
+        for axis, side, stride, gap in zip((1, 2), self._kernel, strides, gaps, strict=True):
+            maps = maps.unfold(axis, (side - 1) * gap + 1, stride)
+            maps = maps[..., ::gap] if gap > 1 else maps
+        # A copy in any case: left to choose between that and a view, the export would take only some sizes.
+        return maps.movedim(3, -1).clone(memory_format=torch.contiguous_format).flatten(3)
+
+    def _product(self, rows: torch.Tensor) -> torch.Tensor:
+        weights = self.weight.to_mkldnn(), self.scales, self.zeros, self.bias
+        return torch.ops.onednn.qlinear_pointwise(rows, self._scale, 0, *weights, *AS_FLOATS)
 
 
 def convert(model: nn.Module, norm_after: Mapping[str, str]) -> None:

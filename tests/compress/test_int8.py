@@ -1,3 +1,6 @@
+import copy
+import io
+import random
 import subprocess
 import sys
 
@@ -6,6 +9,7 @@ import torch
 from learning import backend_on
 from task_data import Prepared
 
+from launcher.compress.int8 import WIDE, convert
 from launcher.compress.measuring import layer_costs
 from launcher.compress.quantizing import Calibration, prepare
 from launcher.trainer.rebuilding import Blueprint
@@ -63,3 +67,36 @@ def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
     with open("int8.pt2", "wb") as file:  # noqa: PTH123
         file.write(blueprint.program(int8))
     subprocess.run([sys.executable, "-I", "-c", ALONE], check=True)
+
+
+def in_int8(layer, inputs):
+    """What it gave in training, and the layer as a program for any size."""
+    prepare(model := torch.nn.Sequential(layer), ["0"])
+    model(inputs)
+    with backend_on("cpu") as backend:
+        Calibration(model, backend).after_update(0)
+    trained = copy.deepcopy(model).eval()
+    convert(model, {})
+    free = dict.fromkeys([0, 2, 3] if inputs.dim() == 4 else [0], torch.export.Dim.AUTO)
+    torch.export.save(torch.export.export(model, (inputs,), dynamic_shapes=[free]), file := io.BytesIO())
+    return trained, torch.export.load(io.BytesIO(file.getvalue())).module()
+
+
+@pytest.mark.parametrize("seed", range(12))
+@torch.no_grad()
+def test_a_convolution_of_any_geometry_gives_in_int8_what_it_gave_in_training(seed):
+    torch.manual_seed(seed)
+    draw = random.Random(seed)
+    kernel, stride, padding, dilation = ([draw.randint(least, 3) for _ in "hw"] for least in (1, 1, 0, 1))
+    width, groups = [(WIDE, 1), (WIDE, 1), (WIDE, 2), (6, 1)][seed % 4]
+    layer = torch.nn.Conv2d(4, width, 1 if seed % 3 == 0 else kernel, stride, padding, dilation, groups)
+    trained, int8 = in_int8(layer, torch.randn(2, 4, 16, 17))
+    for shape in ((1, 4, 10, 10), (3, 4, 12, 21)):
+        torch.testing.assert_close(int8(maps := torch.randn(shape)), trained(maps), atol=1e-4, rtol=0)
+
+
+@torch.no_grad()
+def test_a_linear_layer_takes_sequences():
+    torch.manual_seed(0)
+    trained, int8 = in_int8(torch.nn.Linear(7, 5), torch.randn(2, 3, 7))
+    torch.testing.assert_close(int8(rows := torch.randn(4, 3, 7)), trained(rows), atol=1e-4, rtol=0)
