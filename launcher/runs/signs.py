@@ -17,6 +17,7 @@ SIGNS = {
     r"|CUDA (driver initialization failed|unknown error)",
     "missing_module": r"No module named",
     "missing_program": r"\.sh: (line )?\d+: .*not found$",
+    "container": r"^FATAL: +(container creation failed|.*could not open image)",
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",
     "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError",
     "nccl": r"NCCL (error|communicator was aborted)|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid",

@@ -13,6 +13,7 @@ from driving import (
     script_job,
     submit,
     weights,
+    why,
 )
 from task_jobs import JOBS, job_of
 
@@ -97,6 +98,12 @@ def test_each_task_trains_in_containers_on_two_nodes_as_it_does_here(task, clust
     here = submit(job := job_of(task), "resources.ranks_per_node=2")
     run = cluster.submit(job, *inside("apptainer", trainer=True), TWO_NODES, "resources.ranks_per_node=1", "--wait")
     assert largest_difference(weights(run), weights(here)) < 1e-5 and len(list(run.glob("predictions/*.jpg"))) == 4
+
+
+def test_a_container_that_cannot_start_is_named_as_the_cause(cluster, inside):
+    run = cluster.submit(script_job(""), *inside("apptainer"), "container.args=[--bind=/absent]", "--wait", status=1)
+    found = why(run, before=cluster.head)
+    assert found["cause"] == "container" and "/absent" in found["evidence"]
 
 
 def test_data_and_weights_are_mounted_without_asking(cluster, inside, ten_steps, photos, tmp_path):
