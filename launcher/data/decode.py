@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 Pixels = NDArray[np.uint8]  # height, width, RGB
 MAX_PIXELS = 200_000_000
-UNREADABLE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)  # Pillow raises all four
+UNREADABLE = (OSError, ValueError, SyntaxError, TypeError, Image.DecompressionBombError)  # Pillow raises each
 
 PPM = re.compile(rb"P6\n(\d+) (\d+)\n255\n")
 SEQUENTIAL_FRAME, END = (0xC0, 0xC1), b"\xff\xd9"

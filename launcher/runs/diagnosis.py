@@ -104,7 +104,7 @@ def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
         return "fail", "A command is continued only with launch.resumable: true" if cause not in RAISED else ""
     judged = [(cause_of(ending, evidence.is_trainer), ending) for ending in reversed(evidence.endings)]
     if cause in ("time_limit", "preempted", "stopped"):
-        if len(judged) >= FRUITLESS_STOPS and _are_fruitless(judged[:FRUITLESS_STOPS]):
+        if len(judged) >= FRUITLESS_STOPS and _are_fruitless(judged[:FRUITLESS_STOPS], evidence.is_trainer):
             return (
                 "fail",
                 f"That is {FRUITLESS_STOPS} times in a row without getting further. Is resources.time too short?",
@@ -127,11 +127,13 @@ def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
     return "requeue" if cause == "lost_node" else "restart", ""
 
 
-def _are_fruitless(judged: list[tuple[str, Ending]]) -> bool:
+def _are_fruitless(judged: list[tuple[str, Ending]], is_trainer: bool) -> bool:
     """Stops are free, so ones that never get anywhere would go on for ever."""
     steps = {ending.step if cause == "time_limit" else None for cause, ending in judged}
     if len(steps) == 1 and steps != {None}:  # such as in a validation that outlasts the allocation
         return True
+    if is_trainer and all(cause == "time_limit" and e.step is None and not e.saved for cause, e in judged):
+        return True  # in a survey of the data
     return all(
         not ending.saved
         and ((cause == "time_limit" and ending.status != STOPPED) or (cause == "stopped" and ending.seconds < 5))

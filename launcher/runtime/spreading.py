@@ -1,7 +1,9 @@
 """Rank 0's work on very many files, with the help of the ranks that would only wait for it."""
 
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -23,8 +25,8 @@ def with_help(backend: Backend, journal: Journal, stop: StopRequest, work: Calla
 
     def do_round(function: Callable[[Any], Any], items: list[Any]) -> list[tuple[list[Any], bool]]:
         with journal.busy(), ThreadPoolExecutor(THREADS) as pool:
-            own = list(pool.map(function, items[world.rank :: helpers] if world.rank < helpers else []))
-            return backend.gather((own, stop.is_set()))
+            own = items[world.rank :: helpers] if world.rank < helpers else []
+            return backend.gather((list(pool.map(partial(_caught, function), own)), stop.is_set()))
 
     def spread(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         left, stopping = iter(items), False
@@ -32,7 +34,11 @@ def with_help(backend: Backend, journal: Journal, stop: StopRequest, work: Calla
             if stopping:
                 raise Stopped
             results, flags = zip(*do_round(*backend.share((function, some))), strict=True)
-            yield from (results[number % helpers][number // helpers] for number in range(len(some)))
+            for number, item in enumerate(some):
+                result, error = results[number % helpers][number // helpers]
+                if error:
+                    raise RuntimeError(f"{item}: {error}")
+                yield result
             stopping = any(flags)
 
     def lead() -> T:
@@ -45,3 +51,12 @@ def with_help(backend: Backend, journal: Journal, stop: StopRequest, work: Calla
     while not world.is_first and (asked := backend.share(asked)):
         do_round(*asked)
     return from_first(backend, lead)
+
+
+def _caught(function: Callable[[Any], Any], item: Any) -> tuple[Any, str | None]:
+    """A rank that left the round would leave the others waiting in it."""
+    try:
+        return function(item), None
+    except Exception as error:
+        traceback.print_exc()
+        return None, f"{type(error).__name__}: {error}"

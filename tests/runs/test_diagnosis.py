@@ -21,6 +21,7 @@ PREEMPTED = Ending(-15, interruption="preempted")
         ([LIMIT] * 50, "time_limit", "requeue"),
         ([PREEMPTED] * 50 + [KILLED], "signal", "restart"),
         ([Ending(-15, interruption="time_limit")] * 10, "time_limit", "fail"),
+        ([replace(LIMIT, saved=False)] * 10, "time_limit", "fail"),
         ([KILLED, ELSEWHERE, KILLED], "signal", "restart"),
         ([KILLED, ELSEWHERE, PREEMPTED, KILLED, ELSEWHERE], "signal", "fail"),
         ([KILLED, ELSEWHERE, LIMIT, KILLED, ELSEWHERE], "signal", "restart"),

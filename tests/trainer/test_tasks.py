@@ -4,11 +4,12 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
-from driving import largest_difference, launcher, metrics, notices, require_horovod, submit, weights
+from driving import largest_difference, launcher, metrics, notices, require_horovod, status, submit, weights
 from killing import killed_at, starting_with
-from task_data import write_video
+from task_data import write_masks, write_video
 from task_jobs import JOBS, job_of
 
 # The input of the exported program, and the shapes of what it returns.
@@ -84,3 +85,19 @@ def test_the_ranks_share_indexing_videos_and_a_stop_loses_none_of_it(backend):
     assert re.findall(r"Indexed (\d+) ", notices(run)) == ["512", "89", "3"]
     cached = max((json.loads(file.read_text())["videos"] for file in Path("runs/.video-index").iterdir()), key=len)
     assert {name: entry[-1] for name, entry in cached.items()} == {f"run/{n}.mp4": 1 + n % 3 for n in range(601)}
+
+
+FAILING = """
+import os
+if "RANK" in os.environ:
+    from launcher.data import mask_folders
+    mask_folders.decode_mask = lambda content: 1 / int(os.environ["RANK"]) and mask_folders.np.zeros(1, int)
+"""
+
+
+def test_an_error_in_rank_0s_share_of_a_survey_names_the_file_and_leaves_no_rank_waiting():
+    for split in ("train", "val"):
+        write_masks(f"scenes/{split}", [np.eye(8, dtype=np.uint8)] * 3)
+    options = ["data.root=scenes", "resources.ranks_per_node=2", "launch.max_restarts=0"]
+    run = submit(job_of("segmentation"), *options, env=starting_with(FAILING), status=1)
+    assert "masks/0.png: ZeroDivisionError" in status(run)["reason"]
