@@ -84,3 +84,15 @@ class Residual(nn.Module):
     def forward(self, images):
         maps = self.stem(images)
         return self.head((maps + self.branch(maps)).relu().mean((2, 3)))
+
+
+class OldFashioned(nn.Module):
+    """It views its maps, and its second layer has one weight in each filter."""
+
+    def __init__(self, num_classes):
+        super().__init__()
+        self.maps = nn.Sequential(nn.Conv2d(3, 4, 4, 4), nn.Conv2d(4, 4, 1, groups=4), nn.Conv2d(4, 4, 3))
+        self.head = nn.Linear(16, num_classes)
+
+    def forward(self, images):
+        return self.head(self.maps(images).view(images.size(0), -1))

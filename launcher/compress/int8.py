@@ -25,8 +25,9 @@ class Int8(nn.Module):
     bias: torch.Tensor
     zeros: torch.Tensor
 
-    def __init__(self, layer: Rounding, norm: Any) -> None:
+    def __init__(self, layer: Rounding, norm: Any, channels_last: bool) -> None:
         super().__init__()
+        self._channels_last = channels_last
         weight, scales, self._scale, self._zero = layer.integers()
         bias = torch.zeros_like(scales) if layer.bias is None else layer.bias
         if norm is not None:
@@ -45,6 +46,10 @@ class Int8(nn.Module):
         whole = (inputs * (1 / self._scale)).round_().add_(self._zero).clamp_(0, TOP).to(torch.uint8)
         if self._geometry is None:
             return self._product(whole)
+        maps = self._convolution(whole)
+        return maps if self._channels_last else maps.clone(memory_format=torch.contiguous_format)
+
+    def _convolution(self, whole: torch.Tensor) -> torch.Tensor:
         if self.weight.dim() == 2:
             return self._product(self._patches(whole)).permute(0, 3, 1, 2)
         grid, kernels = (self._scale, self._zero), torch.ops.onednn
@@ -69,13 +74,14 @@ class Int8(nn.Module):
         return torch.ops.onednn.qlinear_pointwise(rows, self._scale, 0, *weights, *AS_FLOATS)
 
 
-def convert(model: nn.Module, norm_after: Mapping[str, str]) -> None:
+def convert(model: nn.Module, norm_after: Mapping[str, str], channels_last: bool = True) -> None:
+    """`channels_last` is faster, and safe if the model has trained with it."""
     _let_export_trace_packing()
     for name, layer in list(model.named_modules()):
         if isinstance(layer, Rounding):
             norm = model.get_submodule(norm_after[name]) if name in norm_after else None
             norm = norm if _can_fold(norm) else None
-            model.set_submodule(name, Int8(layer, norm))
+            model.set_submodule(name, Int8(layer, norm, channels_last))
             if norm is not None:
                 model.set_submodule(norm_after[name], nn.Sequential(*norm.children()))  # timm's hold their activation
 

@@ -75,7 +75,7 @@ def _grid(span: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 def can_round(layer: Any) -> bool:
     is_plain = type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-    return is_plain or type(layer) is nn.Linear
+    return (is_plain or type(layer) is nn.Linear) and layer.weight[0].numel() > 1  # torchao refuses a filter of one
 
 
 def prepare(model: nn.Module, layers: Iterable[str]) -> None:

@@ -138,7 +138,7 @@ def assemble(
     precision = Precision(chosen, model, device, job.train.loss_scale)
     feed = Feed(job.data, task.reads_packs, device, backend, journal)
     journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
-    blueprint = Blueprint(task, job.model, widths)
+    blueprint = Blueprint(task, job.model, widths, job.train.channels_last)
     return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision, blueprint)
 
 

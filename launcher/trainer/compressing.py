@@ -182,7 +182,7 @@ def quantizing_hooks(rank: Assembly, restored: Checkpoint | None) -> dict[str, H
         chosen = [name for name in weighted if name in called and can_round(layers[name])]
         if not chosen:
             raise RequestError("compress: the model has no plain Conv2d or Linear layer to quantize. Prune it instead.")
-        why = "it is no plain Conv2d or Linear that inference calls"
+        why = "it is no plain Conv2d or Linear, has one weight a filter, or only trains"
         for notice in _left_out({name: why for name in weighted if name not in chosen}, "Left in float"):
             rank.journal.notice(notice)
         return chosen

@@ -60,5 +60,5 @@ def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
         model={"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
     )
     task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
-    blueprint = Blueprint(task, job.model, built.get("widths", {}))
+    blueprint = Blueprint(task, job.model, built.get("widths", {}), job.train.channels_last)
     return blueprint.program(blueprint.finished(averaging.scored_weights(checkpoint.parts)))

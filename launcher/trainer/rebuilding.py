@@ -20,6 +20,7 @@ class Blueprint:
     task: Task
     options: Model
     widths: Widths
+    channels_last: bool = True
 
     def plain(self, weights: Mapping[str, Any] | None = None) -> nn.Module:
         with torch.random.fork_rng(devices=[]):
@@ -38,7 +39,7 @@ class Blueprint:
             norm_after = tracing.trace_channels(model, self.task.example_input()).norm_after
             rewrites.with_rounding(model.eval(), layers)
             load_weights(model, weights, Model(), self.task.outputs, print)
-            int8.convert(model, norm_after)
+            int8.convert(model, norm_after, self.channels_last)
         return model.eval()
 
     def program(self, model: nn.Module) -> bytes:

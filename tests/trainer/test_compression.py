@@ -1,4 +1,5 @@
 import json
+import re
 
 import pytest
 import tiny_models
@@ -96,3 +97,12 @@ def test_yolov3_is_made_smaller(method):
     record = json.loads((run / "compression.json").read_text())
     assert record["after"]["bytes"] < (0.4 if method == "qat" else 0.75) * record["before"]["bytes"]
     assert torch.export.load("small.pt2").module()(torch.rand(3, 3, 64, 64))[0].shape == (3, 252, 4)
+
+
+@pytest.mark.verify
+def test_a_model_that_views_its_maps_is_quantized_but_for_what_cannot_be():
+    options = ["model.name=tiny_models:OldFashioned", "train={channels_last: false, max_steps: 3}"]
+    run = submit(write_job("job.yaml", compress={"method": "qat", "force": True}), *options)
+    launcher("export", run, "small.pt2")
+    assert torch.export.load("small.pt2").module()(torch.rand(3, 3, 16, 16)).shape == (3, 10)
+    assert re.search(r"Left in float, .*: maps\.1\.", notices(run))
