@@ -156,6 +156,10 @@ class Supervisor:
         self._end("failed", f"{diagnosis}, and it was not requeued", by_slurm=True)
         if scheduler.why_ending(job_id) != "cancelled" and not self.submission.cancel_file.exists():
             scheduler.requeue(job_id)
+            if diagnosis.cause == "lost_node":
+                # If Slurm now sets that node down, it starts the job again as soon as this process has gone. Within
+                # the second of the requeue, the nodes take the new credential for the revoked one, and the job fails.
+                time.sleep(2)
 
     def _cancelled(self) -> None:
         endings = [event for event in self.submission.events() if event["event"] == "attempt_ended"]
