@@ -10,7 +10,8 @@ ADVICE = {
     "exception": "Fix the error, then `resume --update-code`.",
     "missing_module": "Install it where the ranks run: in the image, in launch.python, or in what setup activates.",
     "missing_program": "Check the command's first word. Put that program in the image, or on PATH in setup.",
-    "container": "Apptainer did not start. Check the image and mounts. Without FUSE, use container.args=[--unsquash].",
+    "container": "Check the image, the mounts and container.args. Without FUSE, Apptainer needs "
+    "container.args=[--unsquash]. For GPUs, Docker needs NVIDIA's container toolkit on the node.",
     "signal": "Something outside Python ended it. `env.PYTHONFAULTHANDLER=1` logs where a crash happens.",
     "hang": "See where each rank stood with `logs --rank all --tail 20`. If it was only slow, raise the timeout.",
     "nccl": "Resume with env.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME. `check --on-cluster` tests the network.",

@@ -18,7 +18,7 @@ Interruption = Literal["cancelled", "time_limit", "preempted"]
 STRIKES = 3  # failures in a row on one node, before it is excluded
 FRUITLESS_STOPS = 10
 RAISED = ("exception", "missing_module", "gpu_out_of_memory", "host_out_of_memory", "shared_memory")
-AGAINST_A_NODE = ("lost_node", "signal", "ecc", "hardware", "unknown")
+AGAINST_A_NODE = ("lost_node", "signal", "ecc", "hardware", "container", "unknown")
 
 
 @dataclass(frozen=True)

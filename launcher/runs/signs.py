@@ -17,7 +17,8 @@ SIGNS = {
     r"|CUDA (driver initialization failed|unknown error)",
     "missing_module": r"No module named",
     "missing_program": r"\.sh: (line )?\d+: .*not found$",
-    "container": r"^FATAL: +(container creation failed|.*could not open image)",
+    "container": r"^FATAL: +(container creation failed|.*could not open image)"
+    r"|^docker: (Error response from daemon|.*[Cc]onnect to the Docker daemon)",
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",
     "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError",
     "nccl": r"NCCL (error|communicator was aborted)|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid",
@@ -32,6 +33,7 @@ DECORATION = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|^\[rank\d+\]: ?|[\x00-\x08\x0b-\
 NOISE = re.compile(
     r"\s*$|\s*[~^]+$|frame #\d+|Exception raised from|\[W\d* |.*Warning: |\s+warnings\.warn|Aborted|Terminated$"
     r"|wandb: |CUDA kernel errors might|For debugging consider|Compile with `TORCH_USE|Search for `cudaError"
+    r"|(Run|See) '(docker|podman) run --help'|Usage: +docker run"
 )
 SHOWN, WIDTH = 8, 500
 # With more lines than this after a traceback, the program caught that exception and went on.

@@ -100,8 +100,9 @@ def test_each_task_trains_in_containers_on_two_nodes_as_it_does_here(task, clust
     assert largest_difference(weights(run), weights(here)) < 1e-5 and len(list(run.glob("predictions/*.jpg"))) == 4
 
 
-def test_a_container_that_cannot_start_is_named_as_the_cause(cluster, inside):
-    run = cluster.submit(script_job(""), *inside("apptainer"), "container.args=[--bind=/absent]", "--wait", status=1)
+@pytest.mark.parametrize(("runtime", "flag"), [("apptainer", "--bind=/absent"), ("docker", "--device=/absent")])
+def test_a_container_that_cannot_start_is_named_as_the_cause(runtime, flag, cluster, inside):
+    run = cluster.submit(script_job(""), *inside(runtime), f"container.args=[{flag}]", "--wait", status=1)
     found = why(run, before=cluster.head)
     assert found["cause"] == "container" and "/absent" in found["evidence"]
 

@@ -34,6 +34,7 @@ PREEMPTED = Ending(-15, interruption="preempted")
         ([replace(LIMIT, step=40)] * 10, "time_limit", "fail"),
         ([RESET] * 3, "network", "restart"),
         ([ECC] * 3, "ecc", "exclude"),
+        ([Ending(255, 1, "node2", "FATAL:   container creation failed: no FUSE")] * 3, "container", "exclude"),
         ([Ending(-15, hung=True)], "hang", "restart"),
         ([replace(RESET, lost=["node2"])], "lost_node", "requeue"),
         ([Ending(3, 0, "node1", "The loss is not finite")], "non_finite_loss", "fail"),
