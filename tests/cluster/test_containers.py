@@ -148,6 +148,7 @@ sys.exit(3)
     eventually(lambda: not containers_on(cluster, runtime) and not processes_of(run), 30)
 
 
+@pytest.mark.verify
 def test_an_image_is_pulled_once_and_not_for_each_rank(cluster, engine_image, tmp_path):
     require("docker-registry", "apptainer")
     Path("registry.yml").write_text(

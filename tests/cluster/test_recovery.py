@@ -71,7 +71,7 @@ def warn_of_time_limit(cluster, job_id):
     [
         ("plain", reach_time_limit),
         ("plain", preempt),
-        ("apptainer", warn_of_time_limit),
+        pytest.param("apptainer", warn_of_time_limit, marks=pytest.mark.verify),
         ("apptainer", preempt),
         ("horovod by srun", warn_of_time_limit),
         ("horovod by mpirun", preempt),

@@ -3,6 +3,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from chaos import survives
 from driving import (
     commit_all,
     eventually,
@@ -20,6 +21,10 @@ from driving import (
 from safetensors.torch import load_file
 
 TWO = "resources.ranks_per_node=2"
+
+
+def test_after_20_faults_the_weights_are_those_of_an_unbroken_run():
+    survives(20, seed=0, packed=True)
 
 
 def test_two_ranks_then_three_then_one_stay_with_the_unbroken_run():
