@@ -18,7 +18,7 @@ SIGNS = {
     "missing_module": r"No module named",
     "missing_program": r"\.sh: (line )?\d+: .*not found$",
     "container": r"^FATAL: +(container creation failed|.*could not open image)"
-    r"|^docker: (Error response from daemon|.*[Cc]onnect to the Docker daemon)",
+    r"|^(docker: )?(Error response from daemon|.*[Cc]onnect to the Docker daemon)",
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",
     "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError",
     "nccl": r"NCCL (error|communicator was aborted)|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid",

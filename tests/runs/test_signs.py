@@ -48,6 +48,11 @@ def test_an_error_is_known_whatever_surrounds_it(error, cause):
         assert sign.cause == cause and sign.line in error and sign.line in sign.lines[-1] and len(sign.lines) <= SHOWN
 
 
+def test_a_docker_daemon_that_has_gone_is_the_containers_fault():
+    said = "Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?"
+    assert read_sign(["", said]).cause == "container"
+
+
 def test_the_cause_of_a_chained_exception_counts():
     chain = [*FRAMES, "OSError: [Errno 28] No space left on device", "", "During handling of the above exception,", ""]
     assert read_sign([*chain, *FRAMES, "RuntimeError: unexpected pos 64 vs 0"]).cause == "full_disk"
