@@ -1,4 +1,4 @@
-"""Pruning and quantizing a trained ResNet-18 on Imagenette. Each prints what docs/measurements.md quotes."""
+"""Pruning and quantizing a trained ResNet-18 on Imagenette. Each prints its scores for docs/measurements.md."""
 
 import json
 
