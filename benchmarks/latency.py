@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from launcher.compress.measuring import milliseconds
+from launcher.compress.costs import milliseconds
 
 BATCHES, TURNS = (1, 32), 5
 

@@ -9,13 +9,12 @@ from pathlib import Path
 import torch
 from parts import photos, results, rivals
 
-from launcher.data.folder import class_folders, list_classes
-from launcher.data.images import TrainingImages
+from launcher.data.folder import Source, class_folders, list_classes
 from launcher.data.loader import load
-from launcher.data.packed import PackedImages
+from launcher.data.pack.reader import PackedImages
 from launcher.data.sampler import TrainSampler
-from launcher.data.source import Source
 from launcher.spec.pack import open_pack
+from launcher.tasks.classification.dataset import TrainingImages
 
 REPEATS, BATCHES, BATCH = 5, 10, 50
 CPU = torch.device("cpu")

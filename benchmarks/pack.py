@@ -12,12 +12,12 @@ import psutil
 import torch
 from parts import photos
 
-from launcher.data.images import TrainingImages
 from launcher.data.loader import load
-from launcher.data.packed import ROW, PackedImages
+from launcher.data.pack.reader import ROW, PackedImages
+from launcher.data.pack.staging import copy_shard
 from launcher.data.sampler import TrainSampler
-from launcher.data.staging import copy_shard
 from launcher.spec.pack import Split, open_pack
+from launcher.tasks.classification.dataset import TrainingImages
 
 IMAGENET, COLD_BYTES, COLD_SAMPLES = 1_281_167, 5e9, 8000
 

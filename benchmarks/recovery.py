@@ -16,8 +16,8 @@ import torch
 import torchvision
 
 import launcher
-from launcher.runtime.background import BackgroundWriter
-from launcher.runtime.checkpoint import Checkpoint, write_checkpoint
+from launcher.runtime.checkpoint.background_writer import BackgroundWriter
+from launcher.runtime.checkpoint.format import Checkpoint, write_checkpoint
 
 REPEATS = 5
 DEMO = Path(__file__).parents[1] / "jobs/demo.yaml"

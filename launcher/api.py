@@ -8,14 +8,14 @@ from typing import Any
 
 from launcher.errors import RequestError
 from launcher.launch import control
-from launcher.launch.fitting import place
-from launcher.launch.machine import Machine
+from launcher.launch.allocation import Machine
+from launcher.launch.placement import place
 from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.lookup import find_run
 from launcher.runs.state import ACTIVE, Status
 from launcher.spec.job import Job
-from launcher.spec.load import load_job
+from launcher.spec.parse.load import load_job
 
 __all__ = ["Job", "RequestError", "Run", "Status", "load_job", "submit"]
 

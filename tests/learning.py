@@ -6,13 +6,13 @@ import tiny_models
 import torch
 from torch.nn import functional
 
-from launcher.runtime.backend import connect
+from launcher.runtime.distributed.backend import connect
+from launcher.runtime.distributed.world import World
 from launcher.runtime.learner import Learner
 from launcher.runtime.optimizers import OptimizerState, build_optimizer
 from launcher.runtime.precision import FullWeights, Precision
 from launcher.runtime.stopwatch import Stopwatch
-from launcher.runtime.world import World
-from launcher.spec.optimizing import Optimizer
+from launcher.spec.options.optimizer import Optimizer
 
 
 @contextmanager

@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator
 from typing import Any, Literal, get_args, get_origin
 
-from launcher.spec.fields import Section
 from launcher.spec.job import Job
-from launcher.spec.keys import SECTIONS
+from launcher.spec.options.fields import Section
+from launcher.spec.parse.keys import SECTIONS
 from launcher.spec.schema import meanings
 
 HEADER = """\

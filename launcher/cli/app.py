@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import typer
 
-from launcher.cli import (
+from launcher.cli.commands import (
     cancel,
     check,
     data,

@@ -1,13 +1,16 @@
 """Arguments that several commands take."""
 
+import importlib.util
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from launcher.errors import RequestError
 from launcher.runs.lookup import runs_folders, runs_in
 from launcher.spec.job import Job
-from launcher.spec.keys import DOTTED, SECTIONS
+from launcher.spec.parse.keys import DOTTED, SECTIONS
 from launcher.spec.sites import site_files
 
 
@@ -52,3 +55,8 @@ AfterRuns = Annotated[
 ]
 AtOnce = Annotated[int | None, typer.Option(min=1, metavar="N", help="How many of a sweep's runs Slurm runs at once.")]
 AttemptNumber = Annotated[int | None, typer.Option("--attempt", min=1, metavar="N", help="Default: the latest.")]
+
+
+def require_torch(command: str) -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise RequestError(f"`launcher {command}` needs torch, which {sys.executable} lacks. Use the full install.")

@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 
 from launcher.compress.clustering import clustered, responses
 from launcher.compress.pruner import Pruner, Setting
-from launcher.compress.trimming import row_homes
+from launcher.compress.trim import row_homes
 from launcher.errors import RequestError
-from launcher.runtime.backend import from_first
-from launcher.runtime.schedules import rate_factor
+from launcher.runtime.distributed.backend import from_first
+from launcher.runtime.hooks.schedules import rate_factor
 
 OF_VECTORS = 0.1  # of the strength, for batch norms and biases
 MERGED = 1e-6  # of the distance at the start

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from launcher.errors import RequestError
-from launcher.spec.compressing import Compress
+from launcher.spec.options.compression import Compress
 
 ROUND_TO, ROUND_FROM = 8, 64  # kernels work on channels in eights
 

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from launcher.compress.channels import Group, Reader
-from launcher.compress.trimming import filters_of
+from launcher.compress.trim import filters_of
 
 ROUNDS = 10
 PLACES = 16  # of each sample

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.compress.quantizing import TOP, Rounding
+from launcher.compress.quantization import TOP, Rounding
 
 # A file cannot hold the layout that oneDNN's convolutions want of their weights, so each call would rearrange them.
 # Its matrix product takes them as they are, but needs the input's patches copied, which is cheaper from this width on.

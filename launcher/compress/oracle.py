@@ -10,7 +10,7 @@ from torch.nn import functional
 
 from launcher.compress.channels import Reader
 from launcher.compress.pruner import Pruner, Setting
-from launcher.compress.trimming import GONE, input_homes, keeping
+from launcher.compress.trim import GONE, input_homes, keeping
 from launcher.errors import RequestError
 
 

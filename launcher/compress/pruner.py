@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from launcher.compress.channels import Channels
-from launcher.compress.trimming import filters_of, keeping
-from launcher.runtime.backend import Backend
-from launcher.runtime.hooks import Hook
+from launcher.compress.trim import filters_of, keeping
+from launcher.runtime.distributed.backend import Backend
+from launcher.runtime.hooks.hook import Hook
 from launcher.spec.job import Job
 
 

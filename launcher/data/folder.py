@@ -4,10 +4,27 @@ import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
+from numpy.typing import NDArray
 
 from launcher.errors import RequestError
+
+
+class Files(Protocol):
+    """Rank 0 makes one and sends it to the others, so it must pickle, and be small."""
+
+    def name(self, index: int) -> str:
+        """For messages."""
+
+    def read(self, index: int) -> bytes:
+        """The file's content."""
+
+
+class Source(Files, Protocol):
+    labels: NDArray[np.int32]
+
 
 SUFFIXES = {
     "image": (".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm"),

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
-from launcher.data import device_decoding
+from launcher.data import gpu_decoder
 from launcher.data.decode import Pixels
 from launcher.data.sampler import Order
 
@@ -31,7 +31,7 @@ HELD = 2  # batches that the rank may still be using
 class Filled(NamedTuple):
     arrays: dict[str, NDArray[Any]]  # the small parts of a batch, such as labels
     unreadable: dict[str, str]  # a file's name, and what is wrong with it
-    undecoded: dict[int, device_decoding.Undecoded]
+    undecoded: dict[int, gpu_decoder.Undecoded]
 
 
 class Loaded(NamedTuple):
@@ -84,7 +84,7 @@ def load(
             on_host = ({"image": ring.slot(number, shape)} if all(shape) else {}) | filled.arrays
             tensors = move({name: torch.from_numpy(array) for name, array in on_host.items()})
             if filled.undecoded:
-                device_decoding.decode(filled.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
+                gpu_decoder.decode(filled.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
             yield Loaded(tensors, filled.unreadable)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from launcher.data import draws
-from launcher.spec.training import STRIDE
+from launcher.spec.options.training import STRIDE
 
 SHUFFLE, AUGMENT, MIX, RESIZE = range(4)  # separate streams of draws
 

@@ -2,12 +2,37 @@
 
 import os
 import re
+import shutil
+import subprocess
 from dataclasses import dataclass
 
-from launcher.launch import scheduler
-from launcher.launch.machine import Machine
+from launcher.cpus import usable_cpus
+from launcher.launch.schedulers.slurm import commands as scheduler
 from launcher.runs.owner import this_job_id
 from launcher.spec.job import Job
+
+
+@dataclass(frozen=True)
+class Machine:
+    has_slurm: bool
+    gpus: int
+    cpus: int
+
+    @classmethod
+    def here(cls, job: Job) -> "Machine":
+        # Counting can take a second, so it is done only for a job that asks for GPUs.
+        gpus = _gpus((os.environ | job.env).get("CUDA_VISIBLE_DEVICES")) if job.resources.gpus_per_node else 0
+        return cls(shutil.which("sbatch") is not None, gpus, usable_cpus())
+
+
+def _gpus(visible: str | None) -> int:
+    if not shutil.which("nvidia-smi"):
+        return 0
+    listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
+    present = sum(line.startswith("GPU ") for line in listing.splitlines())
+    if visible is None:
+        return present
+    return min(present, sum(name.strip() not in ("", "-1", "NoDevFiles") for name in visible.split(",")))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from launcher.errors import RequestError
-from launcher.launch import scheduler
+from launcher.launch.schedulers.slurm import commands as scheduler
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
 from launcher.runs.state import ACTIVE, Status, View, is_settled, last_word, status_of

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from launcher.launch.command import Command, supervisor_lines
 from launcher.runs.directory import Submission
 from launcher.runs.snapshot import Code
-from launcher.spec.fields import SWITCHES
 from launcher.spec.job import Job
-from launcher.spec.units import format_memory
+from launcher.spec.options.fields import SWITCHES
+from launcher.spec.parse.units import format_memory
 
 SUBMISSION = "LAUNCHER_SUBMISSION"
 

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any, Protocol, cast
 
 from launcher.errors import RequestError
-from launcher.launch import checks, scheduler
-from launcher.launch.allocation import Allocation
-from launcher.launch.attempt import attempt_commands
-from launcher.launch.chains import After
-from launcher.launch.containers.pulling import fetch_before_queueing
+from launcher.launch.allocation import Allocation, Machine
+from launcher.launch.checks import findings
+from launcher.launch.checks.preflight import problems_with, refuse
+from launcher.launch.containers.image_pull import fetch_before_queueing
 from launcher.launch.control import following_submission
-from launcher.launch.fitting import place
-from launcher.launch.machine import Machine
+from launcher.launch.dependencies import After
+from launcher.launch.placement import place
 from launcher.launch.plan import Plan, Planned, plan
-from launcher.launch.preflight import problems_with, refuse
+from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.supervisor.attempt import attempt_commands
 from launcher.runs import files
 from launcher.runs.creation import create_run, place_for
 from launcher.runs.directory import Attempt, RunDirectory, Submission
@@ -42,7 +42,7 @@ class Executor(Protocol):
 
 
 # By name, because importing submitit is a fifth of a command's start-up.
-EXECUTORS = {"slurm": "launcher.launch.sbatch", "local": "launcher.launch.detached"}
+EXECUTORS = {"slurm": "launcher.launch.schedulers.slurm.sbatch", "local": "launcher.launch.schedulers.local"}
 
 
 def executor_of(job: Job) -> Executor:
@@ -50,12 +50,12 @@ def executor_of(job: Job) -> Executor:
 
 
 def admit(
-    jobs: Sequence[Job], more: Iterable[checks.Finding] = (), purpose: str = "train", fresh: bool = True
+    jobs: Sequence[Job], more: Iterable[findings.Finding] = (), purpose: str = "train", fresh: bool = True
 ) -> list[str]:
     """The quick checks, with all their problems in one refusal; then the image. Returns warnings."""
     splits = ("val",) if purpose == "eval" else ("train", "val")
     requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}
-    found = [*(finding for job in requests.values() for finding in checks.of_slurm(job, for_real_next=True)), *more]
+    found = [*(finding for job in requests.values() for finding in findings.of_slurm(job, for_real_next=True)), *more]
     problems = [problem for job in jobs for problem in problems_with(job, splits, fresh)]
     refuse(list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"])))
     for job in {repr(job.container): job for job in jobs}.values():
@@ -72,7 +72,7 @@ def submit_new(
     after: After = NOW,
 ) -> Submission:
     """`job` has been placed, and `notices` say what that changed."""
-    notices = notices + admit([after.checkable(job)], checks.of_room(job, run_dir), purpose)
+    notices = notices + admit([after.checkable(job)], findings.of_room(job, run_dir), purpose)
     with new_run(job, notices, run_dir, after, purpose, code_of) as planned:
         executor_of(job).start(planned, after)
     return planned[1]
@@ -135,7 +135,7 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
 
     Returns False, having done nothing, if the job would not fit the cluster without that node.
     """
-    from launcher.launch import sbatch
+    from launcher.launch.schedulers.slurm import sbatch
 
     run, submission = current.run, current.next()
     stored = run.job()

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import RequestError
-from launcher.launch import checks, control, scheduler
-from launcher.launch.chains import After
-from launcher.launch.machine import Machine
+from launcher.launch import control
+from launcher.launch.allocation import Machine
+from launcher.launch.checks import findings
+from launcher.launch.dependencies import After
 from launcher.launch.plan import arrays
+from launcher.launch.schedulers.slurm import commands as scheduler
 from launcher.launch.submit import admit, dry_run, executor_of, new_run, plan_of, resumed_run
 from launcher.runs.creation import create_sweep, place_for
 from launcher.runs.directory import RunDirectory, Submission
@@ -30,7 +32,7 @@ class Member:
 def submit_sweep(members: Sequence[Member], folder: Path | None, after: After, at_once: int | None) -> Sweep:
     first = members[0].job
     _require_one_executor(member.job for member in members)
-    warnings = admit([after.checkable(member.job) for member in members], checks.of_room(first, folder))
+    warnings = admit([after.checkable(member.job) for member in members], findings.of_room(first, folder))
     sweep = create_sweep(first, folder, [member.settings for member in members], at_once)
     try:
         with ExitStack() as stack:

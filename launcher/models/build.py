@@ -18,7 +18,7 @@ FAMILIES = {
     CLASSIFIER: "torchvision.models",
     "video model": "torchvision.models.video",
     "segmentation model": "torchvision.models.segmentation",
-    "detector": "launcher.models.yolo",
+    "detector": "launcher.tasks.detection.yolo",
 }
 
 

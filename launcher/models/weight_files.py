@@ -14,7 +14,7 @@ import safetensors.torch
 import torch
 
 from launcher.errors import RequestError
-from launcher.models.narrowing import METADATA, Widths
+from launcher.models.pruned_widths import METADATA, Widths
 from launcher.runs.checkpoints import HDF5, TORCH
 
 Tensors = dict[str, torch.Tensor]

@@ -8,7 +8,7 @@ from torch import nn
 
 from launcher.errors import RequestError, suggest
 from launcher.models.patterns import head_of
-from launcher.spec.training import Model
+from launcher.spec.options.training import Model
 
 WRAPPERS = ("module.", "_orig_mod.")  # of DDP and torch.compile
 NAMED = 4

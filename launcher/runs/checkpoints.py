@@ -10,7 +10,7 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory
-from launcher.spec.training import Checkpoint
+from launcher.spec.options.training import Checkpoint
 
 MANIFEST = "manifest.json"
 TORCH, HDF5 = (".pt", ".pth", ".bin", ".ckpt", ".tar"), (".h5", ".hdf5")

@@ -15,9 +15,9 @@ from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.files import Record
 from launcher.runs.owner import Owner
-from launcher.spec.dump import dump_job
 from launcher.spec.job import Job
-from launcher.spec.load import load_job
+from launcher.spec.parse.dump import dump_job
+from launcher.spec.parse.load import load_job
 
 FORMAT = 1
 STOPPED = 75  # a rank's exit status for "saved, continue me": EX_TEMPFAIL

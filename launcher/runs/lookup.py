@@ -6,7 +6,7 @@ from pathlib import Path
 from launcher.errors import RequestError, suggest
 from launcher.runs.directory import RunDirectory
 from launcher.runs.sweep import ABOUT, Sweep
-from launcher.spec.load import runs_dir_of_site
+from launcher.spec.parse.load import runs_dir_of_site
 from launcher.spec.sites import site_files_in_use
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 import torch
 
 from launcher.errors import Hopeless
-from launcher.runtime.checkpoint import State
+from launcher.runtime.checkpoint.format import State
 
 PATIENCE = 20  # steps: under a loss scale, a few that overflow are skipped and do no harm
 ADVICE = "Resume with a lower optimizer.lr, a longer warm-up, or another train.precision."

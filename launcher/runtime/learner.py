@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from launcher.runtime.backend import Backend
-from launcher.runtime.hooks import Hook
+from launcher.runtime.distributed.backend import Backend
+from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.precision import Precision
 from launcher.runtime.stopwatch import Stopwatch
 

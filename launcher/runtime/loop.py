@@ -7,11 +7,11 @@ from itertools import chain
 
 import torch
 
+from launcher.runtime.checkpoint.saver import Saver
 from launcher.runtime.divergence import Divergence
-from launcher.runtime.journal import Journal
 from launcher.runtime.learner import Batch, Learner
-from launcher.runtime.saver import Saver
-from launcher.runtime.stopping import StopRequest
+from launcher.runtime.reporter import Journal
+from launcher.runtime.stop_request import StopRequest
 from launcher.runtime.time_report import TimeReport
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from launcher.errors import RequestError
-from launcher.spec.optimizing import Optimizer, needs_apex
+from launcher.spec.options.optimizer import Optimizer, needs_apex
 
 Parameters = dict[str, torch.Tensor]
 Groups = list[dict[str, Any]]

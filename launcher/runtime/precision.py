@@ -9,7 +9,7 @@ from torch import nn
 
 from launcher.errors import Hopeless
 from launcher.models.patterns import NORMS
-from launcher.runtime.backend import Backend
+from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.divergence import PATIENCE
 
 DTYPES = {

@@ -8,7 +8,7 @@ from typing import Any
 import psutil
 import torch
 
-from launcher.runs.time_use import USES
+from launcher.runs.report.time_use import TIMED_USES
 
 
 class Stopwatch:
@@ -16,7 +16,9 @@ class Stopwatch:
 
     def __init__(self, device: torch.device) -> None:
         self._on_gpu = device.type == "cuda"
-        self._seconds = dict.fromkeys(USES, 0.0) | {"startup": max(0.0, time.time() - psutil.Process().create_time())}
+        self._seconds = dict.fromkeys(TIMED_USES, 0.0) | {
+            "startup": max(0.0, time.time() - psutil.Process().create_time())
+        }
         self._laps = [("", self._now())]
 
     def _now(self) -> Any:

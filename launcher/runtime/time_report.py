@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 import torch
 
-from launcher.runs.time_use import shares
-from launcher.runtime.backend import Backend
-from launcher.runtime.journal import Journal
+from launcher.runs.report.time_use import shares
+from launcher.runtime.distributed.backend import Backend
+from launcher.runtime.reporter import Journal
 from launcher.runtime.stopwatch import Stopwatch
 
 STARVING = 0.15  # of a rank's time in training steps

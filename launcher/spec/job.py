@@ -6,13 +6,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import model_validator
 
-from launcher.spec.compressing import Compress
-from launcher.spec.container import Container
-from launcher.spec.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
-from launcher.spec.optimizing import Optimizer, Schedule
-from launcher.spec.placement import Launch, Resources, Slurm
-from launcher.spec.tasks import Detection, Segmentation, TaskName, Video, with_defaults
-from launcher.spec.training import Augment, Checkpoint, Data, Model, Train
+from launcher.spec.options.compression import Compress
+from launcher.spec.options.container import Container
+from launcher.spec.options.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
+from launcher.spec.options.optimizer import Optimizer, Schedule
+from launcher.spec.options.placement import Launch, Resources, Slurm
+from launcher.spec.options.training import Augment, Checkpoint, Data, Model, Train
+from launcher.spec.tasks.sections import DetectionOptions, SegmentationOptions, TaskName, VideoOptions, with_defaults
 
 TASK_SECTIONS = ("video", "detection", "segmentation")
 TRAINER_KEYS = (
@@ -63,9 +63,9 @@ class Job(Section):
     schedule: Schedule = Schedule.model_construct()
     checkpoint: Checkpoint = Checkpoint.model_construct()
     compress: Compress = Compress.model_construct()
-    video: Video = Video.model_construct()
-    detection: Detection = Detection.model_construct()
-    segmentation: Segmentation = Segmentation.model_construct()
+    video: VideoOptions = VideoOptions.model_construct()
+    detection: DetectionOptions = DetectionOptions.model_construct()
+    segmentation: SegmentationOptions = SegmentationOptions.model_construct()
 
     @model_validator(mode="before")
     @classmethod

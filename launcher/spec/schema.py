@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BeforeValidator
 
-from launcher.spec.fields import Section
 from launcher.spec.job import Job
-from launcher.spec.keys import SECTIONS
+from launcher.spec.options.fields import Section
+from launcher.spec.parse.keys import SECTIONS
 
 Schema = dict[str, Any]
 TEXT: Schema = {"type": ["string", "number", "boolean"]}

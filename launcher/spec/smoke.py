@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from launcher.errors import RequestError
 from launcher.spec.job import Job
-from launcher.spec.load import load_job
-from launcher.spec.tasks import BUILT_IN
-from launcher.spec.training import GENERATED
+from launcher.spec.options.training import GENERATED
+from launcher.spec.parse.load import load_job
+from launcher.spec.tasks.sections import BUILT_IN
 
 STEPS = 3
 BATCH = 8

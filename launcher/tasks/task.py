@@ -11,13 +11,13 @@ from torch import nn
 from launcher.data.decode import Pixels
 from launcher.data.loader import Dataset
 from launcher.data.normalize import Normalize
-from launcher.runtime.backend import Backend
-from launcher.runtime.hooks import Hook
+from launcher.runtime.distributed.backend import Backend
+from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.learner import Batch
-from launcher.runtime.spreading import Spread
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
-from launcher.spec.training import Data
+from launcher.spec.options.training import Data
 from launcher.tasks.gallery import Gallery
 
 Facts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.

@@ -2,13 +2,12 @@
 
 import gc
 
-from launcher.runtime.backend import Backend
-from launcher.runtime.journal import Journal
-from launcher.runtime.stopping import StopRequest
+from launcher.runtime.distributed.backend import Backend
+from launcher.runtime.reporter import Journal
+from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
-from launcher.trainer.assembly import assemble
-from launcher.trainer.initial import initial_weights
-from launcher.trainer.surveying import survey
+from launcher.trainer.data_scan import survey
+from launcher.trainer.rank_context import assemble, initial_weights
 
 
 def evaluate(job: Job, backend: Backend, journal: Journal, stop: StopRequest) -> bool:

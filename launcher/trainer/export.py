@@ -7,29 +7,30 @@ from pathlib import Path
 
 import torch
 
-from launcher.models import narrowing
+from launcher.models import pruned_widths
 from launcher.models.weight_files import file_content
-from launcher.runs import compression, files
+from launcher.runs import files
 from launcher.runs.directory import RunDirectory
+from launcher.runs.report import compression
 from launcher.runs.snapshot import Code
-from launcher.runtime import averaging
-from launcher.runtime.checkpoint import Checkpoint, read_checkpoint, serialized
-from launcher.runtime.saver import PRUNING
-from launcher.spec.secret import read_secret
+from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, serialized
+from launcher.runtime.checkpoint.saver import PRUNING
+from launcher.runtime.hooks import moving_average
+from launcher.spec.options.training import read_secret
 from launcher.tasks import task_named
 from launcher.trainer import rewrites
-from launcher.trainer.rebuilding import Blueprint
+from launcher.trainer.model_builder import Blueprint
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
-    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", averaging.PART])
+    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", moving_average.PART])
     suffix, widths = out.suffix.lower(), checkpoint.architecture.get("widths")
     if suffix == ".pt2":
         content = _program(run, checkpoint)
     else:
-        weights = rewrites.without_ranges(averaging.scored_weights(checkpoint.parts))
+        weights = rewrites.without_ranges(moving_average.scored_weights(checkpoint.parts))
         tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
-        notes = {narrowing.METADATA: json.dumps(widths)} if widths else {}
+        notes = {pruned_widths.METADATA: json.dumps(widths)} if widths else {}
         content = serialized(tensors, notes) if suffix == ".safetensors" else file_content(tensors, suffix)
     out.parent.mkdir(parents=True, exist_ok=True)
     files.replace_file(out, content)
@@ -61,4 +62,4 @@ def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     )
     task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
     blueprint = Blueprint(task, job.model, built.get("widths", {}), job.train.channels_last)
-    return blueprint.program(blueprint.finished(averaging.scored_weights(checkpoint.parts)))
+    return blueprint.program(blueprint.finished(moving_average.scored_weights(checkpoint.parts)))

@@ -9,12 +9,12 @@ import torch
 from launcher.data.loader import Dataset, auto_workers, load
 from launcher.data.sampler import Order
 from launcher.errors import Hopeless
-from launcher.runtime.backend import Backend
-from launcher.runtime.hooks import Hook
-from launcher.runtime.journal import Journal
+from launcher.runtime.distributed.backend import Backend
+from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.learner import Batch
+from launcher.runtime.reporter import Journal
+from launcher.spec.options.training import GENERATED, Data
 from launcher.spec.pack import MANIFEST, read_manifest
-from launcher.spec.training import GENERATED, Data
 
 
 class Feed(Hook):

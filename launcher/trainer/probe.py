@@ -81,8 +81,8 @@ def fastest(work: Callable[[], Any]) -> float:
 def try_torch(gpus: int, backend_name: str) -> bool:
     import torch
 
-    from launcher.runtime.backend import connect
-    from launcher.runtime.world import find_world
+    from launcher.runtime.distributed.backend import connect
+    from launcher.runtime.distributed.world import find_world
 
     world, seen = find_world(os.environ), torch.cuda.device_count() if gpus else 0
     device = torch.device("cuda", world.local_rank % seen) if seen else torch.device("cpu")

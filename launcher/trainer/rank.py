@@ -14,12 +14,12 @@ import torch
 
 from launcher.errors import Hopeless, RequestError
 from launcher.packages import note_packages
-from launcher.runs.copying import copy_finished
 from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST, Attempt, Submission
-from launcher.runtime.backend import Backend, connect, from_first
-from launcher.runtime.journal import Journal
-from launcher.runtime.stopping import Stopped, StopRequest
-from launcher.runtime.world import find_world
+from launcher.runs.final_copy import copy_finished
+from launcher.runtime.distributed.backend import Backend, connect, from_first
+from launcher.runtime.distributed.world import find_world
+from launcher.runtime.reporter import Journal
+from launcher.runtime.stop_request import Stopped, StopRequest
 from launcher.script import dump_stacks_unless_called_again
 from launcher.spec.job import Job
 from launcher.trainer.evaluation import evaluate

@@ -5,18 +5,18 @@ from typing import Any
 
 from torch import nn
 
-from launcher.models import dropping, initialising
-from launcher.runtime.backend import Backend
+from launcher.models import dropout, initialisation
+from launcher.runtime.distributed.backend import Backend
 from launcher.spec.job import Job
-from launcher.spec.training import Model
+from launcher.spec.options.training import Model
 
 RANGE = ".launcher_int8_range"  # what a layer gains when it is trained for int8
 
 
 def initialised(model: nn.Module, options: Model) -> nn.Module:
-    initialising.initialise(model, options.init)
+    initialisation.initialise(model, options.init)
     if options.zero_last_gamma:
-        initialising.zero_last_gammas(model)
+        initialisation.zero_last_gammas(model)
     return model
 
 
@@ -24,7 +24,7 @@ def for_inference(model: nn.Module, options: Model) -> nn.Module:
     """With the changes that decide what the weights compute."""
     if not options.inplace_abn:
         return model
-    from launcher.models.renorming import with_inplace_abn  # imports torch's compiler
+    from launcher.models.replace_norms import with_inplace_abn  # imports torch's compiler
 
     return with_inplace_abn(model)
 
@@ -33,14 +33,14 @@ def for_training(model: nn.Module, job: Job, outputs: int, backend: Backend) -> 
     options = job.model
     model = for_inference(model, options)
     if options.sync_batch_norm:
-        from launcher.models.renorming import synchronise
+        from launcher.models.replace_norms import synchronise
 
         synchronise(model, backend.sum)  # on one rank too, so that --smoke finds what it would refuse
     if options.dropout:
-        dropping.add_dropout(model, outputs, options.dropout)
+        dropout.add_dropout(model, outputs, options.dropout)
     if options.drop_block:
-        dropping.add_drop_block(model, options.drop_block_in, options.drop_block_size)
-    initialising.freeze(model, job.optimizer.freeze)
+        dropout.add_drop_block(model, options.drop_block_in, options.drop_block_size)
+    initialisation.freeze(model, job.optimizer.freeze)
     return model
 
 
@@ -54,6 +54,6 @@ def without_ranges(weights: Mapping[str, Any]) -> dict[str, Any]:
 
 def with_rounding(model: nn.Module, layers: list[str]) -> None:
     if layers:
-        from launcher.compress.quantizing import prepare  # imports torchao
+        from launcher.compress.quantization import prepare  # imports torchao
 
         prepare(model, layers)

@@ -7,10 +7,10 @@ from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runtime import loop
-from launcher.runtime.checkpoint import Checkpoint
+from launcher.runtime.checkpoint.format import Checkpoint
 from launcher.spec.conflicts import too_few_samples
-from launcher.spec.training import STRIDE
-from launcher.trainer.assembly import Assembly
+from launcher.spec.options.training import STRIDE
+from launcher.trainer.rank_context import Assembly
 
 
 def sampler_for(rank: Assembly) -> TrainSampler:

@@ -5,13 +5,13 @@ import socket
 import time
 from pathlib import Path
 
-from launcher.data.staging import copy_shard, place_for_copy
+from launcher.data.pack.staging import copy_shard, place_for_copy
 from launcher.errors import RequestError
-from launcher.runtime.backend import Backend, from_first
-from launcher.runtime.journal import Journal
-from launcher.runtime.stopping import StopRequest
+from launcher.runtime.distributed.backend import Backend, from_first
+from launcher.runtime.reporter import Journal
+from launcher.runtime.stop_request import StopRequest
+from launcher.spec.options.training import GENERATED, Data
 from launcher.spec.pack import is_pack, open_pack
-from launcher.spec.training import GENERATED, Data
 
 
 def staged_root(

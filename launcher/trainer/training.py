@@ -10,32 +10,32 @@ import torch
 
 from launcher.data.sampler import TrainSampler
 from launcher.errors import RequestError
-from launcher.models.dropping import DropBlock
+from launcher.models.dropout import DropBlock
 from launcher.runs.directory import Attempt
-from launcher.runtime import averaging, loop
-from launcher.runtime.averaging import Average
-from launcher.runtime.backend import Backend, from_first
-from launcher.runtime.checkpoint import Checkpoint, Stateful
-from launcher.runtime.compiling import NewGraphStep, Traceable, choose_mode, compiled
-from launcher.runtime.hooks import Hook, Ramp, Reseed
-from launcher.runtime.journal import Journal
+from launcher.runtime import loop
+from launcher.runtime.checkpoint.format import Checkpoint, Stateful
+from launcher.runtime.checkpoint.saver import PRUNING, TRAINING, Saver, newest_whole
+from launcher.runtime.compilation import NewGraphStep, Traceable, choose_mode, compiled
+from launcher.runtime.distributed.backend import Backend, from_first
+from launcher.runtime.hooks import moving_average
+from launcher.runtime.hooks.hook import Hook, Ramp, Reseed
+from launcher.runtime.hooks.moving_average import Average
+from launcher.runtime.hooks.profiler import Profile
+from launcher.runtime.hooks.schedules import LearningRate
 from launcher.runtime.learner import Learner
 from launcher.runtime.optimizers import OptimizerState
 from launcher.runtime.precision import FullWeights
-from launcher.runtime.profiling import Profile
-from launcher.runtime.saver import PRUNING, TRAINING, Saver, newest_whole
-from launcher.runtime.schedules import LearningRate
-from launcher.runtime.stopping import StopRequest
+from launcher.runtime.reporter import Journal
+from launcher.runtime.stop_request import StopRequest
 from launcher.runtime.stopwatch import Stopwatch
 from launcher.runtime.time_report import TimeReport
 from launcher.spec.job import Job
-from launcher.trainer import compressing
-from launcher.trainer.assembly import Assembly, assemble
-from launcher.trainer.comparing import compare
-from launcher.trainer.initial import initial_weights
-from launcher.trainer.optimizing import gradient_hooks, optimizer_for
+from launcher.trainer import compression
+from launcher.trainer.comparison import compare
+from launcher.trainer.data_scan import Findings, survey
+from launcher.trainer.optimizer_setup import gradient_hooks, optimizer_for
+from launcher.trainer.rank_context import Assembly, assemble, initial_weights
 from launcher.trainer.sampling import announce, sampler_for
-from launcher.trainer.surveying import Findings, survey
 
 
 def train(job: Job, attempt: Attempt, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
@@ -69,18 +69,18 @@ class _Training:
         gc.enable()
         sampler, architecture = sampler_for(rank), _architecture(rank)
         phase = restored.phase if restored else PRUNING if job.compress.prunes else TRAINING
-        pruning = compressing.Pruning(rank, sampler, restored is None) if phase == PRUNING else None
+        pruning = compression.Pruning(rank, sampler, restored is None) if phase == PRUNING else None
         if job.compress.method:
-            before = restored.architecture["before"] if restored else compressing.starting_point(rank, self.stop)
+            before = restored.architecture["before"] if restored else compression.starting_point(rank, self.stop)
             if before is None:
                 return False
             architecture["before"] = before
-        compressors = {"pruner": pruning.pruner} if pruning else compressing.quantizing_hooks(rank, restored)
+        compressors = {"pruner": pruning.pruner} if pruning else compression.quantizing_hooks(rank, restored)
 
         optimizer, weights = optimizer_for(rank, sampler.batch_size), FullWeights(rank.model, rank.precision)
         average = Average(weights, job.train.ema, job.train.ema_every) if job.train.ema else None
         hooks: dict[str, Hook] = {**_hooks(rank, optimizer, sampler.steps_per_epoch, restored), **compressors}
-        hooks |= {averaging.PART: average} if average else {}
+        hooks |= {moving_average.PART: average} if average else {}
         parts: dict[str, Stateful] = {
             "model": weights,
             "optimizer": OptimizerState(optimizer, rank.precision.parameters),

@@ -9,10 +9,10 @@ import torch
 from learning import backend_on
 from task_data import Prepared
 
+from launcher.compress.costs import layer_costs
 from launcher.compress.int8 import WIDE, convert
-from launcher.compress.measuring import layer_costs
-from launcher.compress.quantizing import Calibration, prepare
-from launcher.trainer.rebuilding import Blueprint
+from launcher.compress.quantization import Calibration, prepare
+from launcher.trainer.model_builder import Blueprint
 
 TASKS = {
     "classifier": ["model.name=tiny_models:Residual"],

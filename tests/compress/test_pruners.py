@@ -6,10 +6,10 @@ from learning import backend_on
 
 from launcher import RequestError, load_job
 from launcher.compress.centripetal import Centripetal
+from launcher.compress.channel_tracer import trace_channels
 from launcher.compress.oracle import Oracle
 from launcher.compress.pruner import Magnitude, Setting
-from launcher.compress.tracing import trace_channels
-from launcher.compress.trimming import GONE
+from launcher.compress.trim import GONE
 
 
 @pytest.fixture

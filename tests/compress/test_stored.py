@@ -4,8 +4,8 @@ import pytest
 from driving import TESTS
 from task_data import Prepared
 
-from launcher.runtime.checkpoint import read_checkpoint
-from launcher.trainer.rebuilding import Blueprint
+from launcher.runtime.checkpoint.format import read_checkpoint
+from launcher.trainer.model_builder import Blueprint
 
 
 @pytest.mark.parametrize(("name", "logged"), [("pruned", 1.3161), ("int8", 1.4746)])

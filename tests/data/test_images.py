@@ -13,10 +13,10 @@ from launcher.data import crops
 from launcher.data.decode import Encoded
 from launcher.data.folder import list_classes
 from launcher.data.generated import GeneratedImages
-from launcher.data.images import NO_LABEL, TrainingImages, ValidationImages
 from launcher.data.loader import load
 from launcher.data.normalize import Normalize
 from launcher.data.sampler import Order, TrainSampler
+from launcher.tasks.classification.dataset import NO_LABEL, TrainingImages, ValidationImages
 
 CLASSES = ["ant", "bee", "cat"]
 

@@ -8,9 +8,9 @@ from driving import largest_difference, launcher, metrics, notices, submit, weig
 from learning import backend_on, batches, learn, learner_for, plainly_trained
 
 from launcher.data.generated import GeneratedImages
-from launcher.data.images import TrainingImages
 from launcher.data.loader import load
 from launcher.data.sampler import TrainSampler
+from launcher.tasks.classification.dataset import TrainingImages
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 GPU = "cuda:0"

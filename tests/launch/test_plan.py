@@ -6,12 +6,12 @@ import pytest
 from driving import write_job
 
 from launcher import RequestError, load_job
-from launcher.launch import sbatch
+from launcher.launch.allocation import Machine
 from launcher.launch.command import Command, supervisor_lines
 from launcher.launch.environment import hidden_from_sbatch
-from launcher.launch.fitting import place
-from launcher.launch.machine import Machine
+from launcher.launch.placement import place
 from launcher.launch.plan import plan
+from launcher.launch.schedulers.slurm import sbatch
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Code
 

@@ -9,7 +9,7 @@ from torch.func import functional_call
 
 from launcher.errors import RequestError
 from launcher.models.norm import Norm
-from launcher.models.renorming import synchronise, with_inplace_abn
+from launcher.models.replace_norms import synchronise, with_inplace_abn
 
 
 def batch_norm():

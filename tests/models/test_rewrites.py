@@ -4,7 +4,7 @@ import torch
 import torchvision
 
 from launcher.errors import RequestError
-from launcher.models import dropping, initialising
+from launcher.models import dropout, initialisation
 from launcher.models.patterns import matching
 
 
@@ -29,25 +29,25 @@ def test_the_last_gammas_are_those_that_the_libraries_zero(resnet):
 
     theirs = zeros(torchvision.models.resnet18(zero_init_residual=True))
     for model in (resnet, timm.create_model("resnet18", zero_init_last=False)):
-        initialising.zero_last_gammas(model)
+        initialisation.zero_last_gammas(model)
         assert zeros(model) == theirs != []
 
 
 @pytest.mark.parametrize(("how", "variance"), [("kaiming-uniform", 2 / 1152), ("xavier-normal", 2 / (1152 + 2304))])
 def test_an_initialisation_has_its_variance(how, variance, resnet):
-    initialising.initialise(resnet, how)
+    initialisation.initialise(resnet, how)
     assert resnet.layer3[0].conv1.weight.var().item() == pytest.approx(variance, rel=0.02)
 
 
 def test_a_frozen_batch_norm_keeps_its_statistics(resnet):
-    initialising.freeze(resnet, ["conv1", "bn1"])
+    initialisation.freeze(resnet, ["conv1", "bn1"])
     resnet.train()(torch.randn(2, 3, 32, 32)).sum().backward()
     assert resnet.conv1.weight.grad is None and not resnet.bn1.running_mean.any()
     assert resnet.layer1[0].bn1.running_mean.any()
 
 
 def test_drop_block_drops_what_torchvisions_does():
-    drop, maps = dropping.DropBlock(5), torch.ones(64, 32, 14, 14)
+    drop, maps = dropout.DropBlock(5), torch.ones(64, 32, 14, 14)
     drop.rate.fill_(0.2)
     ours, theirs = drop(maps), torchvision.ops.drop_block2d(maps, 0.2, 5)
     assert (ours == 0).float().mean().item() == pytest.approx((theirs == 0).float().mean().item(), abs=0.015)
@@ -57,7 +57,7 @@ def test_drop_block_drops_what_torchvisions_does():
 
 
 @pytest.mark.parametrize(
-    "add", [lambda m: dropping.add_dropout(m, 7, 0.5), lambda m: dropping.add_drop_block(m, ["layer3"], 3)]
+    "add", [lambda m: dropout.add_dropout(m, 7, 0.5), lambda m: dropout.add_drop_block(m, ["layer3"], 3)]
 )
 def test_dropping_acts_in_training_alone_and_renames_nothing(add, resnet):
     images, names = torch.randn(2, 3, 64, 64), list(resnet.state_dict())

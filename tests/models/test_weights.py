@@ -11,7 +11,7 @@ from driving import largest_difference
 from launcher.errors import RequestError
 from launcher.models.weight_files import file_content, read_tensors
 from launcher.models.weights import load_weights
-from launcher.spec.training import Model
+from launcher.spec.options.training import Model
 
 STATE = tiny_models.stateful(4).state_dict()
 

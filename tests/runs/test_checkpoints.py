@@ -5,7 +5,7 @@ import pytest
 
 from launcher.runs import checkpoints
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.spec.training import Checkpoint
+from launcher.spec.options.training import Checkpoint
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.launch.scheduler import view_from
+from launcher.launch.schedulers.slurm.commands import view_from
 from launcher.runs.state import View, derive
 
 STARTED = {"event": "attempt_started"}

@@ -8,13 +8,13 @@ from timm.utils import ModelEmaV2
 from torch.optim import SGD, AdamW
 
 from launcher.errors import Hopeless
-from launcher.runtime.averaging import Average
-from launcher.runtime.checkpoint import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
-from launcher.runtime.gradients import Clipping, L1Penalty, Masks
-from launcher.runtime.hooks import Hook
+from launcher.runtime.checkpoint.format import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
+from launcher.runtime.hooks.gradients import Clipping, L1Penalty, Masks
+from launcher.runtime.hooks.hook import Hook
+from launcher.runtime.hooks.moving_average import Average
 from launcher.runtime.optimizers import build_optimizer
 from launcher.runtime.precision import Precision
-from launcher.spec.optimizing import Optimizer
+from launcher.spec.options.optimizer import Optimizer
 
 
 @pytest.fixture(scope="module")

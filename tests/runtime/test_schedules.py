@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.optim import lr_scheduler
 
-from launcher.runtime.schedules import rate_factor
-from launcher.spec.optimizing import Schedule
+from launcher.runtime.hooks.schedules import rate_factor
+from launcher.spec.options.optimizer import Schedule
 
 
 def torchs(make, steps):

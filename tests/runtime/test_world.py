@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.runtime.world import World, find_world, first_host
+from launcher.runtime.distributed.world import World, find_world, first_host
 
 SRUN = {
     "SLURM_JOB_ID": "7",

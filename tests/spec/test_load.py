@@ -7,7 +7,7 @@ import pytest
 from driving import PROJECT
 
 from launcher import RequestError, load_job
-from launcher.spec.dump import dump_job
+from launcher.spec.parse.dump import dump_job
 
 DATA = "data: {root: generated}\n"
 

@@ -8,8 +8,8 @@ import yaml
 from driving import PROJECT, write_job
 
 from launcher import RequestError, load_job
-from launcher.spec.dump import dump_job
-from launcher.spec.grid import grid
+from launcher.spec.parse.dump import dump_job
+from launcher.spec.parse.grid import grid
 from launcher.spec.schema import job_schema
 
 SITE = {

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from launcher.spec import units
+from launcher.spec.parse import units
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torchvision import transforms
 from launcher import load_job
 from launcher.data.generated import GeneratedImages
 from launcher.data.sampler import TrainSampler, validation_orders
-from launcher.tasks.classification import Classification
+from launcher.tasks.classification.task import Classification
 from launcher.tasks.gallery import Gallery
 
 

@@ -11,11 +11,10 @@ from task_data import Prepared, write_coco
 from torchvision.ops import generalized_box_iou
 
 from launcher import RequestError
-from launcher.data.boxes import PADDING, UNSURE
 from launcher.data.sampler import TrainSampler
-from launcher.models import yolo
-from launcher.spec.tasks import Detection
+from launcher.tasks.detection import yolo
 from launcher.tasks.detection.anchors import Anchors
+from launcher.tasks.detection.dataset import PADDING, UNSURE
 from launcher.tasks.detection.loss import YoloLoss, generalised_iou
 from launcher.tasks.gallery import Gallery
 

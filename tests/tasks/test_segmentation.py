@@ -10,10 +10,9 @@ from task_data import Prepared, write_masks
 from torch import nn
 
 from launcher import RequestError
-from launcher.data.mask_folders import IGNORED
-from launcher.spec.tasks import Segmentation
 from launcher.tasks.gallery import Gallery
 from launcher.tasks.segmentation.inference import probabilities, window_starts
+from launcher.tasks.segmentation.mask_folders import IGNORED
 
 SEGMENTATION = ["task=segmentation", "data={root: scenes, image_size: 24}", "segmentation.ignore=7"]
 

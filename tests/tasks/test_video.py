@@ -9,7 +9,7 @@ import torch
 from task_data import STEP, Prepared, write_video
 
 from launcher import RequestError
-from launcher.data.video_decoding import frames_at, seconds_of
+from launcher.tasks.video.decoder import frames_at, seconds_of
 
 VIDEO = ["task=video", "data={root: videos, image_size: 16}", "video={frames: 4, frame_rate: 5, val_clips: 3}"]
 UNEVEN = [0, 40, 80, 900, 940, 1000, 3000, 3100, 3150, 9000, 9100, 9500, 16000, 16100]

@@ -8,7 +8,7 @@ import pytest
 import torch
 from driving import largest_difference, launcher, metrics, notices, records, status, submit, weights, write_job
 
-from launcher.runtime.compiling import choose_mode
+from launcher.runtime.compilation import choose_mode
 
 
 def test_a_staged_pack_trains_as_its_folder_does_and_serves_later_jobs(photos):

@@ -66,9 +66,9 @@ def test_every_precision_trains(task, precision):
 PREEMPTED = """
 import os, signal
 if (os.environ.get("RANK"), os.environ.get("LAUNCHER_ATTEMPT")) == ("1", "1"):
-    from launcher.data import video_index
-    seconds_of = video_index.seconds_of
-    video_index.seconds_of = lambda file: os.kill(os.getpid(), signal.SIGTERM) or seconds_of(file)
+    from launcher.tasks.video import index
+    seconds_of = index.seconds_of
+    index.seconds_of = lambda file: os.kill(os.getpid(), signal.SIGTERM) or seconds_of(file)
 """
 
 
@@ -90,7 +90,7 @@ def test_the_ranks_share_indexing_videos_and_a_stop_loses_none_of_it(backend):
 FAILING = """
 import os
 if "RANK" in os.environ:
-    from launcher.data import mask_folders
+    from launcher.tasks.segmentation import mask_folders
     mask_folders.decode_mask = lambda content: 1 / int(os.environ["RANK"]) and mask_folders.np.zeros(1, int)
 """
 

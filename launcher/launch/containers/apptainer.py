@@ -10,7 +10,7 @@ from pathlib import Path
 
 from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
 from launcher.launch.containers.runtime import Entrance, Request
-from launcher.spec.container import ADDRESS
+from launcher.spec.options.container import ADDRESS
 
 
 @dataclass(frozen=True)

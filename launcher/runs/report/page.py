@@ -9,14 +9,14 @@ from pathlib import Path
 
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
-from launcher.runs.ledger import USES, Stint, hours_by_use, stints_of
 from launcher.runs.metrics import POSITION, is_of_class
 from launcher.runs.provenance import PROVENANCE
 from launcher.runs.report.curves import Curve, Point, chart
 from launcher.runs.report.markup import Markup, bar, key, table, tag
 from launcher.runs.report.results import results
+from launcher.runs.report.time_use import REPORTED_USES, Stint, hours_by_use, stints_of
 from launcher.runs.state import Status
-from launcher.spec.units import roughly
+from launcher.spec.parse.units import roughly
 
 # Paul Tol's colours, which stay apart for colour-blind readers.
 COLOURS = ("#4477aa", "#ee7733", "#228833", "#aa3377", "#66ccee", "#ccbb44", "#cc3311", "#999999", "#009988")
@@ -25,7 +25,11 @@ OF_ENDINGS = {"completed": GOOD, "running": GOOD} | dict.fromkeys(
     ("time_limit", "preempted", "stopped", "cancelled"), STOPPED
 )
 OF_USES = dict(
-    zip(USES, (GOOD, "#66ccee", "#4477aa", "#ee7733", "#aa3377", "#ccbb44", BAD, "#999999", "#009988"), strict=True)
+    zip(
+        REPORTED_USES,
+        (GOOD, "#66ccee", "#4477aa", "#ee7733", "#aa3377", "#ccbb44", BAD, "#999999", "#009988"),
+        strict=True,
+    )
 )
 
 
@@ -116,7 +120,7 @@ def _settings(entries: list[Entry]) -> Iterator[Markup]:
 
 def _hours(entries: list[Entry]) -> Iterator[Markup]:
     ledgers = [(entry, *hours_by_use(entry.stints)) for entry in entries]
-    uses, shares, rows = [use for use in USES if any(use in hours for *_, hours in ledgers)], [], []
+    uses, shares, rows = [use for use in REPORTED_USES if any(use in hours for *_, hours in ledgers)], [], []
     for entry, unit, hours in ledgers:
         total = sum(hours.values())
         starts = itertools.accumulate(hours.values(), initial=0.0)

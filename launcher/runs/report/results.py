@@ -4,8 +4,8 @@ import base64
 from collections.abc import Iterator, Sequence
 
 from launcher.runs import metrics
-from launcher.runs.compression import comparison
 from launcher.runs.directory import RunDirectory
+from launcher.runs.report.compression import comparison
 from launcher.runs.report.markup import Markup, table, tag
 
 PICTURES = 4

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from launcher.errors import RequestError
-from launcher.models.yolo import ANCHORS_PER_CELL, STRIDES
-from launcher.spec.tasks import Detection
+from launcher.spec.tasks.sections import DetectionOptions
+from launcher.tasks.detection.yolo import ANCHORS_PER_CELL, STRIDES
 
 PUBLISHED = {
     "yolov3": [[10, 13], [16, 30], [33, 23], [30, 61], [62, 45], [59, 119], [116, 90], [156, 198], [373, 326]],
@@ -35,7 +35,7 @@ class Anchors(nn.Module):
     strides: torch.Tensor
     reach: torch.Tensor
 
-    def __init__(self, model: str, options: Detection) -> None:
+    def __init__(self, model: str, options: DetectionOptions) -> None:
         super().__init__()
         kind = model.lower() if model.lower() in PUBLISHED else "yolov3"
         self.register_buffer("sizes", torch.tensor(options.anchors or PUBLISHED[kind], dtype=torch.float32))

@@ -6,8 +6,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from launcher.data.boxes import PADDING, UNSURE
 from launcher.tasks.detection.anchors import Anchors
+from launcher.tasks.detection.dataset import PADDING, UNSURE
 
 WITHIN_CROWD = 0.5  # of a prediction's area
 TINY = 1e-9

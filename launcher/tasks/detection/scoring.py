@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from torch import nn
 from torchvision.ops import batched_nms
 
-from launcher.data.boxes import letterbox
-from launcher.data.coco import Annotated
 from launcher.data.normalize import Normalize
 from launcher.errors import RequestError
-from launcher.runtime.backend import Backend, from_first
+from launcher.runtime.distributed.backend import Backend, from_first
 from launcher.runtime.learner import Batch
-from launcher.spec.tasks import Detection, needs_extra
+from launcher.spec.tasks.sections import DetectionOptions, needs_extra
 from launcher.tasks.detection.anchors import scores_of
+from launcher.tasks.detection.coco import Annotated
+from launcher.tasks.detection.dataset import letterbox
 from launcher.tasks.detection.loss import YoloLoss
 from launcher.tasks.gallery import Gallery, caption, colour_of, enlarged
 
@@ -36,7 +36,7 @@ STATISTICS = {"ap": 0, "ap50": 1, "ap75": 2, "ap_small": 3, "ap_medium": 4, "ap_
 Found = dict[int, NDArray[np.float64]]  # by image: rows of left, top, width, height, score and label
 
 
-def suppressed(boxes: torch.Tensor, scores: torch.Tensor, options: Detection) -> torch.Tensor:
+def suppressed(boxes: torch.Tensor, scores: torch.Tensor, options: DetectionOptions) -> torch.Tensor:
     """Of one image: rows of a box, its score and its label, the best first. A slot can be of several classes."""
     slots, labels = ((scores >= options.min_score) & boxes.isfinite().all(1, keepdim=True)).nonzero(as_tuple=True)
     best, chosen = scores[slots, labels].topk(min(CANDIDATES, len(slots)))
@@ -49,7 +49,7 @@ class CocoScores:
     source: Annotated
     classes: list[str]
     loss: YoloLoss
-    options: Detection
+    options: DetectionOptions
     normalize: Normalize
     gallery: Gallery
     _found: Found = field(default_factory=dict)

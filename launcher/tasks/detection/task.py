@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from launcher.data import coco, generated_scenes
-from launcher.data.boxes import TrainingBoxes, ValidationBoxes
+from launcher.data import generated_scenes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
-from launcher.models import yolo
 from launcher.models.build import build_model, fetching
 from launcher.models.patterns import heads_beyond
+from launcher.runtime.distributed.parallel_map import Spread
 from launcher.runtime.learner import Batch
-from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
-from launcher.spec.training import GENERATED
+from launcher.spec.options.training import GENERATED
+from launcher.tasks.detection import coco, yolo
 from launcher.tasks.detection.anchors import Anchors, Detector
+from launcher.tasks.detection.dataset import TrainingBoxes, ValidationBoxes
 from launcher.tasks.detection.loss import YoloLoss
 from launcher.tasks.detection.scoring import CocoScores
 from launcher.tasks.gallery import Gallery

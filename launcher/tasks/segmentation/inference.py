@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.spec.tasks import Segmentation
+from launcher.spec.tasks.sections import SegmentationOptions
 
 
 def resized(maps: torch.Tensor, size: tuple[int, ...], antialias: bool = False) -> torch.Tensor:
@@ -36,7 +36,7 @@ def window_starts(length: int, side: int, overlap: float) -> list[int]:
 
 
 def probabilities(
-    model: nn.Module, image: torch.Tensor, size: tuple[int, ...], side: int, options: Segmentation
+    model: nn.Module, image: torch.Tensor, size: tuple[int, ...], side: int, options: SegmentationOptions
 ) -> torch.Tensor:
     """(1, classes, *size), for a batch of one."""
     total, logits = image.new_zeros(()), Logits(model)

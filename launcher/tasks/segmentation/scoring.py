@@ -10,14 +10,14 @@ from torch import nn
 
 from launcher.data.decode import Encoded
 from launcher.data.folder import FolderFiles
-from launcher.data.mask_folders import IGNORED, Masked
 from launcher.data.normalize import Normalize
 from launcher.runs.metrics import OF_CLASS
-from launcher.runtime.backend import Backend
+from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
 from launcher.tasks.gallery import Gallery, caption, colour_of, enlarged
 from launcher.tasks.segmentation.inference import probabilities
+from launcher.tasks.segmentation.mask_folders import IGNORED, Masked
 
 PALETTE = np.array([colour_of(label) for label in range(256)], np.uint8)
 NAMED_FROM = 0.005  # of the pixels, for a place in the legend

@@ -8,20 +8,21 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.data import generated_scenes, mask_folders
+from launcher.data import generated_scenes
 from launcher.data.generated_scenes import GeneratedScenes
 from launcher.data.loader import Dataset
-from launcher.data.mask_folders import IGNORED, Labelling, Masked
-from launcher.data.masks import TrainingMasks, ValidationMasks
 from launcher.errors import RequestError
 from launcher.models.build import build_model, published_weights
 from launcher.models.patterns import heads_beyond
+from launcher.runtime.distributed.parallel_map import Spread
 from launcher.runtime.learner import Batch
-from launcher.runtime.spreading import Spread
 from launcher.spec.job import Job
-from launcher.spec.training import GENERATED
+from launcher.spec.options.training import GENERATED
 from launcher.tasks.gallery import Gallery
+from launcher.tasks.segmentation import mask_folders
+from launcher.tasks.segmentation.dataset import TrainingMasks, ValidationMasks
 from launcher.tasks.segmentation.inference import Logits, resized
+from launcher.tasks.segmentation.mask_folders import IGNORED, Labelling, Masked
 from launcher.tasks.segmentation.scoring import Confusion
 from launcher.tasks.task import Facts, Notice, Survey, Task, listed_classes
 

@@ -1,0 +1,1 @@
+"""One file for each command. A command parses its arguments, calls the other packages and prints."""

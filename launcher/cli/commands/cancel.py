@@ -1,0 +1,18 @@
+"""`launcher cancel`."""
+
+from launcher.cli.arguments import RunName
+from launcher.cli.output import sweeps
+from launcher.cli.output.printing import headline
+from launcher.launch import control
+from launcher.launch.sweeps import cancel_sweep
+from launcher.runs.lookup import find
+from launcher.runs.sweep import Sweep
+
+
+def cancel(run: RunName) -> None:
+    """Stop a run or a sweep. The trainer saves first, so `resume` loses nothing."""
+    if isinstance(found := find(run), Sweep):
+        cancel_sweep(found)
+        print(sweeps.results(found))
+    else:
+        print(headline(control.cancel(found)))

@@ -1,0 +1,104 @@
+"""`launcher data`: fetch, pack and verify."""
+
+import errno
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from launcher.cli.arguments import require_torch
+from launcher.cli.output.printing import say
+from launcher.cli.output.progress import counting
+from launcher.cpus import usable_cpus
+from launcher.errors import RequestError, suggest
+from launcher.runs.files import checksum_of
+from launcher.spec.pack import Encoding, open_pack
+
+app = typer.Typer(help="Data for the built-in trainer.", no_args_is_help=True)
+
+QUALITY = 90
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="imagenette, imagenette-320, imagenette-160 or coco.")],
+    folder: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to give as data.root.")],
+    mirror: Annotated[
+        str | None, typer.Option(metavar="URL", help="A folder on the web with the same archives.")
+    ] = None,
+) -> None:
+    """Download a public data set, check it and unpack it. Repeat it to continue."""
+    from launcher.data import download
+
+    if name.lower() not in download.DATA_SETS:
+        raise RequestError(f"{name} is not a data set that can be fetched. {suggest(name, download.DATA_SETS)}")
+    if mirror and not mirror.lower().startswith(("http://", "https://")):
+        raise RequestError(f"--mirror: {mirror} must start with https:// or http://.")
+    for archive in download.DATA_SETS[name.lower()]:
+        try:
+            fetched = download.fetch(archive, folder, mirror, counting)
+        except OSError as error:
+            raise RequestError(f"{folder}: {error.strerror or error}. The same command continues.") from None
+        say(f"{archive.name} is unpacked." if fetched else f"{archive.name} is there already.")
+    print(folder.absolute())
+
+
+@app.command()
+def pack(
+    source: Annotated[Path, typer.Argument(metavar="SRC", help="Holds train/ and val/, or the ILSVRC2012 tars.")],
+    folder: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder, to give as data.root.")],
+    short_side: Annotated[
+        int | None, typer.Option(min=1, metavar="PIXELS", help="Shrink the training images to this.")
+    ] = None,
+    quality: Annotated[
+        int | None, typer.Option(min=1, max=100, metavar="1..100", help=f"Of the shrunk JPEGs. Default: {QUALITY}.")
+    ] = None,
+    raw: Annotated[bool, typer.Option("--raw", help="Store the training images as pixels.")] = False,
+    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="The classes of a flat val/.")] = None,
+    shard_size: Annotated[float, typer.Option(min=0.001, metavar="MB", help="Start a new shard after this.")] = 1000,
+    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the CPUs, and at least 8.")] = None,
+) -> None:
+    """Pack images into a few large files, which a shared file system reads fast. Repeat it to continue."""
+    if quality and (raw or not short_side):
+        raise RequestError("--quality is for shrunk JPEGs. Give it with --short-side, and without --raw.")
+    if not source.is_dir():
+        raise RequestError(f"{source} is not a folder. Give the one with train/ and val/, or with the ILSVRC tars.")
+    if any(folder.resolve().is_relative_to((source / split).resolve()) for split in ("train", "val")):
+        raise RequestError(f"{folder} would be among the images. Give a folder outside train/ and val/.")
+    require_torch("data pack")
+    from launcher.data.pack.originals import list_originals
+    from launcher.data.pack.writer import write_pack
+
+    encoding = Encoding(kind="raw", short_side=short_side) if raw else Encoding()
+    if short_side and not raw:
+        encoding = Encoding(kind="jpeg", short_side=short_side, quality=quality or QUALITY)
+    say(f"Listing {source}.")
+    listings = list_originals(source.absolute(), labels, say)
+    threads = workers or max(8, usable_cpus())
+    try:
+        with counting("Packing", sum(len(listing.images) for listing in listings.values())) as advance:
+            packed = write_pack(listings, folder, encoding, round(shard_size * 1e6), threads, advance, say)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RequestError(f"{folder}: {error.strerror}. Free some space; the same command then continues.") from None
+    for name, split in packed.splits.items():
+        size = sum(shard.bytes for shard in split.shards) / 1e6
+        count = f"{len(listings[name].images)} images of {len(split.classes)} classes"
+        say(f"{name}: {count}, {size:,.1f} MB in {len(split.shards)} shard{'s' * (len(split.shards) > 1)}")
+    print(folder.absolute())
+
+
+@app.command()
+def verify(folder: Annotated[Path, typer.Argument(metavar="PACK", help="What `data pack` made.")]) -> None:
+    """Read a whole pack, and compare it with its checksums."""
+    packed, damaged = open_pack(folder), []
+    parts = packed.parts(packed.splits)
+    with counting("Verifying", len(parts)) as advance:
+        for part in parts:
+            if checksum_of(folder / part.file) != part.sha256:
+                damaged.append(f"{folder / part.file} is damaged. Copy it again, or pack the data anew.")
+            advance(1)
+    if damaged:
+        raise RequestError("\n".join(damaged))
+    print(f"{folder}: all {len(parts)} files are whole.")

@@ -1,0 +1,68 @@
+"""`launcher run`."""
+
+import os
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+import typer
+
+from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
+from launcher.cli.output.follow import conclude, follow
+from launcher.errors import RequestError
+from launcher.launch.allocation import Allocation
+from launcher.launch.checks.preflight import problems_with, refuse
+from launcher.launch.command import Command, supervisor_lines
+from launcher.launch.placement import fit
+from launcher.launch.plan import SUBMISSION
+from launcher.launch.supervisor.supervisor import Supervisor
+from launcher.launch.takeover import take_over
+from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.state import View, status_of
+from launcher.spec.job import Job
+from launcher.spec.parse.load import load_job
+
+SET_UP = "LAUNCHER_SET_UP"
+
+
+def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
+    """Supervise a job in the allocation that this command finds, or on this machine. For your own sbatch scripts."""
+    given = load_job(job_file, overrides or [], site=site)
+    if given.setup_lines and SUBMISSION not in os.environ and not os.environ.pop(SET_UP, None):
+        _start_again_after_setup(given)
+    allocation = Allocation.found(given)
+    if allocation.job_id is None and given.resources.nodes > 1:
+        raise RequestError(
+            f"This job asks for {given.resources.nodes} nodes, but this is not a Slurm allocation. "
+            "Use `launcher submit`, or add resources.nodes=1."
+        )
+    job, notices = fit(given.changed(launch={"executor": "slurm" if allocation.job_id else "local"}), allocation)
+    submitted = os.environ.pop(SUBMISSION, None)
+    if submitted and run_dir:
+        submission = Submission(RunDirectory.open(run_dir), int(submitted))
+        for message in notices:
+            submission.record("notice", message=message)
+        Supervisor(job, allocation, submission).run()
+    else:
+        continued = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
+        refuse(problems_with(job, fresh=not continued))
+        submission = take_over(job, run_dir, notices)
+        print(submission.run.path, flush=True)
+        shown = threading.Thread(target=follow, args=[submission], daemon=True)
+        shown.start()
+        Supervisor(job, allocation, submission).run()
+        shown.join(3)
+    # From the events alone: to Slurm this job is still running, and its exit status is ours to give.
+    final = status_of(submission, View("gone"))
+    if submitted:  # then this goes to the submission's log, which `conclude` would quote into itself
+        raise typer.Exit(int(final.state != "completed"))
+    conclude(submission, final)
+
+
+def _start_again_after_setup(job: Job) -> NoReturn:
+    again = Command((sys.executable, "-m", "launcher", *sys.argv[1:]), Path.cwd(), {SET_UP: "1"})
+    os.execvp(
+        "bash",
+        ["bash", "-lc", "\n".join(supervisor_lines(job.setup_lines, Path(job.workdir), again, os.environ["PATH"]))],
+    )

@@ -1,0 +1,34 @@
+"""`launcher train`."""
+
+import gc
+import os
+from pathlib import Path
+
+from launcher.cli.arguments import JobFile, Overrides, RunDir, Site, require_torch
+from launcher.errors import RequestError
+from launcher.launch.checks.preflight import problems_with_data, refuse
+from launcher.launch.takeover import take_over
+from launcher.runs.directory import Attempt, RunDirectory, Submission
+from launcher.spec.parse.load import load_job
+
+
+def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
+    """Be one rank of the built-in trainer: alone, or under mpirun, srun or torchrun."""
+    job = load_job(job_file, overrides or [], site=site)
+    if job.command:
+        raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
+    require_torch("train")
+    if "LAUNCHER_ATTEMPT" not in os.environ:
+        os.environ.update(job.env)  # before torch reads its own
+    gc.disable()  # until the rank is assembled: collecting during torch's imports slows every restart
+    from launcher.trainer.rank import be_supervised_rank, be_unsupervised_rank
+
+    if run_dir and Path(os.environ.get("LAUNCHER_RUN_DIR", "/")) == run_dir:
+        be_supervised_rank(job, Attempt(RunDirectory.open(run_dir), int(os.environ["LAUNCHER_ATTEMPT"])))
+
+    def enter() -> Submission:
+        # Whatever the job says of starting its ranks, they have been started.
+        refuse(problems_with_data(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
+        return take_over(job, run_dir, [])
+
+    be_unsupervised_rank(job, enter)

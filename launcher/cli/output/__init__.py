@@ -1,0 +1,1 @@
+"""What the commands print: tables, progress bars, and the live output of `--wait`."""

@@ -1,1 +1,0 @@
-"""`data pack`: from images as they are found to shards with an index."""

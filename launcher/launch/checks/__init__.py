@@ -1,0 +1,1 @@
+"""The checks that find mistakes in a job before it is queued."""

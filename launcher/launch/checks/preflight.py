@@ -1,0 +1,149 @@
+"""Mistakes that can be seen from the login node, and so need not cost a wait in the queue."""
+
+import importlib.util
+import os
+import re
+import shutil
+import subprocess
+from collections.abc import Callable, Iterator
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from launcher.errors import RequestError
+from launcher.launch.containers import RUNTIMES
+from launcher.launch.containers.mounts import Mount
+from launcher.launch.layouts import problems_with_layout
+from launcher.launch.supervisor.starters import srun_mpi, starter_for
+from launcher.runs.checkpoints import locate_weights
+from launcher.runs.snapshot import checkout_of
+from launcher.spec.class_file import read_classes
+from launcher.spec.job import Job
+from launcher.spec.options.compression import NEEDS_TORCHAO
+from launcher.spec.options.optimizer import needs_apex
+from launcher.spec.options.training import GENERATED, PRETRAINED, read_secret
+from launcher.spec.tasks.sections import BUILT_IN, EXTRAS, needs_extra
+
+
+def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
+    ours = [problem for check in (of_programs, of_runtime, of_mounts, of_variables) for problem in check(job)]
+    return [*ours, *(() if job.command else problems_with_data(job, splits, fresh))]
+
+
+def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
+    """`fresh`: the run has no checkpoint, so its initial weights will be read."""
+    problems: list[str] = []
+    if job.data.root not in (None, GENERATED) and not job.data.node_local:
+        problems += problems_with_layout(job, splits)
+    readings: list[tuple[object, Callable[[], object]]] = [
+        (job.data.classes and not job.data.node_local, lambda: read_classes(Path(str(job.data.classes)))),
+        (not job.setup_lines, lambda: read_secret(job.checkpoint)),
+        (fresh and job.model.weights not in (None, PRETRAINED), lambda: locate_weights(Path(str(job.model.weights)))),
+    ]
+    missing = [file for file in job.optimizer.mask_files if fresh and "train" in splits and not Path(file).is_file()]
+    problems += [f"optimizer.masks: {file} is not a file. Give one of tensors, or nonzero." for file in missing]
+    for applies, read in readings:
+        try:
+            if applies:
+                read()
+        except RequestError as error:
+            problems.append(str(error))
+    return problems
+
+
+def can_write(folder: Path) -> bool:
+    """Or make."""
+    nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
+    return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
+
+
+def refuse(problems: list[str]) -> None:
+    if problems:
+        raise RequestError("\n".join(problems))
+
+
+def _of_starter(job: Job) -> Iterator[str]:
+    starter = starter_for(job, on_slurm=job.launch.executor == "slurm")
+    if starter == "mpirun" and not shutil.which("mpirun"):
+        yield "The ranks would be started by mpirun, which is not installed. Install an MPI, or load one in setup."
+    if starter == "srun" and (mpi := srun_mpi(job)) and shutil.which("srun"):
+        offered = subprocess.getoutput("srun --mpi=list")
+        if "none" in offered and mpi not in re.findall(r"\w+", offered):
+            yield f"launch.mpi: this Slurm has no {mpi}. See `srun --mpi=list`, or use launch.via: mpirun."
+
+
+def of_runtime(job: Job) -> Iterator[str]:
+    if (runtime := job.container.runtime) and not job.setup_lines and not RUNTIMES[runtime].is_installed():
+        yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
+
+
+def of_mounts(job: Job) -> Iterator[str]:
+    for mount in map(Mount.parse, job.container.mounts):
+        if not job.setup and not Path(mount.source).exists():
+            yield f"container.mounts: {mount.source} does not exist. If only the nodes have it, `mkdir -p` it in setup."
+
+
+def of_variables(job: Job) -> Iterator[str]:
+    for number, name in enumerate(job.pass_env, 1):
+        if name not in os.environ and not job.setup:
+            # A name in lower case may be the secret itself, which the shell has expanded.
+            yield f"pass_env: {name if name.isupper() else f'name {number}'} is not set. Export it, here or in setup."
+
+
+def of_programs(job: Job) -> Iterator[str]:
+    workdir = Path(job.workdir)
+    if not workdir.is_dir():
+        yield f"workdir: {workdir} is not a folder. Point it at your code."
+    if job.copy_to and not can_write(Path(job.copy_to)):
+        yield f"copy_to: {job.copy_to} cannot be written. Choose a folder of your own."
+    runtime = job.container.runtime
+    if not (job.command or job.launch.python or runtime):
+        if importlib.util.find_spec("torch") is None:
+            yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
+        elif job.backend == "horovod" and importlib.util.find_spec("horovod") is None:
+            yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
+        if job.optimizer.name.startswith("apex") and not job.setup_lines and importlib.util.find_spec("amp_C") is None:
+            yield needs_apex(job.optimizer.name)
+        yield from () if job.setup_lines else _of_modules(job)
+    if script := script_of(job):
+        # The image may have one at an absolute path, and setup may fetch one.
+        elsewhere = (job.setup or runtime) if Path(script).is_absolute() else Path(script).parts[0] in str(job.setup)
+        if not elsewhere and not (workdir / script).is_file():
+            yield f"command: {script} is not in {workdir}. Check the name, or set workdir to its folder."
+    if job.setup_lines:
+        return  # it may provide any program
+    yield from _of_starter(job)
+    if runtime:
+        return  # the other programs are in the image
+    if job.launch.python and not shutil.which(job.launch.python):
+        yield f"launch.python: {job.launch.python} is not a program that can be run. Check the path."
+    if not job.command:
+        return
+    program = job.command[0]
+    if not _is_interpreter(program) and not shutil.which(
+        workdir / program if "/" in program else program, path=job.env.get("PATH")
+    ):
+        remedy = f"Write [python, {program}, ...]." if program.endswith(".py") else "Check it, or provide it in setup."
+        yield f"command: {program} is not a program that can be run. {remedy}"
+
+
+def _of_modules(job: Job) -> Iterator[str]:
+    """They are looked for, and not imported."""
+    if job.task in EXTRAS and importlib.util.find_spec(EXTRAS[job.task][0]) is None:
+        yield needs_extra(job.task)
+    if job.compress.method == "qat" and importlib.util.find_spec("torchao") is None:
+        yield NEEDS_TORCHAO
+    if job.task not in BUILT_IN:
+        top = re.split(r"[.:]", job.task)[0]
+        folders = [job.workdir, str(checkout_of(Path(job.workdir))), *job.env.get("PYTHONPATH", "").split(":")]
+        if not (PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)):
+            yield f"task: there is no module {top} in {job.workdir}. Check the name, or set workdir to its folder."
+
+
+def _is_interpreter(program: str) -> bool:
+    return Path(program).name.startswith("python") or program in ("bash", "sh")
+
+
+def script_of(job: Job) -> str | None:
+    program, *arguments = job.command or [""]
+    first = next((word for word in arguments if word not in ("-u", "-O", "-B")), "")
+    return first if _is_interpreter(program) and first.endswith((".py", ".sh")) else None

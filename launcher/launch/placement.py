@@ -1,0 +1,84 @@
+"""Choosing where a job runs, and fitting it to what is there."""
+
+import shutil
+import sys
+from typing import Any
+
+from launcher.errors import RequestError
+from launcher.launch.allocation import Allocation, Machine
+from launcher.launch.containers import RUNTIMES
+from launcher.spec.conflicts import too_few_samples
+from launcher.spec.job import Job
+from launcher.spec.options.container import Container
+
+
+def cluster_needs(job: Job) -> str | None:
+    """Why this job was written for a cluster, if it was."""
+    if job.resources.nodes > 1:
+        return f"asks for {job.resources.nodes} nodes"
+    if job.launch.executor == "slurm":
+        return "has launch.executor: slurm"
+    if job.container.runtime == "pyxis":
+        return "runs in Pyxis"
+    if job.launch.executor == "auto" and (job.slurm.partition or job.slurm.account or job.slurm.options):
+        return "has slurm settings"
+    return None
+
+
+def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
+    """The job as it will run, whose executor is no longer `auto`, and what was changed."""
+    if not local and job.launch.executor != "local" and machine.has_slurm:
+        _check_gpus_suffice(job)
+        return job.changed(launch={"executor": "slurm"}), []
+    if not local and (needs := cluster_needs(job)):
+        if job.launch.executor == "local":
+            raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or drop that need.")
+        raise RequestError(
+            f"This job {needs}, but there is no sbatch here. On a cluster, load its Slurm module. To run it on this "
+            "machine, give `submit` --local, or `resume` launch.executor=local resources.nodes=1."
+        )
+    fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
+    runtime = job.container.runtime
+    if local and runtime and (runtime == "pyxis" or not RUNTIMES[runtime].is_installed()):
+        job = fitted = fitted.changed(container=Container())
+        notices.append(f"{runtime} cannot be used here, so the job runs without its container.")
+    if local and job.setup_lines:
+        fitted = fitted.changed(setup=[], modules=[])
+        notices.append("Skipping the job's setup lines.")
+    if local and job.launch.python and not job.container.runtime and not shutil.which(job.launch.python):
+        fitted = fitted.changed(launch={"python": None})
+        notices.append(f"There is no {job.launch.python} here, so the ranks use {sys.executable}.")
+    return fitted, notices
+
+
+def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
+    asked = job.resources
+    changes: dict[str, Any] = {"nodes": allocation.nodes}
+    if allocation.gpus_per_node < asked.gpus_per_node:
+        changes["gpus_per_node"] = gpus = allocation.gpus_per_node
+        if not gpus:
+            changes["gpu_type"] = None
+        elif asked.ranks_per_node and asked.ranks_per_node > gpus:
+            changes["ranks_per_node"] = gpus
+    local_ranks = job.changed(resources=changes).resources.local_ranks
+    if asked.cpus_per_rank:
+        changes["cpus_per_rank"] = min(asked.cpus_per_rank, max(1, allocation.cpus_per_node // local_ranks))
+    fitted = job.changed(resources=changes)
+    _check_gpus_suffice(fitted)
+    if not job.command and job.train.batch_size < fitted.resources.ranks:
+        raise RequestError(f"train.batch_size {too_few_samples(job.train.batch_size, fitted.resources.ranks)}")
+    changed = [f"{key} {getattr(asked, key)} -> {new}" for key, new in changes.items() if getattr(asked, key) != new]
+    where = "this allocation" if allocation.job_id else "this machine"
+    cpu = " There is no GPU, so it runs on the CPU." if asked.gpus_per_node and not allocation.gpus_per_node else ""
+    notices = [f"Fitted to {where}: {', '.join(changed)}.{cpu}"] if changed else []
+    if allocation.job_id and (idle := allocation.gpus_per_node - asked.gpus_per_node) > 0:
+        notices.append(f"{idle} GPU(s) on each node will be idle: resources.gpus_per_node is {asked.gpus_per_node}.")
+    if job.launch.via == "srun" and not allocation.job_id:
+        notices.append("This is no Slurm allocation, so the ranks are started without srun.")
+    return fitted, notices
+
+
+def _check_gpus_suffice(job: Job) -> None:
+    """Not when the job is read: on a machine without GPUs, the same job may have any number of ranks."""
+    if not job.command and 0 < (gpus := job.resources.gpus_per_node) < job.resources.local_ranks:
+        raise RequestError(f"resources.ranks_per_node is more than the {gpus} GPU(s). Lower it, or ask for more.")

@@ -1,0 +1,99 @@
+"""The cluster's partitions, as `sinfo` shows them, and what a job asks for that they do not have."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from launcher.errors import suggest
+from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.spec.job import Job
+from launcher.spec.parse.units import format_memory, format_time_limit, parse_time_limit
+
+# For what sbatch says, where the partitions do not show the cause.
+REMEDIES = {
+    "account": "Set slurm.account to one of yours, which `sacctmgr show associations user=$USER` lists.",
+    "qos": "The job passes a limit of its QOS, or may not use it. See `sacctmgr show qos`, and slurm.options.qos.",
+    "gres": "Check resources.gpu_type against `sinfo -o %G`. Some clusters need slurm.gpu_flag: gres.",
+    "unrecognized option|invalid feature": "Correct slurm.options.",
+    "partition": "Set slurm.partition to one that `sinfo` lists and that you may use.",
+    "unable to contact|configuration source": "Slurm does not answer. If this is no cluster, submit with --local.",
+}
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """Those of one partition that are alike."""
+
+    partition: str
+    is_default: bool
+    count: int
+    cpus: int
+    megabytes: int
+    gpus: dict[str, int]  # by type, which may be ""
+    minutes: int  # the partition's time limit; 0 for none
+    most: int | None  # that one job may have
+
+
+def read_partitions() -> list[Nodes]:
+    return parse_partitions(
+        scheduler.call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l|%s").stdout
+    )
+
+
+def parse_partitions(table: str) -> list[Nodes]:
+    found = []
+    for name, count, cpus, memory, gres, limit, sizes in scheduler.rows(table):
+        gpus = Counter[str]()
+        for kind, number in re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)(?=[,(]|$)", gres):  # like gpu:h100:8(S:0-1)
+            gpus[kind] += int(number)
+        minutes = parse_time_limit(f"0:{limit}" if limit.count(":") == 1 else limit.replace("n/a", "0"))
+        most = int(size) if (size := sizes.rpartition("-")[2]).isdecimal() else None
+        nodes, cores, megabytes = (int(text.rstrip("+")) for text in (count, cpus, memory))
+        found.append(Nodes(name.rstrip("*"), name.endswith("*"), nodes, cores, megabytes, dict(gpus), minutes, most))
+    return found
+
+
+def misfits(job: Job, cluster: Sequence[Nodes]) -> list[str]:
+    """Nothing, if the job fits one of its partitions once their nodes are free and up."""
+    default = [nodes.partition for nodes in cluster if nodes.is_default][:1]
+    names = job.slurm.partition.split(",") if job.slurm.partition else default
+    found = [list(_misfits(job, name.strip(), cluster)) for name in names] if cluster else []
+    return found[0] if found and all(found) else []
+
+
+def _misfits(job: Job, name: str, cluster: Sequence[Nodes]) -> Iterator[str]:
+    asked, every = job.resources, [nodes for nodes in cluster if nodes.partition == name]
+    if not every:
+        yield f"slurm.partition: there is no {name}. {suggest(name, dict.fromkeys(n.partition for n in cluster))}"
+        return
+    if (limit := every[0].minutes) and asked.time is not None and not 0 < asked.time <= limit:
+        continues = " The run saves and continues by itself." if job.resumable else ""
+        yield f"resources.time: {name} allows {format_time_limit(limit)}. Ask for no more.{continues}"
+    kinds = sorted({kind for nodes in every for kind in nodes.gpus if kind})
+    if asked.gpu_type and asked.gpu_type not in kinds:
+        yield f"resources.gpu_type: {name} has no {asked.gpu_type}. {suggest(asked.gpu_type, kinds) or 'Remove it.'}"
+        return
+
+    def gpus(nodes: Nodes) -> int:
+        return nodes.gpus.get(asked.gpu_type, 0) if asked.gpu_type else sum(nodes.gpus.values())
+
+    cpus, memory = asked.local_ranks * asked.slurm_cpus, asked.memory_per_node or 0
+    if (most := max(map(gpus, every))) < asked.gpus_per_node:
+        others = ", ".join(dict.fromkeys(n.partition for n in cluster if gpus(n) >= asked.gpus_per_node))
+        remedy = f"Set slurm.partition to one of: {others}." if others else "Ask for fewer, on more nodes."
+        yield f"resources.gpus_per_node: the nodes of {name} have {most} GPUs at most. {remedy}"
+    elif (most := max(nodes.cpus for nodes in every)) < cpus:
+        fitting = f"Ask for {most // asked.local_ranks} or fewer." if most >= asked.local_ranks else "Use fewer ranks."
+        yield f"resources.cpus_per_rank: that makes {cpus} CPUs a node, and those of {name} have {most}. {fitting}"
+    if (most := max(nodes.megabytes for nodes in every)) < memory:
+        yield f"resources.memory_per_node: the nodes of {name} have {format_memory(most)}. Ask for no more, or for 0."
+    enough = [n for n in every if gpus(n) >= asked.gpus_per_node and n.cpus >= cpus and n.megabytes >= memory]
+    count = sum(nodes.count for nodes in enough or every)
+    if (most := min(count, every[0].most or count)) < asked.nodes:
+        yield f"resources.nodes: {name} can give this job {most} at most. Ask for no more, or choose another partition."
+
+
+def remedy_for(refusal: str) -> str:
+    general = "Compare `resources` and `slurm` with `sinfo`. If this is no cluster, submit with --local."
+    return next((remedy for words, remedy in REMEDIES.items() if re.search(words, refusal, re.I)), general)

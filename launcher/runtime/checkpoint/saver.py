@@ -1,0 +1,110 @@
+"""When checkpoints are written, and which one a run continues from."""
+
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from launcher.errors import RequestError
+from launcher.runs import checkpoints
+from launcher.runs.directory import Attempt
+from launcher.runtime.checkpoint.background_writer import BackgroundWriter, Parts
+from launcher.runtime.checkpoint.encryption import Cipher
+from launcher.runtime.checkpoint.format import (
+    Checkpoint,
+    DamagedCheckpoint,
+    Stateful,
+    read_checkpoint,
+    write_checkpoint,
+)
+from launcher.runtime.divergence import check_weights
+from launcher.runtime.reporter import Journal
+from launcher.spec.options import training
+from launcher.spec.options.training import read_secret
+
+TRAINING, PRUNING = "train", "prune"  # phases
+
+
+class Saver:
+    """Every rank has one. Only the first is given the `attempt`, and writes."""
+
+    def __init__(
+        self,
+        parts: Mapping[str, Stateful],
+        phase: str,
+        architecture: dict[str, Any],
+        score: str,
+        steps_per_epoch: int,
+        options: training.Checkpoint,
+        attempt: Attempt | None,
+        journal: Journal,
+    ) -> None:
+        self._parts, self._phase, self._architecture, self._score = parts, phase, architecture, score
+        self._steps_per_epoch, self._options, self._attempt, self._journal = steps_per_epoch, options, attempt, journal
+        self._best: float | None = None
+        self._saved_at = time.monotonic()
+        self._writer = BackgroundWriter()
+        secret = read_secret(options) if attempt else None
+        self._cipher = Cipher.derive(secret) if secret else None
+        if self._cipher:
+            self._cipher.encrypt(b"", "")  # a missing library is better found now than at the first save
+
+    def restore(self, checkpoint: Checkpoint) -> None:
+        """A part that the checkpoint does not have keeps its initial state."""
+        self._best = checkpoint.parts["best"]["score"]
+        self._journal.report(score=self._score, best_score=self._best)
+        for name, part in self._parts.items():
+            if name in checkpoint.parts:
+                part.load_state_dict(checkpoint.parts[name])
+
+    def is_due(self, step: int) -> bool:
+        self._writer.check()
+        every, every_steps = self._options.every, self._options.every_steps
+        overdue = self._attempt is not None and every is not None and time.monotonic() - self._saved_at >= every
+        return overdue or (every_steps is not None and step % every_steps == 0)
+
+    def note_scores(self, scores: Mapping[str, float]) -> bool:
+        """Whether they are the best so far."""
+        if improved := self._best is None or scores[self._score] > self._best:
+            self._best = scores[self._score]
+            self._journal.report(score=self._score, best_score=self._best)
+        return improved
+
+    def save(self, step: int, best: bool = False, owes_validation: bool = False) -> None:
+        """Returns once the state has been copied. It is on disk after `finish`."""
+        if (attempt := self._attempt) is None:
+            return
+        position = {"step": step, "epoch": step / self._steps_per_epoch, "steps_per_epoch": self._steps_per_epoch}
+        position["owes_validation"] = owes_validation
+
+        def write(parts: Parts) -> None:
+            check_weights(parts["model"], step)
+            with checkpoints.new_checkpoint(attempt, step, best, self._options) as folder:
+                write_checkpoint(Checkpoint(self._phase, position, self._architecture, parts), folder, self._cipher)
+            self._journal.event("checkpoint", step=step, best=best)
+
+        self.finish()
+        states = {name: part.state_dict() for name, part in self._parts.items()}
+        self._writer.write(states | {"best": {"score": self._best}}, write)
+        self._saved_at = time.monotonic()
+
+    def finish(self) -> None:
+        with self._journal.busy():
+            self._writer.wait()
+
+
+def newest_whole(attempt: Attempt, options: training.Checkpoint, journal: Journal) -> Checkpoint | None:
+    """The checkpoint to continue from: `latest`, or if that is damaged, the one before."""
+    run = attempt.run
+    checkpoints.remove_partial(attempt)
+    latest, folders = (run.checkpoints / "latest").resolve().name, checkpoints.oldest_first(run)
+    if latest in (names := [folder.name for folder in folders]):
+        del folders[names.index(latest) + 1 :]
+    for folder in reversed(folders):
+        try:
+            with journal.busy():
+                return read_checkpoint(folder, read_secret(options))
+        except DamagedCheckpoint as error:
+            journal.notice(f"{error} Trying the one before.")
+    if folders:
+        raise RequestError(f"Every checkpoint in {run.checkpoints} is damaged. To start over, move them away.")
+    return None

@@ -1,0 +1,1 @@
+"""Communication between ranks: finding each other, choosing devices, and collectives."""

@@ -1,0 +1,1 @@
+"""Hooks, which add work to each training step without changing the loop."""

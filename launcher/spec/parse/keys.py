@@ -1,0 +1,59 @@
+"""Matching the keys that were typed to the options that exist."""
+
+import difflib
+
+from launcher.errors import suggest
+from launcher.spec.job import Job
+from launcher.spec.options.fields import Section
+from launcher.spec.parse.document import KeyPath, Problem, Text, Tree, add_once
+
+SECTIONS: dict[str, type[Section]] = {
+    name: type(field.default) for name, field in Job.model_fields.items() if isinstance(field.default, Section)
+}
+DOTTED = [f"{section}.{name}" for section, model in SECTIONS.items() for name in model.model_fields]
+# What other tools call our options, where the spelling alone would not lead to them.
+OTHER_NAMES = {
+    "gpus": "resources.gpus_per_node",
+    "cpus_per_task": "resources.cpus_per_rank",
+    "mem": "resources.memory_per_node",
+    "memory": "resources.memory_per_node",
+    "ntasks_per_node": "resources.ranks_per_node",
+    "learning_rate": "optimizer.lr",
+    "nesterov": "optimizer.name: nesterov",
+    "opt_level": "train.precision",
+    "sync_bn": "model.sync_batch_norm",
+    "smoothing": "train.label_smoothing",
+    "colour_jitter": "augment.color_jitter",
+    "clip_grad": "optimizer.clip_norm",
+    "num_workers": "data.workers",
+    "pretrained": "model.weights: pretrained",
+}
+
+
+def known_keys(tree: dict[Text, Tree], problems: list[Problem], path: KeyPath = ()) -> dict[Text, Tree]:
+    """`tree` with its options in lower case, and without the keys that are none, which are reported."""
+    options = list(SECTIONS[str(path[0])].model_fields) if path else ["extends", *Job.model_fields]
+    known: dict[Text, Tree] = {}
+    for typed, value in tree.items():
+        key = Text(typed.lower(), typed.origin)
+        if key not in options:
+            problems.append(Problem(key.origin, (*path, typed), f"is not an option. {_hint(key, options, path)}"))
+            continue
+        if not path and key in SECTIONS and isinstance(value, dict):
+            value = known_keys(value, problems, (key,))
+        add_once(known, key, value, path, problems)
+    return known
+
+
+def _hint(key: str, options: list[str], path: KeyPath) -> str:
+    if ":" in key:
+        return "Put a space after the colon."
+    if key in DOTTED:
+        return "In a file, nest it: {}: {{{}: ...}}.".format(*key.split("."))
+    word = key.replace("-", "_")
+    elsewhere = [name for name in [*Job.model_fields, *DOTTED] if name.rpartition(".")[2] == word]
+    if word not in options and (match := OTHER_NAMES.get(word) or " or ".join(elsewhere)):
+        return f"Did you mean {match}?"
+    if path == ("slurm",) and not difflib.get_close_matches(word, options):
+        return f"Any other sbatch option goes under slurm.options: {{{key}: ...}}."
+    return suggest(word, options)

@@ -1,0 +1,190 @@
+"""From a job file and overrides to a `Job`, or to every mistake in them."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, cast
+
+from pydantic import ValidationError
+
+from launcher.errors import RequestError, suggest
+from launcher.spec.conflicts import conflicts
+from launcher.spec.job import Job
+from launcher.spec.options.fields import absolute
+from launcher.spec.parse import document
+from launcher.spec.parse.document import KeyPath, Origin, Problem, Text, Tree
+from launcher.spec.parse.keys import known_keys
+from launcher.spec.parse.variables import expand
+from launcher.spec.sites import OF_ONE_JOB, as_far_as_used, find_site
+
+MAX_EXTENDS = 16
+
+
+def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, site: str | None = None) -> Job:
+    """Read a job file over its site and what it extends, apply `KEY=VALUE` overrides, and expand variables.
+
+    Raises RequestError, with a line for each mistake.
+    """
+    path = Path(path)
+    problems: list[Problem] = []
+    tree: Any = _with_bases(path, (), "", problems)
+    declared = tree.get("params")
+    for override in overrides:
+        tree = document.merge(tree, known_keys(_override(override, problems), problems))
+    problems += _unused_params(tree, declared if isinstance(declared, dict) else {})
+    if site_file := find_site(site, path):
+        tree = document.merge(_site(site_file, tree, problems), tree)
+    tree = expand(tree, os.environ, problems)
+    given = {"name": path.stem, "runs_dir": "runs", "workdir": _workdir(tree)}
+    given |= {key: value for key, value in tree.items() if value is not None}
+    job = _validate(given, tree, path, problems)
+    if problems:
+        ordered = sorted(problems, key=lambda problem: re.sub(r"\d+$", lambda n: n[0].zfill(9), str(problem.origin)))
+        raise RequestError("\n".join(dict.fromkeys(map(str, ordered))))
+    assert job is not None
+    return job
+
+
+def runs_dir_of_site(file: Path) -> Path | None:
+    site: Any = _with_bases(file, (), "", [])
+    [folder] = expand({key: site[key] for key in site if key == "runs_dir"}, os.environ, []).values() or [None]
+    return Path(absolute(folder)) if isinstance(folder, Text) and folder.strip() else None
+
+
+def _with_bases(path: Path, children: tuple[Path, ...], asked_at: str, problems: list[Problem]) -> Tree:
+    if os.path.realpath(path) in map(os.path.realpath, children) or len(children) > MAX_EXTENDS:
+        chain = " -> ".join(map(str, (*children, path)))
+        raise RequestError(f"{asked_at}{chain} is a circle, or longer than {MAX_EXTENDS} files. Remove a link.")
+    try:
+        read = document.read_file(path, problems) or {}
+    except OSError as error:
+        hint = suggest(path.name, sorted(file.name for file in path.parent.glob("*.y*ml"))) or "Check the path."
+        raise RequestError(f"{asked_at}{path}: {error.strerror}. {hint}") from None
+    if not isinstance(read, dict):
+        raise RequestError(f"{path}:1: a job file is a mapping, with lines like `name: imagenet`.")
+    tree: dict[Any, Tree] = known_keys(read, problems)
+    origin = document.origin_of(tree, ("extends",))
+    if (base := tree.pop("extends", None)) is None:
+        return tree
+    if not isinstance(base, Text):
+        raise RequestError(f"{origin}: extends takes one file. That file can extend another.")
+    [name] = expand({Text("extends", base.origin): base}, os.environ, problems).values()
+    base_path = path.parent / os.path.expanduser(str(name))  # noqa: PTH111
+    if unset := [str(problem) for problem in problems if problem.key == ("extends",)]:
+        raise RequestError("\n".join(unset))
+    return document.merge(_with_bases(base_path, (*children, path), f"{origin}: extends ", problems), tree)
+
+
+def _site(file: Path, job: Tree, problems: list[Problem]) -> Any:
+    site: Any = _with_bases(file, (), "--site ", problems)
+    for key in [key for key in site if key in OF_ONE_JOB]:
+        problems.append(Problem(key.origin, (key,), "belongs to one job, not to a site. Move it to the job's file."))
+        del site[key]
+    return as_far_as_used(site, cast(dict[str, Any], job))
+
+
+def _override(text: str, problems: list[Problem]) -> dict[Text, Tree]:
+    origin = Origin(text, Path.cwd())
+    dotted, equals, value = text.partition("=")
+    keys = dotted.strip().split(".")
+    if not equals or not all(keys) or len(keys) > document.MAX_DEPTH:
+        problems.append(Problem(origin, (), "an override is KEY=VALUE, like train.epochs=10."))
+        return {}
+    if keys[0].lower() == "extends":
+        problems.append(Problem(origin, (), "extends can only be given in a file."))
+        return {}
+    try:
+        tree: Any = document.read_value(value, origin, problems)
+    except RequestError as error:
+        problems.append(Problem(origin, (), str(error).removeprefix(f"{origin}: ")))
+        return {}
+    for key in reversed(keys):
+        tree = {Text(key, origin): tree}
+    return tree
+
+
+def _unused_params(tree: dict[str, Tree], declared: dict[Text, Tree]) -> Iterator[Problem]:
+    """A mistyped override would otherwise run the experiment with the file's value."""
+    params = tree.get("params")
+    for key in params if isinstance(params, dict) else ():
+        if key not in declared and not re.search(rf"\$\{{params\.{re.escape(key)}[.:}}]", str(tree)):
+            yield Problem(
+                key.origin, ("params", key), f"is neither in the job nor used by it. {suggest(key, declared)}"
+            )
+
+
+def _workdir(tree: dict[str, Any]) -> str:
+    """The folder of the file that names the user's code, if that is there; else the working directory."""
+    model, command = tree.get("model"), tree.get("command")
+    for name in (tree.get("task"), model.get("name") if isinstance(model, dict) else None):
+        if isinstance(name, Text) and ":" in name:
+            module = name.origin.folder / re.split(r"[.:]", name)[0]
+            if os.path.isdir(module) or os.path.isfile(f"{module}.py"):  # noqa: PTH112, PTH113
+                return str(name.origin.folder)
+    for word in command if isinstance(command, list) else ():
+        if isinstance(word, Text) and word.endswith((".py", ".sh")) and not word.startswith("/"):
+            return str(word.origin.folder) if os.path.isfile(word.origin.folder / word) else "."  # noqa: PTH113
+    return "."
+
+
+def _validate(given: dict[str, Any], tree: Tree, path: Path, problems: list[Problem]) -> Job | None:
+    def report(key: KeyPath, message: str) -> None:
+        # One finding for each key: an unset variable is not also a bad number.
+        if not any(problem.key[: len(key)] == key or key[: len(problem.key)] == problem.key for problem in earlier):
+            problems.append(Problem(document.origin_of(tree, key) or str(path), key, message))
+
+    earlier = [problem for problem in problems if problem.key]
+    try:
+        job = Job.model_validate(given)
+    except ValidationError as invalid:
+        for error in invalid.errors():
+            report(error["loc"], sentence(error))
+        # What is left may still hold conflicts, and those belong in the same report.
+        for error in invalid.errors():
+            section, *rest = error["loc"]
+            # Without its method, every other option of `compress` would be reported too.
+            if rest and error["loc"] != ("compress", "method") and isinstance(given.get(str(section)), dict):
+                given[str(section)] = {key: value for key, value in given[str(section)].items() if key != rest[0]}
+            elif section in ("command", "task", "name", "runs_dir", "workdir"):
+                return None
+            else:
+                given.pop(str(section), None)
+        job = Job.model_validate(given)
+    earlier = [problem for problem in problems if problem.key]
+    for dotted, message in conflicts(job):
+        report(tuple(dotted.split(".", 2)), message)
+    return job
+
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+EXPECTED = {
+    "int": "a whole number",
+    "float": "a number, like 0.1 or 1e-4",
+    "finite": "a finite number",
+    "bool": "true or false",
+    "string": "a single piece of text; quote it if it holds a colon or brackets",
+    "list": "a list, like [a, b]",
+    "dict": "a mapping, like {key: value}",
+    "model": "a mapping, like {key: value}",
+}
+BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than"}
+SHAPES = {dict: "a mapping", list: "a list", type(None): "empty"}
+
+
+def sentence(error: "ErrorDetails") -> str:
+    kind, context, given = error["type"], error.get("ctx", {}), error["input"]
+    shown = SHAPES.get(type(given)) or repr(str(given))
+    if kind == "value_error":
+        return str(context["error"])
+    if kind == "literal_error":
+        return f"cannot be {shown}. " + suggest(str(given), re.findall(r"'([^']*)'", context["expected"]))
+    if kind in ("too_short", "too_long"):
+        return f"has {len(given)} values, but needs {context.get('min_length') or context['max_length']}."
+    if bounds := [f"{words} {context[name]}" for name, words in BOUNDS.items() if name in context]:
+        return f"is {given}, but must be {bounds[0]}."
+    if expected := EXPECTED.get(kind.partition("_")[0]):
+        return f"is {shown}, but must be {expected}."
+    return f"is {shown}: {error['msg']}."

@@ -1,0 +1,1 @@
+"""What can be known about each task without importing torch."""

@@ -1,0 +1,1 @@
+"""The adapter for a task that the user wrote, as docs/own-task.md describes it."""

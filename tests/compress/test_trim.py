@@ -1,0 +1,128 @@
+import pytest
+import timm
+import torch
+import torchvision
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from launcher.compress.channel_tracer import trace_channels
+from launcher.compress.clustering import clustered
+from launcher.compress.costs import flops_of
+from launcher.compress.trim import GONE, filters_of, input_homes, keeping, row_homes, trimmed
+from launcher.models.pruned_widths import combined, narrow, widths_for
+from launcher.spec.options.compression import Compress
+from launcher.tasks.detection import yolo
+
+
+class Tangled(nn.Module):
+    """A sum, a concatenation, a depthwise and a grouped convolution, a gate, a flatten, and a softmax over channels."""
+
+    def __init__(self):
+        super().__init__()
+        self.left, self.right, self.other = nn.Conv2d(3, 12, 1), nn.Conv2d(3, 12, 3, 1, 1), nn.Conv2d(3, 10, 1)
+        self.norm, self.depthwise, self.mix = (
+            nn.BatchNorm2d(34),
+            nn.Conv2d(34, 34, 3, 4, groups=34),
+            nn.Conv2d(34, 24, 1),
+        )
+        self.grouped, self.gate = nn.Conv2d(24, 16, 1, groups=4), nn.Conv2d(16, 16, 1)
+        self.soft, self.after = nn.Conv2d(16, 6, 1), nn.Conv2d(6, 8, 1)
+        self.hidden, self.head = nn.Linear(8 * 4, 20), nn.Linear(20, 5)
+
+    def forward(self, images):
+        both = self.left(images) + self.right(images)
+        maps = self.depthwise(self.norm(torch.cat([both, self.other(images), both.relu()], 1)))
+        maps = self.grouped(self.mix(maps).relu())
+        maps = maps * self.gate(maps.mean((2, 3), keepdim=True)).sigmoid()
+        maps = nn.functional.adaptive_avg_pool2d(self.after(self.soft(maps).softmax(1)), 2)
+        return self.head(self.hidden(maps.view(len(maps), -1)).relu())
+
+
+MODELS = {
+    "tangled": Tangled,
+    "resnet50": torchvision.models.resnet50,
+    "mobilenet_v2": torchvision.models.mobilenet_v2,
+}
+MORE = {
+    "resnext50": torchvision.models.resnext50_32x4d,
+    "densenet121": torchvision.models.densenet121,
+    "efficientnet_b0": torchvision.models.efficientnet_b0,
+    "googlenet": lambda: torchvision.models.googlenet(init_weights=False),
+    "timm's regnety": lambda: timm.create_model("regnety_004"),
+    "yolov3": lambda: yolo.yolov3(3, width=0.25, depth=0.2),
+    "lraspp": lambda: torchvision.models.segmentation.lraspp_mobilenet_v3_large(weights_backbone=None),
+}
+
+
+def warmed(build, images):
+    """In double precision, with batch norms that do something."""
+    torch.manual_seed(0)
+    model = build().double()
+    for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
+        norm.momentum = 1.0
+        nn.init.uniform_(norm.weight, 0.5, 1.5), nn.init.normal_(norm.bias, std=0.2)
+    model(images)
+    return model.eval()
+
+
+def smaller(build, state, widths=None):
+    narrow(model := build().double(), widths or widths_for(model, state))
+    model.load_state_dict(state)
+    return model.eval()
+
+
+def difference(one, other, images):
+    pairs = list(zip(tree_leaves(one(images)), tree_leaves(other(images)), strict=True))
+    assert all(first.std(0).max() > 1e-6 for first, _ in pairs)
+    return max((first - second).abs().max() for first, second in pairs)
+
+
+@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.verify) for name in MORE)])
+@torch.no_grad()
+def test_trimming_merged_clusters_changes_no_output(name):
+    build, images = (MODELS | MORE)[name], torch.randn(4, 3, 64, 64, dtype=torch.float64)
+    channels, model = trace_channels(build(), images[:2].float()), warmed(build, images)
+    state, counts, homes = model.state_dict(), channels.evenly_narrowed(Compress(keep_flops=0.65)), []
+    for group, count in zip(channels.groups, counts, strict=True):
+        blocks = enumerate(filters_of(state, group)[:, :16].chunk(group.blocks))
+        homes.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
+    for tensor, own in row_homes(state, channels.groups, homes).items():
+        state[tensor].copy_(state[tensor][own])
+    small = smaller(build, trimmed(state, channels.groups, homes))
+    assert difference(model, small, images) < 1e-8
+    left = flops_of(small, images) / flops_of(model, images)
+    assert 0.55 < left <= 0.65 and left == pytest.approx(channels.flops_left(counts))
+
+
+@torch.no_grad()
+def test_dropping_channels_twice_is_as_masking_their_inputs():
+    images = torch.randn(4, 3, 16, 16, dtype=torch.float64)
+    model, widths = warmed(Tangled, images), {}
+    for _ in range(2):
+        groups, state = trace_channels(model, images).groups, model.eval().state_dict()
+        homes = [keeping(torch.rand(g.blocks, g.size // g.blocks).argsort(1) > 0) for g in groups]
+        after = trimmed(state, groups, homes)
+        for name, own in input_homes(state, groups, homes).items():
+            for block, columns in zip(state[name].chunk(len(own)), own, strict=True):
+                block[:, columns == GONE] = 0
+        widths = combined(widths, widths_for(model, after))
+        small = smaller(Tangled, after, widths)
+        assert difference(model, small, images) < 1e-10
+        model = small
+
+
+def test_what_cannot_be_pruned_is_named_with_the_reason():
+    channels = trace_channels(Tangled(), torch.zeros(2, 3, 16, 16))
+    assert channels.left_whole == {"soft": "it reaches softmax", "head": "it is an output of the model"}
+    assert [(g.layers, g.blocks) for g in channels.groups][:4] == [
+        *[(["left", "right"], 1), (["other"], 1)],
+        *[(["mix"], 4), (["grouped", "gate"], 4)],
+    ]
+
+
+def test_k_means_finds_planted_clusters_and_leaves_none_empty():
+    torch.manual_seed(0)
+    truth = torch.randint(7, [60])
+    homes = clustered(torch.randn(7, 9)[truth] + 0.01 * torch.randn(60, 9), 7)
+    assert torch.equal(homes[:, None] == homes, truth[:, None] == truth) and torch.equal(homes[homes], homes)
+    assert len(clustered(torch.zeros(10, 3), 6).unique()) == 6

@@ -1,0 +1,21 @@
+from pathlib import Path
+
+import pytest
+
+from launcher.runs import files
+from launcher.runs.directory import Attempt, RunDirectory
+from launcher.runs.report.time_use import hours_by_use, stints_of
+
+
+def test_every_gpu_hour_is_counted_once_and_steps_done_again_count_as_repeated():
+    run, hour = RunDirectory(Path("run")), 3600
+    # The first attempt reached step 100 and hung for an hour. Its checkpoint was of step 75.
+    for number, first, last, began, ended in ((1, 0, 100, 0, 6), (2, 75, 175, 9, 14)):
+        Attempt(run, number).path.mkdir(parents=True)
+        seconds = {"startup": hour, "compute": 3 * hour, "data": hour}
+        files.append_record(Attempt(run, number).progress_file, {"first_step": first, "step": last, "seconds": seconds})
+        started = {"event": "attempt_started", "attempt": number, "host": "node1", "ranks": 8, "gpus": 8}
+        files.append_record(run.events, started | {"time": began * hour})
+        files.append_record(run.events, {"event": "attempt_ended", "time": ended * hour})
+    expected = {"start-up": 16, "training": 48 - 6, "data": 16 - 2, "repeated": 8, "other": 8}
+    assert hours_by_use(stints_of(run)) == ("GPU-hours", pytest.approx(expected))
