@@ -29,7 +29,7 @@ PACKS = {
 def ours(source: Source) -> Iterator[object]:
     """As uint8: the model's device normalises them."""
     sampler = TrainSampler(len(source.labels), BATCH, None, [224], 0, 0, 1)
-    return load(TrainingImages(source, 0), sampler.orders(range(10**6)), sampler.room, 0, CPU)
+    return load(TrainingImages(source, 0), sampler.batch_requests(range(10**6)), sampler.room, 0, CPU)
 
 
 def rate(batches: Iterator[object]) -> float:

@@ -43,10 +43,10 @@ def index_costs(pack: Path, samples: int) -> None:
     source = PackedImages(pack, split, split.classes, "")
     opened = time.perf_counter() - began
     sampler = TrainSampler(samples, 256, None, [32], 0, 0, 1)
-    orders = sampler.orders(range(400))
-    next(orders)
+    batch_requests = sampler.batch_requests(range(400))
+    next(batch_requests)
     shuffled, held = time.perf_counter() - began - opened, (me.memory_info().rss - before) / 1e6
-    batches = load(TrainingImages(source, 0), orders, sampler.room, 1, torch.device("cpu"))
+    batches = load(TrainingImages(source, 0), batch_requests, sampler.room, 1, torch.device("cpu"))
     worker = [private_megabytes(me.children()[0]) for number, _ in enumerate(batches) if number in (20, 390)]
     print(
         f"{samples:10,} samples: opens in {opened:.2f} s, shuffles in {shuffled:.2f} s, holds {held:.0f} MB; "

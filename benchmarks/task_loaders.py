@@ -32,10 +32,10 @@ SAMPLES = Path(os.environ["SAMPLE_DATA"]).resolve()
 
 def ours(file: str, *overrides: str) -> Iterator[object]:
     job = load_job(JOBS / file, ["augment=null", *overrides])
-    facts, sources = (kind := task_named(job.task)).survey(job, ("train",), None, lambda notice: None, map)
+    facts, sources = (kind := task_named(job.task)).scan_data(job, ("train",), None, lambda notice: None, map)
     dataset = kind(job, facts, CPU).dataset("train", sources["train"])
     sampler = TrainSampler(len(dataset), BATCH, None, [job.data.image_size], 0, 0, 1)
-    return load(dataset, sampler.orders(range(10**6)), sampler.room, 0, CPU)
+    return load(dataset, sampler.batch_requests(range(10**6)), sampler.room, 0, CPU)
 
 
 def batched(items: list[Any], sample: Callable[[Any], torch.Tensor]) -> Iterator[object]:

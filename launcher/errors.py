@@ -8,7 +8,7 @@ class RequestError(Exception):
     """The request was wrong. Each line of the message says where, what, and what to do."""
 
 
-class Hopeless(Exception):
+class UnrecoverableError(Exception):
     """The run cannot go on, and a restart would not change that. The message says what would."""
 
 

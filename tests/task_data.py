@@ -9,9 +9,9 @@ from PIL import Image
 
 from launcher import load_job
 from launcher.data.loader import load
-from launcher.data.sampler import TrainSampler, validation_orders
+from launcher.data.sampler import TrainSampler, validation_requests
 from launcher.tasks import task_named
-from launcher.tasks.gallery import Gallery
+from launcher.tasks.gallery import PredictionWriter
 
 STEP = 6  # a frame's grey value is its number, times this
 
@@ -70,7 +70,7 @@ class Prepared:
         Path("task.yaml").write_text("name: task\n")
         self.job, self.notices, self.device = load_job("task.yaml", overrides), [], torch.device("cpu")
         kind = task_named(self.job.task)
-        self.facts, self.sources = kind.survey(self.job, splits, None, self.notices.append, map)
+        self.facts, self.sources = kind.scan_data(self.job, splits, None, self.notices.append, map)
         self.task = kind(self.job, self.facts, self.device)
         self.datasets = {split: self.task.dataset(split, source) for split, source in self.sources.items()}
 
@@ -78,17 +78,21 @@ class Prepared:
         """Each with the files that could not be read."""
         dataset, side = self.datasets[split], self.job.data.image_size
         size = size or dataset.most or len(dataset)
-        orders = validation_orders(len(dataset), self.job.data.max_val_samples, size, side, 0, 1, dataset.views)
+        batch_requests = validation_requests(
+            len(dataset), self.job.data.max_val_samples, size, side, 0, 1, dataset.views
+        )
         if split == "train":
-            orders = TrainSampler(len(dataset), size, None, [side], 0, 0, 1).orders(range(steps))
-        for tensors, unreadable in load(dataset, orders, size * dataset.views * side**2 * 3, workers, self.device):
+            batch_requests = TrainSampler(len(dataset), size, None, [side], 0, 0, 1).batch_requests(range(steps))
+        for tensors, unreadable in load(
+            dataset, batch_requests, size * dataset.views * side**2 * 3, workers, self.device
+        ):
             yield {name: tensor.clone() for name, tensor in tensors.items()}, unreadable
 
-    def scores(self, model_for, gallery=None):
+    def scores(self, model_for, prediction_writer=None):
         """`model_for` is given each batch, so a model can know the answers."""
         from learning import backend_on
 
-        evaluator = self.task.evaluator(self.datasets["val"], gallery or Gallery())
+        evaluator = self.task.evaluator(self.datasets["val"], prediction_writer or PredictionWriter())
         for batch, _ in self.batches("val"):
             evaluator.update(model_for(batch), batch)
         with backend_on("cpu") as backend:

@@ -7,10 +7,10 @@ import torch
 from numpy.typing import NDArray
 
 from launcher.compress.clustering import clustered, responses
-from launcher.compress.pruner import Pruner, Setting
-from launcher.compress.trim import row_homes
+from launcher.compress.pruner import Pruner, PruningContext
+from launcher.compress.trim import row_targets
 from launcher.errors import RequestError
-from launcher.runtime.distributed.backend import from_first
+from launcher.runtime.distributed.backend import run_on_rank_zero
 from launcher.runtime.hooks.schedules import rate_factor
 
 OF_VECTORS = 0.1  # of the strength, for batch norms and biases
@@ -19,7 +19,7 @@ STRENGTHS = np.geomspace(1e-3, 1e3, 61)
 STRENGTH = "/strength"
 
 
-def distance_left(setting: Setting, strengths: NDArray[np.float64]) -> NDArray[np.float64]:
+def distance_left(setting: PruningContext, strengths: NDArray[np.float64]) -> NDArray[np.float64]:
     """For each strength, as a fraction, at the end. A cluster shares its gradient, so the data plays no part."""
     job, momentum = setting.job, setting.job.optimizer.momentum
     pull = np.outer([1, OF_VECTORS], strengths)
@@ -47,23 +47,25 @@ class Centripetal(Pruner):
             remedy = "Raise compress.epochs and train.epochs, or lower optimizer.momentum."
             if given is None and not self._options.force:
                 raise RequestError(f"compress: no strength merges clusters in {setting.last_step} steps. {remedy}")
-        homes = from_first(setting.backend, self._clusters)
+        merge_targets = run_on_rank_zero(setting.backend, self._clusters)
         self.load_state_dict(
-            {STRENGTH: enough} | {g.layers[0]: own for g, own in zip(self._groups, homes, strict=True)}
+            {STRENGTH: enough} | {g.layers[0]: own for g, own in zip(self._groups, merge_targets, strict=True)}
         )
         notice = f"The clusters are pulled together for {setting.last_step} steps, with strength {self._strength:.2g}."
         too_weak = given and distance_left(setting, np.array([given]))[0] > 10 * MERGED and not self._options.force
         return f"{notice} That is unlikely to merge them. {remedy}" if too_weak else notice
 
     def _clusters(self) -> list[torch.Tensor]:
-        setting, homes = self._setting, []
+        setting, merge_targets = self._setting, []
         described = responses(setting.model, self._groups, setting.exercise)
         for group, rows, count in zip(
             self._groups, described, setting.channels.evenly_narrowed(self._options), strict=True
         ):
             blocks = enumerate(rows.chunk(group.blocks))
-            homes.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
-        return homes
+            merge_targets.append(
+                torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks])
+            )
+        return merge_targets
 
     def state_dict(self) -> dict[str, Any]:
         return {g.layers[0]: own for g, own in zip(self._groups, self._homes, strict=True)} | {STRENGTH: self._strength}
@@ -72,11 +74,11 @@ class Centripetal(Pruner):
         self._homes = [state[group.layers[0]] for group in self._groups]
         self._strength: float = self._options.strength or state[STRENGTH]
         self._pulled: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor, float]] = []
-        for name, homes in row_homes(self._setting.model.state_dict(), self._groups, self._homes).items():
-            rows = (homes.bincount()[homes] > 1).nonzero()[:, 0]
+        for name, merge_targets in row_targets(self._setting.model.state_dict(), self._groups, self._homes).items():
+            rows = (merge_targets.bincount()[merge_targets] > 1).nonzero()[:, 0]
             if (weight := self._setting.parameters.get(name)) is not None and len(rows):
                 # As a matrix, because a GPU's scattered sums differ from run to run.
-                together = (homes[rows, None] == homes[rows]).float()
+                together = (merge_targets[rows, None] == merge_targets[rows]).float()
                 mean = (together / together.sum(1)).to(weight.device)
                 # A tensor with a lower rate is pulled harder, so that all merge together.
                 factor = (1 if weight.dim() > 1 else OF_VECTORS) / (self._setting.multipliers.get(name) or 1)
@@ -102,7 +104,7 @@ class Centripetal(Pruner):
     def is_over(self, steps_done: int) -> bool:
         return steps_done >= self._setting.last_step
 
-    def homes(self) -> list[torch.Tensor]:
+    def merge_targets(self) -> list[torch.Tensor]:
         return self._homes
 
     def objection(self, change: float) -> str | None:

@@ -9,8 +9,8 @@ from torch import nn
 from torch.nn import functional
 
 from launcher.compress.channels import Reader
-from launcher.compress.pruner import Pruner, Setting
-from launcher.compress.trim import GONE, input_homes, keeping
+from launcher.compress.pruner import Pruner, PruningContext
+from launcher.compress.trim import GONE, input_targets, keeping
 from launcher.errors import RequestError
 
 
@@ -20,7 +20,7 @@ class Oracle(Pruner):
     Each state tensor has the channels of all groups, one after the other.
     """
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: PruningContext) -> None:
         super().__init__(setting)
         self._sizes, device = [group.size for group in self._groups], next(setting.model.parameters()).device
         self._kept = torch.ones(sum(self._sizes), dtype=torch.bool)
@@ -116,10 +116,10 @@ class Oracle(Pruner):
         self._reached = self._flops_left() <= (self._options.keep_flops or 0)
         self._masks: list[tuple[torch.Tensor, torch.Tensor]] = []
         weights = dict(self._setting.model.named_parameters())
-        for name, homes in input_homes(weights, self._groups, self.homes()).items():
-            if (homes == GONE).any():
+        for name, merge_targets in input_targets(weights, self._groups, self.merge_targets()).items():
+            if (merge_targets == GONE).any():
                 weight = weights[name]
-                mask = (homes != GONE).repeat_interleave(len(weight) // len(homes), 0).to(weight.device)
+                mask = (merge_targets != GONE).repeat_interleave(len(weight) // len(merge_targets), 0).to(weight.device)
                 copies: Sequence[torch.Tensor] = list({weight, self._setting.parameters.get(name, weight)})
                 self._masks += [(copy, mask.view(*mask.shape, *[1] * (weight.dim() - 2))) for copy in copies]
 
@@ -129,7 +129,7 @@ class Oracle(Pruner):
     def is_over(self, steps_done: int) -> bool:
         return self._reached or steps_done >= self._setting.last_step
 
-    def homes(self) -> list[torch.Tensor]:
+    def merge_targets(self) -> list[torch.Tensor]:
         return [keeping(kept) for kept in self._kept.split(self._sizes)]
 
     def objection(self, change: float) -> str | None:

@@ -15,7 +15,7 @@ from launcher.spec.job import Job
 
 
 @dataclass(frozen=True)
-class Setting:
+class PruningContext:
     job: Job
     channels: Channels
     model: nn.Module
@@ -35,7 +35,7 @@ class Setting:
 class Pruner(Hook, ABC):
     """Every rank comes to the same choice."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: PruningContext) -> None:
         self._setting, self._groups, self._options = setting, setting.channels.groups, setting.job.compress
 
     def start(self) -> str | None:
@@ -46,7 +46,7 @@ class Pruner(Hook, ABC):
     def is_over(self, steps_done: int) -> bool: ...
 
     @abstractmethod
-    def homes(self) -> list[torch.Tensor]:
+    def merge_targets(self) -> list[torch.Tensor]:
         """For `trimming`."""
 
     def objection(self, change: float) -> str | None:
@@ -60,10 +60,10 @@ class Magnitude(Pruner):
     def is_over(self, steps_done: int) -> bool:
         return True
 
-    def homes(self) -> list[torch.Tensor]:
-        state, homes = self._setting.model.state_dict(), []
+    def merge_targets(self) -> list[torch.Tensor]:
+        state, merge_targets = self._setting.model.state_dict(), []
         for group, count in zip(self._groups, self._setting.channels.evenly_narrowed(self._options), strict=True):
             norms = filters_of(state, group).abs().sum(1).view(group.blocks, -1)
             places = norms.argsort(dim=1, descending=True, stable=True).argsort(1)
-            homes.append(keeping(places < count // group.blocks))
-        return homes
+            merge_targets.append(keeping(places < count // group.blocks))
+        return merge_targets

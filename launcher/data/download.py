@@ -51,7 +51,7 @@ DATA_SETS = {
 }
 
 
-def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting) -> bool:
+def fetch(archive: Archive, folder: Path, mirror: str | None, progress_bar: Counting) -> bool:
     """Returns False if it was all there. A folder appears only when it is whole, and is never replaced."""
     wanted = {inner: folder / PurePosixPath(inner).name for inner in archive.folders}
     file, unpacked, ours = (folder / WORK / f"{archive.name}{ending}" for ending in ("", ".unpacked", ".fetched"))
@@ -62,7 +62,7 @@ def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting
     file.parent.mkdir(parents=True, exist_ok=True)
     if not file.exists() or checksum_of(file, "md5") != archive.md5:
         url = urllib.parse.quote(f"{mirror.rstrip('/')}/{archive.name}", safe=":/%@[]") if mirror else archive.url
-        _download(url, file, counting)
+        _download(url, file, progress_bar)
         if checksum_of(file, "md5") != archive.md5:
             file.unlink()
             raise RequestError(
@@ -83,13 +83,13 @@ def fetch(archive: Archive, folder: Path, mirror: str | None, counting: Counting
     return True
 
 
-def _download(url: str, file: Path, counting: Counting) -> None:
+def _download(url: str, file: Path, progress_bar: Counting) -> None:
     """Goes on from what `file` holds, for as long as the tries get further."""
     file.touch()
     furthest, fruitless = file.stat().st_size, 0
     while True:
         try:
-            return _download_rest(url, file, counting)
+            return _download_rest(url, file, progress_bar)
         except urllib.error.HTTPError as error:
             if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
                 return  # nothing is missing, so the checksum decides
@@ -104,12 +104,15 @@ def _download(url: str, file: Path, counting: Counting) -> None:
             )
 
 
-def _download_rest(url: str, file: Path, counting: Counting) -> None:
+def _download_rest(url: str, file: Path, progress_bar: Counting) -> None:
     request = urllib.request.Request(url, headers={"Range": f"bytes={file.stat().st_size}-"})
     with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
         continued = response.status == http.HTTPStatus.PARTIAL_CONTENT
         left = int(response.headers.get("Content-Length", 0))
-        with file.open("ab" if continued else "wb") as out, counting(f"{file.name}, MB", left // PIECE + 1) as advance:
+        with (
+            file.open("ab" if continued else "wb") as out,
+            progress_bar(f"{file.name}, MB", left // PIECE + 1) as advance,
+        ):
             while piece := response.read(PIECE):
                 left -= out.write(piece)
                 advance(1)

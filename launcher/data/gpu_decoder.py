@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from launcher.data import crops
 from launcher.data.decode import Encoded, Pixels
-from launcher.errors import Hopeless
+from launcher.errors import UnrecoverableError
 
 
 class Undecoded(NamedTuple):
@@ -33,7 +33,7 @@ def decode(rows: dict[int, Undecoded], on_host: torch.Tensor, images: torch.Tens
     try:
         decoded = decode_jpeg(jpegs, "RGB", images.device)
     except RuntimeError as error:
-        raise Hopeless(f"The GPU could not decode a JPEG ({error}). Resume with data.decode=cpu.") from None
+        raise UnrecoverableError(f"The GPU could not decode a JPEG ({error}). Resume with data.decode=cpu.") from None
     for (row, (_, (left, top, width, height), flip)), pixels in zip(rows.items(), decoded, strict=True):
         crop = pixels[None, :, top : top + height, left : left + width].float()
         resized = functional.interpolate(crop, images.shape[1:3], mode="bilinear", antialias=True)[0].round_()

@@ -21,20 +21,20 @@ from torch.utils.data import DataLoader
 
 from launcher.data import gpu_decoder
 from launcher.data.decode import Pixels
-from launcher.data.sampler import Order
+from launcher.data.sampler import BatchRequest
 
 MAX_WORKERS = 16
 PREFETCH = 2  # orders for each worker
 HELD = 2  # batches that the rank may still be using
 
 
-class Filled(NamedTuple):
+class HostBatch(NamedTuple):
     arrays: dict[str, NDArray[Any]]  # the small parts of a batch, such as labels
     unreadable: dict[str, str]  # a file's name, and what is wrong with it
     undecoded: dict[int, gpu_decoder.Undecoded]
 
 
-class Loaded(NamedTuple):
+class DeviceBatch(NamedTuple):
     tensors: dict[str, torch.Tensor]
     unreadable: dict[str, str]
 
@@ -48,7 +48,7 @@ class Dataset(ABC):
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         """Overwrite `images`, which holds an earlier batch."""
 
 
@@ -58,8 +58,8 @@ def auto_workers(cpus: int, device: torch.device) -> int:
 
 
 def load(
-    dataset: Dataset, orders: Iterable[Order], room: int, workers: int, device: torch.device
-) -> Generator[Loaded, None, None]:
+    dataset: Dataset, batch_requests: Iterable[BatchRequest], room: int, workers: int, device: torch.device
+) -> Generator[DeviceBatch, None, None]:
     """The filled orders, in order, on `device`. Close it to end the workers.
 
     `room` is the bytes of the largest, at one image a row. On a CPU, a batch's `image` is overwritten once the next
@@ -71,7 +71,7 @@ def load(
     loader = DataLoader(
         cast(Any, ring),
         batch_size=None,
-        sampler=enumerate(orders),
+        sampler=enumerate(batch_requests),
         num_workers=workers,
         collate_fn=lambda result: result,
         worker_init_fn=_serve_only_the_rank,
@@ -85,7 +85,7 @@ def load(
             tensors = move({name: torch.from_numpy(array) for name, array in on_host.items()})
             if filled.undecoded:
                 gpu_decoder.decode(filled.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
-            yield Loaded(tensors, filled.unreadable)
+            yield DeviceBatch(tensors, filled.unreadable)
 
 
 class _Ring:
@@ -98,7 +98,7 @@ class _Ring:
     def slot(self, number: int, shape: tuple[int, ...]) -> Pixels:
         return self.memory[number % len(self.memory), : math.prod(shape)].reshape(shape)
 
-    def __getitem__(self, numbered: tuple[int, Order]) -> tuple[int, tuple[int, ...], Filled]:
+    def __getitem__(self, numbered: tuple[int, BatchRequest]) -> tuple[int, tuple[int, ...], HostBatch]:
         number, order = numbered
         shape = (order.shape[0], *self._dataset.stack, *order.shape[1:])
         return number, shape, self._dataset.fill(order, self.slot(number, shape))

@@ -14,7 +14,7 @@ from launcher.spec.options.training import STRIDE
 SHUFFLE, AUGMENT, MIX, RESIZE = range(4)  # separate streams of draws
 
 
-class Order(NamedTuple):
+class BatchRequest(NamedTuple):
     """One forward pass's worth of samples to load."""
 
     indices: NDArray[np.int64]
@@ -68,7 +68,7 @@ class TrainSampler:
         """The bytes of the largest order's images."""
         return max(self.micro_batch_sizes()) * max(self.sizes) ** 2 * 3
 
-    def orders(self, steps: range) -> Iterator[Order]:
+    def batch_requests(self, steps: range) -> Iterator[BatchRequest]:
         """`steps` count from 0."""
         positions, parts = np.arange(self.samples, dtype=np.uint64), self.micro_batches()
         shuffled_for, distinct = None, -(-self.batch_size // self.repeats)
@@ -84,7 +84,7 @@ class TrainSampler:
                 taken = slice(batch * self.batch_size + part.start, batch * self.batch_size + part.stop)
                 # A sample's repeats lie far apart, so that mixup does not pair them.
                 chosen = batch * distinct + np.arange(part.start, part.stop) % distinct
-                yield Order(shuffled[chosen], draws.mix(epoch_key, positions[taken]), size)
+                yield BatchRequest(shuffled[chosen], draws.mix(epoch_key, positions[taken]), size)
 
 
 def growing_sizes(first: int, last: int, between: Sequence[float], epochs: int) -> list[int]:
@@ -101,11 +101,11 @@ def evenly_spaced(samples: int, limit: int | None) -> NDArray[np.int64]:
     return np.arange(count) * samples // count
 
 
-def validation_orders(
+def validation_requests(
     samples: int, limit: int | None, batch: int, size: int, rank: int, ranks: int, views: int = 1
-) -> list[Order]:
+) -> list[BatchRequest]:
     """Each sample goes to exactly one rank, in `views` rows. A rank may get none."""
     chosen = evenly_spaced(samples, limit)
     mine = chosen[even_parts(len(chosen), ranks)[rank]]
     batches = (mine[start : start + batch].repeat(views) for start in range(0, len(mine), batch))
-    return [Order(indices, indices.astype(np.uint64), size) for indices in batches]
+    return [BatchRequest(indices, indices.astype(np.uint64), size) for indices in batches]

@@ -7,7 +7,7 @@ from launcher.data.decode import UNREADABLE, why_unreadable
 
 
 @dataclass(frozen=True)
-class StandIns:
+class Substitutes:
     name: Callable[[int], str]
     count: int
     limit: int

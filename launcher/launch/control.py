@@ -10,31 +10,39 @@ from launcher.errors import RequestError
 from launcher.launch.schedulers.slurm import commands as scheduler
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
-from launcher.runs.state import ACTIVE, Status, View, is_settled, last_word, status_of
+from launcher.runs.state import ACTIVE, SchedulerState, Status, is_settled, last_state_event, status_of
 
 
-def views_of(owners: Sequence[Owner]) -> list[View]:
+def views_of(owners: Sequence[Owner]) -> list[SchedulerState]:
     """Slurm is asked once for all of them."""
     alive = [owner.is_alive() for owner in owners]
     jobs = scheduler.views_of({o.job_id for o, seen in zip(owners, alive, strict=True) if seen is None and o.job_id})
 
-    def view_of(owner: Owner, seen: bool | None) -> View:
+    def view_of(owner: Owner, seen: bool | None) -> SchedulerState:
         if seen is not None:
-            return View("gone") if not seen else View("pending" if owner.waits_for else "running", owner.waits_for)
+            return (
+                SchedulerState("gone")
+                if not seen
+                else SchedulerState("pending" if owner.waits_for else "running", owner.waits_for)
+            )
         if owner.job_id is None:
-            return View("unknown", f"only {owner.host} can see its process") if owner.host else View("gone")
+            return (
+                SchedulerState("unknown", f"only {owner.host} can see its process")
+                if owner.host
+                else SchedulerState("gone")
+            )
         # That the user's own allocation ended well says nothing of a run inside it.
         view = jobs[owner.job_id]
-        return View("gone") if view.state == "completed" and not owner.is_batch_job else view
+        return SchedulerState("gone") if view.state == "completed" and not owner.is_batch_job else view
 
     return list(map(view_of, owners, alive))
 
 
 def statuses(runs: Sequence[RunDirectory]) -> list[Status]:
     submissions = [run.last_submission() for run in runs]
-    unsettled = [submission for submission in submissions if not is_settled(submission.words())]
+    unsettled = [submission for submission in submissions if not is_settled(submission.state_events())]
     views = dict(zip(unsettled, views_of([submission.owner() for submission in unsettled]), strict=True))
-    return [status_of(submission, views.get(submission, View("unknown"))) for submission in submissions]
+    return [status_of(submission, views.get(submission, SchedulerState("unknown"))) for submission in submissions]
 
 
 def status(run: RunDirectory) -> Status:
@@ -43,11 +51,11 @@ def status(run: RunDirectory) -> Status:
 
 def watch(run: RunDirectory) -> Iterator[Status]:
     """The status, again and again, ending with a final one. Slurm is asked less often the longer this takes."""
-    began, ask_at, view, seen = time.monotonic(), 0.0, View("unknown"), None
+    began, ask_at, view, seen = time.monotonic(), 0.0, SchedulerState("unknown"), None
     while True:
         submission = run.last_submission()
         owner, now = submission.owner(), time.monotonic()
-        seen, earlier = (owner, last_word(submission.words())), seen
+        seen, earlier = (owner, last_state_event(submission.state_events())), seen
         if now >= ask_at or seen != earlier or owner.job_id is None:
             [view], ask_at = views_of([owner]), now + pause_after(now - began)
         yield (current := status_of(submission, view))
@@ -84,7 +92,9 @@ def cancel(run: RunDirectory) -> Status:
     if current.state == "pending" and owner.job_id:  # the user's own sbatch script, too, once it is requeued
         owner = Owner(owner.job_id)
     _alert(
-        owner, has_ranks=current.state == "running" and last_word(submission.events()).get("event") == "attempt_started"
+        owner,
+        has_ranks=current.state == "running"
+        and last_state_event(submission.events()).get("event") == "attempt_started",
     )
     deadline = time.monotonic() + run.job().launch.stop_timeout + 30
     for current in watch(run):  # noqa: B007

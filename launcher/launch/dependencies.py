@@ -12,13 +12,13 @@ from launcher.spec.job import Job
 
 
 @dataclass(frozen=True)
-class After:
+class Dependencies:
     """The runs that have yet to complete."""
 
     runs: Sequence[Status] = ()
 
     @classmethod
-    def of(cls, references: Sequence[str]) -> "After":
+    def of(cls, references: Sequence[str]) -> "Dependencies":
         statuses = control.statuses([run for reference in references for run in find_runs(reference)])
         for status in statuses:
             if status.state not in (*ACTIVE, "completed"):

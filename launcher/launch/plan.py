@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from launcher.launch.command import Command, supervisor_lines
 from launcher.runs.directory import Submission
-from launcher.runs.snapshot import Code
+from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
 from launcher.spec.options.fields import SWITCHES
 from launcher.spec.parse.units import format_memory
@@ -60,7 +60,7 @@ def _array(members: Sequence[Planned], at_once: int | None) -> Plan:
     return Plan(first.login, [line], first.options | options)
 
 
-def plan(job: Job, submission: Submission, code: Code, python: str, path: str) -> Plan:
+def plan(job: Job, submission: Submission, code: Snapshot, python: str, path: str) -> Plan:
     run = submission.run
     argv = (python, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION: str(submission.number)})

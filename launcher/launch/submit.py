@@ -12,10 +12,10 @@ from typing import Any, Protocol, cast
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation, Machine
 from launcher.launch.checks import findings
-from launcher.launch.checks.preflight import problems_with, refuse
+from launcher.launch.checks.preflight import problems_with, raise_if_problems
 from launcher.launch.containers.image_pull import fetch_before_queueing
 from launcher.launch.control import following_submission
-from launcher.launch.dependencies import After
+from launcher.launch.dependencies import Dependencies
 from launcher.launch.placement import place
 from launcher.launch.plan import Plan, Planned, plan
 from launcher.launch.schedulers.slurm import commands as scheduler
@@ -24,11 +24,11 @@ from launcher.runs import files
 from launcher.runs.creation import create_run, place_for
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.owner import Owner
-from launcher.runs.snapshot import Code, take_snapshot
+from launcher.runs.snapshot import Snapshot, take_snapshot
 from launcher.spec.changes import check_resumable
 from launcher.spec.job import Job
 
-NOW = After()
+NOW = Dependencies()
 
 
 class Executor(Protocol):
@@ -36,9 +36,9 @@ class Executor(Protocol):
 
     def render(self, plan: Plan) -> str: ...
 
-    def start(self, planned: Planned, after: After) -> None: ...
+    def start(self, planned: Planned, after: Dependencies) -> None: ...
 
-    def start_sweep(self, members: Sequence[Planned], after: After, at_once: int | None) -> None: ...
+    def start_sweep(self, members: Sequence[Planned], after: Dependencies, at_once: int | None) -> None: ...
 
 
 # By name, because importing submitit is a fifth of a command's start-up.
@@ -49,7 +49,7 @@ def executor_of(job: Job) -> Executor:
     return cast(Executor, importlib.import_module(EXECUTORS[job.launch.executor]))
 
 
-def admit(
+def check_before_submit(
     jobs: Sequence[Job], more: Iterable[findings.Finding] = (), purpose: str = "train", fresh: bool = True
 ) -> list[str]:
     """The quick checks, with all their problems in one refusal; then the image. Returns warnings."""
@@ -57,7 +57,9 @@ def admit(
     requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}
     found = [*(finding for job in requests.values() for finding in findings.of_slurm(job, for_real_next=True)), *more]
     problems = [problem for job in jobs for problem in problems_with(job, splits, fresh)]
-    refuse(list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"])))
+    raise_if_problems(
+        list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"]))
+    )
     for job in {repr(job.container): job for job in jobs}.values():
         fetch_before_queueing(job)
     return [finding.message for finding in found if finding.level == "warning"]
@@ -69,10 +71,10 @@ def submit_new(
     run_dir: Path | None,
     purpose: str = "train",
     code_of: RunDirectory | None = None,
-    after: After = NOW,
+    after: Dependencies = NOW,
 ) -> Submission:
     """`job` has been placed, and `notices` say what that changed."""
-    notices = notices + admit([after.checkable(job)], findings.of_room(job, run_dir), purpose)
+    notices = notices + check_before_submit([after.checkable(job)], findings.of_room(job, run_dir), purpose)
     with new_run(job, notices, run_dir, after, purpose, code_of) as planned:
         executor_of(job).start(planned, after)
     return planned[1]
@@ -83,7 +85,7 @@ def new_run(
     job: Job,
     notices: list[str],
     run_dir: Path | None,
-    after: After,
+    after: Dependencies,
     purpose: str = "train",
     code_of: RunDirectory | None = None,
 ) -> Iterator[Planned]:
@@ -98,7 +100,7 @@ def new_run(
         raise
 
 
-def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool, after: After = NOW) -> Submission:
+def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies = NOW) -> Submission:
     with resumed_run(run, overrides, update_code, after) as (job, planned):
         executor_of(job).start(planned, after)
     return planned[1]
@@ -106,7 +108,7 @@ def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool, after
 
 @contextmanager
 def resumed_run(
-    run: RunDirectory, overrides: Iterable[str], update_code: bool, after: After
+    run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies
 ) -> Iterator[tuple[Job, Planned]]:
     """Ready to be started. If that is refused, the stored job is put back."""
     submission = following_submission(run)
@@ -115,8 +117,10 @@ def resumed_run(
     check_resumable(stored, given, has_checkpoint)
     job, notices = place(given, Machine.here(given), local=False)
     # A command's files are in the snapshot, whatever has become of the originals.
-    as_it_runs = job if update_code else job.changed(workdir=str(Code.of(run).start))
-    notices += admit([after.checkable(as_it_runs)], purpose=run.about()["purpose"], fresh=not has_checkpoint)
+    as_it_runs = job if update_code else job.changed(workdir=str(Snapshot.of(run).start))
+    notices += check_before_submit(
+        [after.checkable(as_it_runs)], purpose=run.about()["purpose"], fresh=not has_checkpoint
+    )
     submission.claim(Owner.process(os.getpid()))
     before = run.job_file.read_bytes()
     try:
@@ -145,7 +149,7 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
         name: value for name, value in stored.slurm.options.items() if name not in ("dependency", "begin", "hold")
     }
     job = stored.changed(slurm={"options": options | {"exclude": excluded}})
-    if not sbatch.try_out(plan_of(job, submission, Code.of(run)))[0]:
+    if not sbatch.try_out(plan_of(job, submission, Snapshot.of(run)))[0]:
         return False
     submission.claim(current.owner())
     run.store_job(job)
@@ -158,12 +162,12 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
     return True
 
 
-def plan_of(job: Job, submission: Submission, code: Code) -> Plan:
+def plan_of(job: Job, submission: Submission, code: Snapshot) -> Plan:
     return plan(job, submission, code, sys.executable, os.environ["PATH"])
 
 
 def _prepare(job: Job, submission: Submission, notices: list[str], **details: Any) -> Planned:
-    planned = plan_of(job, submission, Code.of(submission.run))
+    planned = plan_of(job, submission, Snapshot.of(submission.run))
     submission.script.write_text(executor_of(job).render(planned))
     # Before the start: from then on the events are the supervisor's to write.
     submission.record("submitted", **{"executor": job.launch.executor, "successor": False} | details)
@@ -172,10 +176,10 @@ def _prepare(job: Job, submission: Submission, notices: list[str], **details: An
     return planned, submission
 
 
-def dry_run(job: Job, machine: Machine, run_dir: Path | None, after: After = NOW) -> str:
+def dry_run(job: Job, machine: Machine, run_dir: Path | None, after: Dependencies = NOW) -> str:
     """The script that would be submitted, and the commands that its supervisor would run."""
     run = place_for(job, run_dir)
-    code = Code.planned(job, run)
+    code = Snapshot.planned(job, run)
     on_slurm = job.launch.executor == "slurm"
     allocation = Allocation.requested(job) if on_slurm else Allocation.local(machine)
     commands = attempt_commands(job, allocation, Attempt(run, 1), code, 29500, os.environ)

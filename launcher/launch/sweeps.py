@@ -10,29 +10,31 @@ from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch.allocation import Machine
 from launcher.launch.checks import findings
-from launcher.launch.dependencies import After
+from launcher.launch.dependencies import Dependencies
 from launcher.launch.plan import arrays
 from launcher.launch.schedulers.slurm import commands as scheduler
-from launcher.launch.submit import admit, dry_run, executor_of, new_run, plan_of, resumed_run
+from launcher.launch.submit import check_before_submit, dry_run, executor_of, new_run, plan_of, resumed_run
 from launcher.runs.creation import create_sweep, place_for
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.runs.snapshot import Code
+from launcher.runs.snapshot import Snapshot
 from launcher.runs.state import ACTIVE
 from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
 
 
 @dataclass(frozen=True)
-class Member:
+class SweepMember:
     settings: dict[str, str]
     job: Job  # placed
     notices: list[str]
 
 
-def submit_sweep(members: Sequence[Member], folder: Path | None, after: After, at_once: int | None) -> Sweep:
+def submit_sweep(
+    members: Sequence[SweepMember], folder: Path | None, after: Dependencies, at_once: int | None
+) -> Sweep:
     first = members[0].job
     _require_one_executor(member.job for member in members)
-    warnings = admit([after.checkable(member.job) for member in members], findings.of_room(first, folder))
+    warnings = check_before_submit([after.checkable(member.job) for member in members], findings.of_room(first, folder))
     sweep = create_sweep(first, folder, [member.settings for member in members], at_once)
     try:
         with ExitStack() as stack:
@@ -47,7 +49,7 @@ def submit_sweep(members: Sequence[Member], folder: Path | None, after: After, a
     return sweep
 
 
-def _runs(members: Sequence[Member], folder: Path) -> list[tuple[Job, RunDirectory]]:
+def _runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[Job, RunDirectory]]:
     runs = []
     for number, job in enumerate(member.job for member in members):
         copy_to = job.copy_to and str(Path(job.copy_to, folder.name))
@@ -60,7 +62,7 @@ def _require_one_executor(jobs: Iterable[Job]) -> None:
         raise RequestError("Some of these runs are for Slurm, and some are local. Give all one launch.executor.")
 
 
-def retry_sweep(sweep: Sweep, overrides: list[str], update_code: bool, after: After, at_once: int | None) -> int:
+def retry_sweep(sweep: Sweep, overrides: list[str], update_code: bool, after: Dependencies, at_once: int | None) -> int:
     """Resumes the runs that failed or were cancelled, and returns their number."""
     runs = sweep.runs()
     states = [status.state for status in control.statuses(runs)]
@@ -90,13 +92,13 @@ def cancel_sweep(sweep: Sweep) -> None:
 
 
 def dry_run_of_sweep(
-    members: Sequence[Member], machine: Machine, folder: Path | None, after: After, at_once: int | None
+    members: Sequence[SweepMember], machine: Machine, folder: Path | None, after: Dependencies, at_once: int | None
 ) -> str:
     """Each array's script, the settings of every run, and the first in full."""
     runs = _runs(members, place_for(members[0].job, folder).path)
     (first, place), scripts = runs[0], []
     if first.launch.executor == "slurm":
-        code = Code.planned(first, place)  # an array's script does not depend on it
+        code = Snapshot.planned(first, place)  # an array's script does not depend on it
         planned = [(plan_of(job, Submission(run, 1), code), Submission(run, 1)) for job, run in runs]
         waiting = (array.after("afterok", after.job_ids()) for array, _ in arrays(planned, at_once))
         scripts = [executor_of(first).render(array) for array in waiting]

@@ -61,7 +61,7 @@ def _is_users(name: str) -> bool:
 def _factory(name: str, family: str) -> Callable[..., Any]:
     # Each library takes seconds to import, so only the one that is needed is.
     if _is_users(name):
-        return users_own(name, "model.name")
+        return import_user_object(name, "model.name")
     if name.startswith(TIMM) and family == CLASSIFIER:
         import timm
 
@@ -83,7 +83,7 @@ def _factory(name: str, family: str) -> Callable[..., Any]:
     return partial(builder, weights_backbone=None) if family == "segmentation model" else builder
 
 
-def users_own(name: str, key: str) -> Callable[..., Any]:
+def import_user_object(name: str, key: str) -> Callable[..., Any]:
     """What `package.module:name` names. `key` is the option that gave it."""
     module_name, _, attribute = name.partition(":")
     try:

@@ -37,18 +37,18 @@ def load_weights(
     heads = heads or (lambda model: [head_of(model, outputs, "model.new_head")])
     layers = heads(model) if options.new_head else []
     head = {*resized, *(name for name in own if name.rpartition(".")[0] in layers)}
-    misfits = {
+    partition_problems = {
         "missing": [n for n in own if n not in weights and n not in head and not n.endswith("num_batches_tracked")],
         "unexpected": [name for name in weights if name not in own],
         "of another shape": [name for name in reshaped if name not in head],
     }
     fitting = {name: value for name, value in weights.items() if name in own and name not in (*head, *reshaped)}
-    report = "; ".join(f"{len(names)} {kind} ({_some(names)})" for kind, names in misfits.items() if names)
+    report = "; ".join(f"{len(names)} {kind} ({_some(names)})" for kind, names in partition_problems.items() if names)
     if report and not (options.partial and fitting):
         remedy = _prefix_hint(weights, own) or "Check model.name, or load those that fit with model.partial=true."
         raise RequestError(f"model.weights: the tensors of {options.weights} do not fit: {report}. {remedy}")
     if report:
-        print(*(f"{kind}: {name}" for kind, names in misfits.items() for name in names), sep="\n")
+        print(*(f"{kind}: {name}" for kind, names in partition_problems.items() for name in names), sep="\n")
         notice(f"{len(fitting)} of the model's {len(own)} tensors are loaded: {report}. Rank 0's log lists them all.")
     own.update(fitting)  # some layers need the versions that it carries
     model.load_state_dict(own)

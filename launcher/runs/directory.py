@@ -20,8 +20,8 @@ from launcher.spec.parse.dump import dump_job
 from launcher.spec.parse.load import load_job
 
 FORMAT = 1
-STOPPED = 75  # a rank's exit status for "saved, continue me": EX_TEMPFAIL
-WRONG_REQUEST, HOPELESS = 2, 3  # the trainer's, for failures that a restart would repeat
+EXIT_STOPPED = 75  # a rank's exit status for "saved, continue me": EX_TEMPFAIL
+EXIT_BAD_REQUEST, EXIT_UNRECOVERABLE = 2, 3  # the trainer's, for failures that a restart would repeat
 
 
 @dataclass(frozen=True)
@@ -172,7 +172,7 @@ class Submission:
         stored = files.read_record(self.path / "owner.json")
         return Owner(**{field.name: stored[field.name] for field in dataclasses.fields(Owner) if field.name in stored})
 
-    def hand_to(self, owner: Owner) -> None:
+    def set_owner(self, owner: Owner) -> None:
         files.replace_records(self.path / "owner.json", [dataclasses.asdict(owner)])
 
     def record(self, event: str, **details: Any) -> None:
@@ -181,24 +181,24 @@ class Submission:
     def events(self) -> list[Record]:
         return [event for event in files.read_records(self.run.events) if event.get("submission") == self.number]
 
-    def awaited(self) -> list[str]:
+    def dependencies(self) -> list[str]:
         """The runs that it was to follow, if it never started."""
         if self.log.exists():
             return []
         paths = (path for event in self.events() for path in event.get("after", ()))
         return [path for path in paths if RunDirectory(Path(path)).exists()]
 
-    def words(self) -> list[Record]:
+    def state_events(self) -> list[Record]:
         """Only the events that the state is derived from. A long run has thousands of others, not worth parsing."""
         lines = self.run.events.read_bytes().splitlines() if self.run.events.exists() else []
         found = files.parse_records(line for line in lines if b'"attempt_started"' in line or b'"ended"' in line)
         return [event for event in found if event.get("submission") == self.number]
 
-    def events_of_chain(self) -> list[Record]:
+    def events_with_predecessors(self) -> list[Record]:
         """With those of the submissions that this one succeeded without the user's doing."""
         events = self.events()
         succeeds = any(event.get("successor") for event in events)
-        return Submission(self.run, self.number - 1).events_of_chain() + events if succeeds else events
+        return Submission(self.run, self.number - 1).events_with_predecessors() + events if succeeds else events
 
     def claim_attempt(self, after: "Attempt | None" = None) -> "Attempt":
         """Take the next number, and fence off every earlier attempt. FileExistsError: `after` has been superseded."""

@@ -9,10 +9,10 @@ OF_CLASS = "iou/"
 FORMATS = {"loss": ".4f", "lr": ".4g", "samples_per_second": ".1f"}
 
 
-def forget_after(run: RunDirectory, step: int, owes_validation: bool) -> None:
+def forget_after(run: RunDirectory, step: int, validation_pending: bool) -> None:
     """Drop the lines of steps that are about to be repeated, so that a curve holds no step twice."""
     records = files.read_records(run.metrics)
-    repeated = ("val", step) if owes_validation else None
+    repeated = ("val", step) if validation_pending else None
     kept = [record for record in records if record["step"] <= step and (record["split"], record["step"]) != repeated]
     if len(kept) < len(records):
         files.replace_records(run.metrics, kept)

@@ -21,7 +21,7 @@ MAX_FILES = 10_000
 
 
 @dataclass(frozen=True)
-class Code:
+class Snapshot:
     """Where a run's code is."""
 
     root: Path  # first on PYTHONPATH
@@ -40,13 +40,13 @@ class Code:
         return self.root / PACKAGE.name / "launch"
 
     @classmethod
-    def planned(cls, job: Job, run: RunDirectory) -> "Code":
+    def planned(cls, job: Job, run: RunDirectory) -> "Snapshot":
         workdir = Path(job.workdir).resolve()
         checkout = checkout_of(workdir)
         return cls(run.code, run.code / workdir.relative_to(checkout) if checkout else workdir, checkout)
 
     @classmethod
-    def of(cls, run: RunDirectory) -> "Code":
+    def of(cls, run: RunDirectory) -> "Snapshot":
         about = files.read_record(run.code / ABOUT)
         return cls(run.code, run.code / about["start"], Path(about["checkout"]) if about.get("checkout") else None)
 
@@ -60,7 +60,7 @@ def checkout_of(folder: Path) -> Path | None:
 def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
     """Make or replace `code/`. Returns what the user should know."""
     copy = files.scratch_beside(run.code)
-    code, workdir = Code.planned(job, run), Path(job.workdir).resolve()
+    code, workdir = Snapshot.planned(job, run), Path(job.workdir).resolve()
     checkout = code.checkout
     if checkout and (checkout / PACKAGE.name).is_dir() and not (checkout / PACKAGE.name / "launch/rank.sh").exists():
         raise RequestError(f"{checkout / PACKAGE.name} has the name of this package, which would hide it. Rename it.")

@@ -12,7 +12,7 @@ ACTIVE = ("pending", "running")
 
 
 @dataclass(frozen=True)
-class View:
+class SchedulerState:
     """The owner, as the scheduler or the process table shows it.
 
     `gone` has ended in a way that nobody remembers. `unknown` could not be asked.
@@ -40,18 +40,18 @@ class Status:
     best_score: float | None = None
 
 
-def last_word(events: list[Record]) -> Record:
+def last_state_event(events: list[Record]) -> Record:
     return next((event for event in reversed(events) if event["event"] in ("attempt_started", "ended")), {})
 
 
 def is_settled(events: list[Record]) -> bool:
     """The events alone give the state. After Slurm's TERM they do not: it also comes before a requeue."""
-    word = last_word(events)
+    word = last_state_event(events)
     return word.get("event") == "ended" and not word.get("by_slurm")
 
 
-def derive(events: list[Record], view: View, cancel_asked: bool, has_log: bool) -> tuple[State, str | None]:
-    word = last_word(events)
+def derive(events: list[Record], view: SchedulerState, cancel_asked: bool, has_log: bool) -> tuple[State, str | None]:
+    word = last_state_event(events)
     ended = word.get("event") == "ended"
     if is_settled(events) or (ended and view.state in ("gone", "unknown")):
         return word["state"], word.get("reason")
@@ -66,10 +66,10 @@ def derive(events: list[Record], view: View, cancel_asked: bool, has_log: bool) 
     return ("failed", "it ended before its ranks were started") if has_log else ("cancelled", "it never started")
 
 
-def status_of(submission: Submission, view: View) -> Status:
+def status_of(submission: Submission, view: SchedulerState) -> Status:
     """Take `view` first: an owner that is seen to have gone has by then written all its events."""
     run = submission.run
-    state, reason = derive(submission.words(), view, submission.cancel_file.exists(), submission.log.exists())
+    state, reason = derive(submission.state_events(), view, submission.cancel_file.exists(), submission.log.exists())
     attempts = run.last_attempt().number
     reports = (files.read_record(Attempt(run, number).progress_file) for number in range(attempts, 0, -1))
     progress = next((report for report in reports if "step" in report), {})

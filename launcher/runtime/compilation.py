@@ -14,7 +14,7 @@ from torch import nn
 
 from launcher.errors import RequestError
 from launcher.runtime.hooks.hook import Hook
-from launcher.runtime.reporter import Journal
+from launcher.runtime.reporter import Reporter
 
 Mode = Literal["eager", "compiled", "cuda-graphs"]
 
@@ -56,7 +56,7 @@ class Traceable(nn.Module):
         return self.model(*inputs, **named)
 
 
-def compiled(model: nn.Module, mode: Mode, cache: Path, journal: Journal) -> nn.Module:
+def compiled(model: nn.Module, mode: Mode, cache: Path, reporter: Reporter) -> nn.Module:
     """`cache` outlives a requeue, as the node's /tmp does not."""
     if mode == "eager":
         return model
@@ -66,7 +66,7 @@ def compiled(model: nn.Module, mode: Mode, cache: Path, journal: Journal) -> nn.
     if os.environ.get(CACHE, default_cache_dir()) == default_cache_dir():  # torch exports its default
         os.environ[CACHE] = str(_plainly_named(cache, Path(default_cache_dir())))
     compiling = ExitStack()
-    callback_handler.register_start_callback(lambda *_: compiling.enter_context(journal.busy()))
+    callback_handler.register_start_callback(lambda *_: compiling.enter_context(reporter.busy()))
     callback_handler.register_end_callback(lambda *_: compiling.close())
     torch._dynamo.config.recompile_limit = MAX_SHAPES
     # A kernel for each image size is faster than one for all, and the same after a resume.

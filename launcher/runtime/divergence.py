@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
-from launcher.errors import Hopeless
+from launcher.errors import UnrecoverableError
 from launcher.runtime.checkpoint.format import State
 
 PATIENCE = 20  # steps: under a loss scale, a few that overflow are skipped and do no harm
@@ -20,10 +20,10 @@ class Divergence:
         for loss in losses:
             self._in_a_row = 0 if math.isfinite(loss) else self._in_a_row + 1
         if self._in_a_row >= PATIENCE:
-            raise Hopeless(f"The loss is not finite, and has not been for {self._in_a_row} steps. {ADVICE}")
+            raise UnrecoverableError(f"The loss is not finite, and has not been for {self._in_a_row} steps. {ADVICE}")
 
 
 def check_weights(weights: State, step: int) -> None:
     # Only NaN: a mask or a running minimum may well be infinite.
     if name := next((name for name, value in weights.items() if torch.is_tensor(value) and value.isnan().any()), None):
-        raise Hopeless(f"{name} is not finite at step {step}, so that step is not saved. {ADVICE}")
+        raise UnrecoverableError(f"{name} is not finite at step {step}, so that step is not saved. {ADVICE}")

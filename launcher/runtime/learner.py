@@ -32,7 +32,7 @@ class Learner:
         ranks. Without this, the first step after a resume would be rounded differently from an unbroken run's.
         """
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
-        with self.backend.passing(last=True):
+        with self.backend.gradient_sync(last=True):
             with self.precision.autocast():
                 loss = self.loss(self.model, batch)
             loss.backward()
@@ -50,7 +50,7 @@ class Learner:
             self.watch.lap("compute")
             batch = next(batches)
             self.watch.lap("data")
-            with self.backend.passing(last=number == len(self.shares)):
+            with self.backend.gradient_sync(last=number == len(self.shares)):
                 with self.precision.autocast():
                     term = self.loss(self.model, batch).float() * share
                 # The backend takes the mean over the ranks, where the terms need a sum.

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from launcher.errors import Hopeless
+from launcher.errors import UnrecoverableError
 from launcher.models.patterns import NORMS
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.divergence import PATIENCE
@@ -97,7 +97,9 @@ class Precision:
     def check(self) -> None:
         """It waits for the device."""
         if self._static_scale and (skipped := int(self._skipped)) >= PATIENCE:
-            raise Hopeless(f"The last {skipped} steps overflowed. Resume with a lower train.loss_scale, or dynamic.")
+            raise UnrecoverableError(
+                f"The last {skipped} steps overflowed. Resume with a lower train.loss_scale, or dynamic."
+            )
 
     def state_dict(self) -> dict[str, Any]:
         return self._scaler.state_dict()

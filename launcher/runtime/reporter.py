@@ -17,7 +17,7 @@ BEAT_SECONDS = 0.5
 BUSY_SECONDS = 3600  # after which a write or a compilation is no longer taken for progress
 
 
-class Journal:
+class Reporter:
     def __init__(self, submission: Submission, attempt: Attempt, writes: bool) -> None:
         self._submission, self._attempt, self._writes = attempt.fenced(submission), attempt, writes
         self._board: SummaryWriter | None = None
@@ -50,10 +50,10 @@ class Journal:
             self.say(message)
             self.event("notice", message=message)
 
-    def begin(self, step: int, total_steps: int, owes_validation: bool) -> None:
+    def begin(self, step: int, total_steps: int, validation_pending: bool) -> None:
         """Training continues after `step`. What an earlier attempt logged beyond it is taken back."""
         if self._writes:
-            metrics.forget_after(self._submission.run, step, owes_validation)
+            metrics.forget_after(self._submission.run, step, validation_pending)
             self.close()
             self._board = SummaryWriter(str(self._attempt.run.tensorboard), purge_step=step + 1, flush_secs=30)
         self._progress = {"first_step": step} | self._progress | {"step": step, "total_steps": total_steps}

@@ -18,7 +18,7 @@ LEAST_SIDE = 224
 
 
 @dataclass(frozen=True)
-class Gallery:
+class PredictionWriter:
     folder: Path = Path()
     chosen: Collection[int] = ()
     whole: bool = False  # every sample is chosen

@@ -12,17 +12,19 @@ from launcher.data.decode import Pixels
 from launcher.data.loader import Dataset
 from launcher.data.normalize import Normalize
 from launcher.runtime.distributed.backend import Backend
-from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.learner import Batch
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.options.training import Data
-from launcher.tasks.gallery import Gallery
+from launcher.tasks.gallery import PredictionWriter
 
-Facts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.
+DataFacts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.
 Notice = Callable[[str], None]
-Survey = tuple[Facts, dict[str, Any]]  # with what `dataset` needs for each split, which is pickled to every rank
+ScanResult = tuple[
+    DataFacts, dict[str, Any]
+]  # with what `dataset` needs for each split, which is pickled to every rank
 
 
 class Evaluator(Protocol):
@@ -41,16 +43,18 @@ class Task(ABC):
     reads_packs = False
     any_size = False  # the model takes images of any height and width
 
-    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+    def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         self._job, self._device, self._classes = job, device, facts.get("classes", [])
         self._normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
 
     @staticmethod
     @abstractmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+    def scan_data(
+        job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
+    ) -> ScanResult:
         """Look at the data, on rank 0 alone. `known` is from a checkpoint that the data must agree with.
 
-        What opens every file goes through `spread`.
+        What opens every file goes through `parallel_map`.
         """
 
     @abstractmethod
@@ -67,7 +71,7 @@ class Task(ABC):
         """The mean over `batch`."""
 
     @abstractmethod
-    def evaluator(self, dataset: Any, gallery: Gallery) -> Evaluator: ...
+    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Evaluator: ...
 
     def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
         """For what `loss` does differently from step to step."""
@@ -89,7 +93,7 @@ class Task(ABC):
         return Augmentation(self._job.augment, self._job.data.mean)
 
 
-def listed_classes(data: Data, known: Facts | None) -> tuple[list[str], str] | None:
+def listed_classes(data: Data, known: DataFacts | None) -> tuple[list[str], str] | None:
     """The classes in label order and where they come from, unless the data itself is to decide."""
     if data.classes:
         return read_classes(Path(data.classes)), data.classes

@@ -12,52 +12,52 @@ from launcher.compress.costs import flops_of, milliseconds
 from launcher.runs import files
 from launcher.runs.report import compression
 from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint
-from launcher.runtime.distributed.backend import from_first
+from launcher.runtime.distributed.backend import run_on_rank_zero
 from launcher.runtime.hooks import moving_average
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.options.training import read_secret
-from launcher.trainer.model_builder import Blueprint
-from launcher.trainer.rank_context import Assembly
+from launcher.trainer.model_builder import ModelBuilder
+from launcher.trainer.rank_context import RankContext
 
 MAX_BATCH, BATCH_MS = 32, 300  # the nodes are paid for meanwhile
 
 
-def compare(rank: Assembly, stop: StopRequest) -> bool:
+def compare(rank: RankContext, stop: StopRequest) -> bool:
     """Returns whether it was finished."""
-    job, journal = rank.job, rank.journal
+    job, reporter = rank.job, rank.reporter
 
     def read_best() -> Checkpoint:
         return read_checkpoint(
-            journal.run.checkpoints / "best", read_secret(job.checkpoint), ["model", moving_average.PART, "best"]
+            reporter.run.checkpoints / "best", read_secret(job.checkpoint), ["model", moving_average.PART, "best"]
         )
 
-    with journal.busy():
-        best = from_first(rank.backend, read_best)
-        model = rank.blueprint.finished(moving_average.scored_weights(best.parts))
+    with reporter.busy():
+        best = run_on_rank_zero(rank.backend, read_best)
+        model = rank.model_builder.finished(moving_average.scored_weights(best.parts))
     score = best.parts["best"]["score"]
     if job.compress.method == "qat":  # so far, int8 has only been imitated
         if (scores := replace(rank, model=_OnCpu(model)).validate(stop)) is None:
             return False
         score = scores[rank.task.score]
-    with journal.busy():
-        from_first(rank.backend, lambda: _write(rank, best, model, score))
+    with reporter.busy():
+        run_on_rank_zero(rank.backend, lambda: _write(rank, best, model, score))
     return True
 
 
-def _write(rank: Assembly, best: Checkpoint, model: nn.Module, score: float) -> None:
+def _write(rank: RankContext, best: Checkpoint, model: nn.Module, score: float) -> None:
     start = best.architecture["before"]
-    original = replace(rank.blueprint, widths=start["widths"])
+    original = replace(rank.model_builder, widths=start["widths"])
     before, batch = _measured(original, original.plain(), None)  # what it costs does not depend on its weights
-    after, _ = _measured(rank.blueprint, model, batch)
+    after, _ = _measured(rank.model_builder, model, batch)
     about = {"format": compression.FORMAT, "step": best.position["step"], "score": rank.task.score, "batch": batch}
     sides = {"before": before | {"score": start["score"]}, "after": after | {"score": score}}
-    files.replace_records(rank.journal.run.compression, [about | sides])
-    for line in compression.as_lines(compression.comparison(rank.journal.run)):
-        rank.journal.notice(line)
+    files.replace_records(rank.reporter.run.compression, [about | sides])
+    for line in compression.as_lines(compression.comparison(rank.reporter.run)):
+        rank.reporter.notice(line)
 
 
-def _measured(blueprint: Blueprint, model: nn.Module, batch: int | None) -> tuple[dict[str, float], int]:
-    content, plain, example = blueprint.program(model), blueprint.plain(), blueprint.task.example_input()
+def _measured(model_builder: ModelBuilder, model: nn.Module, batch: int | None) -> tuple[dict[str, float], int]:
+    content, plain, example = model_builder.program(model), model_builder.plain(), model_builder.task.example_input()
     loaded = torch.export.load(io.BytesIO(content)).module()
     latency = milliseconds(loaded, example, 1)
     batch = batch or max(1, min(MAX_BATCH, int(BATCH_MS / latency)))

@@ -15,20 +15,20 @@ from launcher.compress.centripetal import Centripetal
 from launcher.compress.channel_tracer import trace_channels
 from launcher.compress.channels import Channels
 from launcher.compress.oracle import Oracle
-from launcher.compress.pruner import Magnitude, Pruner, Setting
+from launcher.compress.pruner import Magnitude, Pruner, PruningContext
 from launcher.compress.trim import keeping, staying, trimmed
 from launcher.data.sampler import TrainSampler
-from launcher.errors import Hopeless, RequestError
+from launcher.errors import RequestError, UnrecoverableError
 from launcher.models.pruned_widths import Widths, combined, widths_for
 from launcher.runtime.checkpoint.format import Checkpoint
 from launcher.runtime.checkpoint.saver import TRAINING, Saver
-from launcher.runtime.distributed.backend import from_first
+from launcher.runtime.distributed.backend import run_on_rank_zero
 from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.precision import FullWeights
 from launcher.runtime.stop_request import StopRequest
 from launcher.trainer import rewrites
 from launcher.trainer.optimizer_setup import multipliers_of
-from launcher.trainer.rank_context import Assembly
+from launcher.trainer.rank_context import RankContext
 
 PRUNERS: dict[str | None, type[Pruner]] = {"csgd": Centripetal, "aofp": Oracle, "magnitude": Magnitude}
 NAMED = 6
@@ -37,12 +37,12 @@ EXERCISED, MAX_PIXELS = 256, 2**24  # the most that filters are compared on
 
 
 class Pruning:
-    def __init__(self, rank: Assembly, sampler: TrainSampler, is_fresh: bool) -> None:
+    def __init__(self, rank: RankContext, sampler: TrainSampler, is_fresh: bool) -> None:
         self._rank, self._sampler, job = rank, sampler, rank.job
-        with rank.journal.busy():
-            self._channels = from_first(rank.backend, lambda: self._traced(is_fresh))
+        with rank.reporter.busy():
+            self._channels = run_on_rank_zero(rank.backend, lambda: self._traced(is_fresh))
             rates = sampler.steps_per_epoch, job.optimizer.peak_rate(sampler.batch_size)
-            setting = Setting(
+            setting = PruningContext(
                 job,
                 self._channels,
                 rank.model,
@@ -54,45 +54,45 @@ class Pruning:
             )
             self.pruner = PRUNERS[job.compress.method](setting)
             if is_fresh and (notice := self.pruner.start()):
-                rank.journal.notice(notice)
+                rank.reporter.notice(notice)
 
     def _traced(self, is_fresh: bool) -> Channels:
-        blueprint, example = self._rank.blueprint, self._rank.task.example_input()
-        channels = trace_channels(model := blueprint.plain(), example)
+        model_builder, example = self._rank.model_builder, self._rank.task.example_input()
+        channels = trace_channels(model := model_builder.plain(), example)
         channels = channels if self._rank.job.compress.residuals else channels.without_residuals()
         if not is_fresh:
             return channels
         self._first_inputs()
         for notice in _left_out(channels.left_whole, "Left whole"):
-            self._rank.journal.notice(notice)
+            self._rank.reporter.notice(notice)
         channels.check_within_reach(self._rank.job.compress)
         # Now, and not after hours: a model's own code may count on a number of channels.
-        homes = [keeping(torch.arange(g.size) % (g.size // g.blocks) > 0) for g in channels.groups]
+        merge_targets = [keeping(torch.arange(g.size) % (g.size // g.blocks) > 0) for g in channels.groups]
         try:
-            replace(blueprint, widths=self._cut(model.state_dict(), channels, homes)[1]).plain()(example)
+            replace(model_builder, widths=self._cut(model.state_dict(), channels, merge_targets)[1]).plain()(example)
         except (RuntimeError, AssertionError, ValueError) as error:
             raise RequestError(f"compress: with fewer channels, the model fails: {error}. Let it take any.") from None
         return channels
 
     def _cut(
-        self, state: Mapping[str, Any], channels: Channels, homes: list[torch.Tensor]
+        self, state: Mapping[str, Any], channels: Channels, merge_targets: list[torch.Tensor]
     ) -> tuple[dict[str, Any], Widths]:
-        after, blueprint = trimmed(state, channels.groups, homes), self._rank.blueprint
-        return after, combined(blueprint.widths, widths_for(blueprint.plain(), after))
+        after, model_builder = trimmed(state, channels.groups, merge_targets), self._rank.model_builder
+        return after, combined(model_builder.widths, widths_for(model_builder.plain(), after))
 
     def trim(self, architecture: dict[str, Any], saver: Saver) -> Checkpoint:
         """For fine-tuning to start from. If the pruner objects, the run is saved as it is, and fails."""
-        with self._rank.journal.busy():
-            state, widths, change = from_first(self._rank.backend, self._tried)
+        with self._rank.reporter.busy():
+            state, widths, change = run_on_rank_zero(self._rank.backend, self._tried)
         if (objection := self.pruner.objection(change)) and not self._rank.job.compress.force:
-            saver.save(self._rank.journal.step)
-            from_first(self._rank.backend, saver.finish)  # the first rank to leave would end rank 0
-            raise Hopeless(objection)
-        left = self._channels.flops_left([int(staying(own).sum()) for own in self.pruner.homes()])
-        self._rank.journal.notice(
+            saver.save(self._rank.reporter.step)
+            run_on_rank_zero(self._rank.backend, saver.finish)  # the first rank to leave would end rank 0
+            raise UnrecoverableError(objection)
+        left = self._channels.flops_left([int(staying(own).sum()) for own in self.pruner.merge_targets()])
+        self._rank.reporter.notice(
             f"Trimmed to {left:.1%} of the FLOPs. That changed an output by at most {change:.2g}."
         )
-        position = {"step": self._rank.journal.step, "owes_validation": True}
+        position = {"step": self._rank.reporter.step, "owes_validation": True}
         return Checkpoint(
             TRAINING, position, architecture | {"widths": widths}, {"model": state, "best": {"score": None}}
         )
@@ -102,8 +102,8 @@ class Pruning:
         rank, inputs = self._rank, self._first_inputs()
         state = FullWeights(rank.model, rank.precision).state_dict()
         state = {name: v.detach().cpu().contiguous() if torch.is_tensor(v) else v for name, v in state.items()}
-        after, widths = self._cut(state, self._channels, self.pruner.homes())
-        models = rank.blueprint.plain(state), replace(rank.blueprint, widths=widths).plain(after)
+        after, widths = self._cut(state, self._channels, self.pruner.merge_targets())
+        models = rank.model_builder.plain(state), replace(rank.model_builder, widths=widths).plain(after)
         pairs = zip(*(tree_leaves(model(inputs)) for model in models), strict=True)
         return after, widths, torch.stack([(old - new).abs().max() for old, new in pairs]).max().item()
 
@@ -130,7 +130,7 @@ class Pruning:
         rank, size = self._rank, min(SAMPLES, self._sampler.samples)
         sampler = replace(self._sampler, batch_size=size, micro_batch_size=None, rank=0, ranks=1, repeats=1)
         with closing(
-            rank.feed.batches(rank.datasets["train"], sampler.orders(range(EXERCISED)), sampler.room)
+            rank.feed.batches(rank.datasets["train"], sampler.batch_requests(range(EXERCISED)), sampler.room)
         ) as batches:
             for batch in batches:
                 given: tuple[Any, ...] = ()
@@ -148,12 +148,12 @@ class Pruning:
             return next(batches).cpu().clone(memory_format=torch.contiguous_format)
 
 
-def starting_point(rank: Assembly, stop: StopRequest) -> dict[str, Any] | None:
+def starting_point(rank: RankContext, stop: StopRequest) -> dict[str, Any] | None:
     """What the result is compared with, or None if the ranks agreed to stop first."""
 
     def try_exporting() -> None:
         try:
-            rank.blueprint.program(rank.blueprint.plain())
+            rank.model_builder.program(rank.model_builder.plain())
         except RequestError:
             raise
         except Exception as error:
@@ -161,22 +161,22 @@ def starting_point(rank: Assembly, stop: StopRequest) -> dict[str, Any] | None:
             raise RequestError(f"compress: the result could not be exported ({said}). Change the model.") from None
 
     if rank.job.own_modules:
-        with rank.journal.busy():
-            from_first(rank.backend, try_exporting)
+        with rank.reporter.busy():
+            run_on_rank_zero(rank.backend, try_exporting)
     if (scores := rank.validate(stop)) is None:
         return None
-    rank.journal.notice(f"Before {rank.job.compress.method}, {rank.task.score} is {scores[rank.task.score]:.2f}.")
-    return {"score": scores[rank.task.score], "widths": rank.blueprint.widths}
+    rank.reporter.notice(f"Before {rank.job.compress.method}, {rank.task.score} is {scores[rank.task.score]:.2f}.")
+    return {"score": scores[rank.task.score], "widths": rank.model_builder.widths}
 
 
-def quantizing_hooks(rank: Assembly, restored: Checkpoint | None) -> dict[str, Hook]:
+def quantizing_hooks(rank: RankContext, restored: Checkpoint | None) -> dict[str, Hook]:
     """It also changes the model."""
     if rank.job.compress.method != "qat":
         return {}
     from launcher.compress.quantization import Calibration, can_round
 
     def choose() -> list[str]:
-        model, example = rank.blueprint.plain(), rank.task.example_input()
+        model, example = rank.model_builder.plain(), rank.task.example_input()
         called, layers = trace_channels(model, example).costs, dict(model.named_modules())
         weighted = [name for name, m in layers.items() if getattr(getattr(m, "weight", None), "ndim", 0) > 1]
         chosen = [name for name in weighted if name in called and can_round(layers[name])]
@@ -184,11 +184,13 @@ def quantizing_hooks(rank: Assembly, restored: Checkpoint | None) -> dict[str, H
             raise RequestError("compress: the model has no plain Conv2d or Linear layer to quantize. Prune it instead.")
         why = "it is no plain Conv2d or Linear, has one weight a filter, or only trains"
         for notice in _left_out({name: why for name in weighted if name not in chosen}, "Left in float"):
-            rank.journal.notice(notice)
+            rank.reporter.notice(notice)
         return chosen
 
-    with rank.journal.busy():
-        layers = rewrites.rounded_layers(restored.parts["model"]) if restored else from_first(rank.backend, choose)
+    with rank.reporter.busy():
+        layers = (
+            rewrites.rounded_layers(restored.parts["model"]) if restored else run_on_rank_zero(rank.backend, choose)
+        )
     rewrites.with_rounding(rank.model, layers)
     return {"calibration": Calibration(rank.model, rank.backend)}
 

@@ -9,32 +9,32 @@ import torch
 from launcher.data.pack.reader import PackedImages
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.distributed.device import choose_device
-from launcher.runtime.distributed.parallel_map import with_help
-from launcher.runtime.reporter import Journal
+from launcher.runtime.distributed.parallel_map import map_across_ranks
+from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.tasks import task_named
-from launcher.tasks.task import Facts
+from launcher.tasks.task import DataFacts
 from launcher.trainer.staging import staged_root
 
 
 @dataclass(frozen=True)
-class Findings:
+class DataScan:
     device: torch.device
-    facts: Facts
+    facts: DataFacts
     sources: dict[str, Any]  # by split
 
 
-def survey(
-    job: Job, backend: Backend, journal: Journal, stop: StopRequest, splits: tuple[str, ...], known: Facts | None
-) -> Findings:
+def scan_data(
+    job: Job, backend: Backend, reporter: Reporter, stop: StopRequest, splits: tuple[str, ...], known: DataFacts | None
+) -> DataScan:
     """`known` matters on rank 0 only."""
-    device = choose_device(job.resources.gpus_per_node > 0, backend, journal.notice)
-    look = partial(task_named(job.task).survey, job, splits, known, journal.notice)
-    with journal.busy():
-        facts, sources = with_help(backend, journal, stop, look)
-    journal.beat()
-    if copy := staged_root(job.data, splits, backend, journal, stop):
+    device = choose_device(job.resources.gpus_per_node > 0, backend, reporter.notice)
+    look = partial(task_named(job.task).scan_data, job, splits, known, reporter.notice)
+    with reporter.busy():
+        facts, sources = map_across_ranks(backend, reporter, stop, look)
+    reporter.beat()
+    if copy := staged_root(job.data, splits, backend, reporter, stop):
         for source in sources.values():
             cast(PackedImages, source).root = copy
-    return Findings(device, facts, sources)
+    return DataScan(device, facts, sources)

@@ -3,21 +3,21 @@
 import gc
 
 from launcher.runtime.distributed.backend import Backend
-from launcher.runtime.reporter import Journal
+from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
-from launcher.trainer.data_scan import survey
-from launcher.trainer.rank_context import assemble, initial_weights
+from launcher.trainer.data_scan import scan_data
+from launcher.trainer.rank_context import build_rank_context, initial_weights
 
 
-def evaluate(job: Job, backend: Backend, journal: Journal, stop: StopRequest) -> bool:
+def evaluate(job: Job, backend: Backend, reporter: Reporter, stop: StopRequest) -> bool:
     """Returns whether it was finished."""
     job = job.changed(model={"new_head": False})
-    stored = initial_weights(job, backend, journal.notice)
-    found = survey(job, backend, journal, stop, ("val",), stored.facts if stored else None)
-    rank = assemble(job, backend, journal, found, stored)
+    stored = initial_weights(job, backend, reporter.notice)
+    found = scan_data(job, backend, reporter, stop, ("val",), stored.facts if stored else None)
+    rank = build_rank_context(job, backend, reporter, found, stored)
     gc.enable()
     position = stored.position if stored else {}
     if scores := rank.validate(stop):
-        journal.metrics("val", position.get("step", 0), position.get("epoch", 0.0), scores)
+        reporter.metrics("val", position.get("step", 0), position.get("epoch", 0.0), scores)
     return scores is not None

@@ -12,14 +12,14 @@ from launcher.models.weight_files import file_content
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.report import compression
-from launcher.runs.snapshot import Code
+from launcher.runs.snapshot import Snapshot
 from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, serialized
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.hooks import moving_average
 from launcher.spec.options.training import read_secret
 from launcher.tasks import task_named
 from launcher.trainer import rewrites
-from launcher.trainer.model_builder import Blueprint
+from launcher.trainer.model_builder import ModelBuilder
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
@@ -55,11 +55,11 @@ def _remarks(run: RunDirectory, checkpoint: Checkpoint, is_whole: bool) -> Itera
 
 
 def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
-    code, built = Code.of(run), checkpoint.architecture
+    code, built = Snapshot.of(run), checkpoint.architecture
     sys.path[:0] = [str(code.root), str(code.start)]  # a user's model, as the run had it
     job = run.job().changed(
         model={"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
     )
     task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
-    blueprint = Blueprint(task, job.model, built.get("widths", {}), job.train.channels_last)
-    return blueprint.program(blueprint.finished(moving_average.scored_weights(checkpoint.parts)))
+    model_builder = ModelBuilder(task, job.model, built.get("widths", {}), job.train.channels_last)
+    return model_builder.program(model_builder.finished(moving_average.scored_weights(checkpoint.parts)))

@@ -16,7 +16,7 @@ from launcher.trainer import rewrites
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ModelBuilder:
     task: Task
     options: Model
     widths: Widths

@@ -12,13 +12,13 @@ from typing import Any, NoReturn, TextIO
 
 import torch
 
-from launcher.errors import Hopeless, RequestError
+from launcher.errors import RequestError, UnrecoverableError
 from launcher.packages import note_packages
-from launcher.runs.directory import HOPELESS, STOPPED, WRONG_REQUEST, Attempt, Submission
+from launcher.runs.directory import EXIT_BAD_REQUEST, EXIT_STOPPED, EXIT_UNRECOVERABLE, Attempt, Submission
 from launcher.runs.final_copy import copy_finished
-from launcher.runtime.distributed.backend import Backend, connect, from_first
+from launcher.runtime.distributed.backend import Backend, connect, run_on_rank_zero
 from launcher.runtime.distributed.world import find_world
-from launcher.runtime.reporter import Journal
+from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import Stopped, StopRequest
 from launcher.script import dump_stacks_unless_called_again
 from launcher.spec.job import Job
@@ -29,7 +29,7 @@ from launcher.trainer.training import train
 def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
     dump_stacks_unless_called_again(starting=True)
     backend = connect(job.backend, find_world(os.environ))
-    submission = from_first(backend, attempt.run.last_submission)
+    submission = run_on_rank_zero(backend, attempt.run.last_submission)
     _leave(_work(job, submission, attempt, backend)[0], backend)
 
 
@@ -40,10 +40,10 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
         torch.set_num_threads(world.cpus)
     sys.path.append(job.workdir)
     backend = connect(job.backend, world)
-    submission = from_first(backend, enter)
-    attempt = from_first(backend, submission.claim_attempt)
+    submission = run_on_rank_zero(backend, enter)
+    attempt = run_on_rank_zero(backend, submission.claim_attempt)
     hosts = list(dict.fromkeys(backend.gather(socket.gethostname())))
-    if world.is_first:
+    if world.is_rank_zero:
         note_packages(attempt.path)
         print(attempt.run.path, flush=True)
         details = {"host": socket.gethostname(), "job_id": submission.owner().job_id, "ranks": world.size}
@@ -54,32 +54,37 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
     log = attempt.log(world.rank).open("a", buffering=1)
     sys.stdout = sys.stderr = _Both(log, sys.stderr)
     status, reason = _work(job, submission, attempt, backend)
-    if world.is_first and not attempt.is_superseded():
+    if world.is_rank_zero and not attempt.is_superseded():
         if status == 0 and job.copy_to:
             print(message := copy_finished(submission, Path(job.copy_to)))
             submission.record("notice", message=message)
-        submission.record("ended", state={0: "completed", STOPPED: "cancelled"}.get(status, "failed"), reason=reason)
-    _leave(status if status in (0, STOPPED, WRONG_REQUEST) else 1, backend, stopped=1)
+        submission.record(
+            "ended", state={0: "completed", EXIT_STOPPED: "cancelled"}.get(status, "failed"), reason=reason
+        )
+    _leave(status if status in (0, EXIT_STOPPED, EXIT_BAD_REQUEST) else 1, backend, stopped=1)
 
 
 def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) -> tuple[int, str | None]:
     """The exit status, and for a failure its reason."""
-    first = backend.world.is_first
-    journal = Journal(submission, attempt, writes=first)
+    first = backend.world.is_rank_zero
+    reporter = Reporter(submission, attempt, writes=first)
     try:
         finished = False
-        with contextlib.closing(journal), contextlib.suppress(Stopped):
+        with contextlib.closing(reporter), contextlib.suppress(Stopped):
             stop = StopRequest([attempt.stop_file, submission.cancel_file] if first else [])
-            if from_first(backend, attempt.run.about)["purpose"] == "eval":
-                finished = evaluate(job, backend, journal, stop)
+            if run_on_rank_zero(backend, attempt.run.about)["purpose"] == "eval":
+                finished = evaluate(job, backend, reporter, stop)
             else:
-                finished = train(job, attempt, backend, journal, stop)
+                finished = train(job, attempt, backend, reporter, stop)
         if not finished:
-            journal.report(stopped=True)
-            journal.beat(force=True)
-        return 0 if finished else STOPPED, None
-    except (RequestError, Hopeless) as error:
-        status, reason = WRONG_REQUEST if isinstance(error, RequestError) else HOPELESS, " ".join(str(error).split())
+            reporter.report(stopped=True)
+            reporter.beat(force=True)
+        return 0 if finished else EXIT_STOPPED, None
+    except (RequestError, UnrecoverableError) as error:
+        status, reason = (
+            EXIT_BAD_REQUEST if isinstance(error, RequestError) else EXIT_UNRECOVERABLE,
+            " ".join(str(error).split()),
+        )
         print(reason, file=sys.stderr)
     except Exception as error:
         traceback.print_exc()
@@ -90,17 +95,17 @@ def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) 
             )
         elif "more than 1 value per channel" in reason:
             reason = "ValueError: a batch norm was given one sample. Give each rank and micro-batch at least two"
-        print(f"After step {journal.step}: {reason}", file=sys.stderr)  # rank.sh passes the last line on
+        print(f"After step {reporter.step}: {reason}", file=sys.stderr)  # rank.sh passes the last line on
     return status, reason
 
 
-def _leave(status: int, backend: Backend, stopped: int = STOPPED) -> NoReturn:
+def _leave(status: int, backend: Backend, stopped: int = EXIT_STOPPED) -> NoReturn:
     """At once: after a failure, Python's own exit would wait on collectives and workers that will never finish."""
-    if status in (0, STOPPED):
+    if status in (0, EXIT_STOPPED):
         backend.close()  # nobody leaves before rank 0 has saved
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(stopped if status == STOPPED else status)
+    os._exit(stopped if status == EXIT_STOPPED else status)
 
 
 class _Both(io.TextIOBase):

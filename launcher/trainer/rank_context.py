@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from launcher.data.loader import Dataset
-from launcher.data.sampler import evenly_spaced, validation_orders
+from launcher.data.sampler import evenly_spaced, validation_requests
 from launcher.errors import RequestError
 from launcher.models.pruned_widths import Widths, narrow
 from launcher.models.weight_files import read_tensors, read_widths
@@ -18,26 +18,26 @@ from launcher.models.weights import load_weights
 from launcher.runs.checkpoints import locate_weights
 from launcher.runtime.checkpoint.format import read_checkpoint
 from launcher.runtime.checkpoint.saver import PRUNING
-from launcher.runtime.distributed.backend import Backend, from_first
+from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.hooks import moving_average
 from launcher.runtime.precision import Precision, choose_precision
-from launcher.runtime.reporter import Journal
+from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.options.training import PRETRAINED, Model, read_secret
 from launcher.tasks import task_named
-from launcher.tasks.gallery import Gallery
-from launcher.tasks.task import Facts, Task
+from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.task import DataFacts, Task
 from launcher.trainer import rewrites
-from launcher.trainer.data_scan import Findings
-from launcher.trainer.feed import Feed
-from launcher.trainer.model_builder import Blueprint
+from launcher.trainer.data_scan import DataScan
+from launcher.trainer.feed import BatchFeed
+from launcher.trainer.model_builder import ModelBuilder
 
 
 @dataclass(frozen=True)
 class StoredWeights:
     tensors: dict[str, Any]
-    facts: Facts | None = None
+    facts: DataFacts | None = None
     position: dict[str, Any] = field(default_factory=dict)
     inplace_abn: bool | None = None  # a file does not say
     widths: Widths = field(default_factory=dict)
@@ -47,7 +47,7 @@ def initial_weights(job: Job, backend: Backend, notice: Callable[[str], None]) -
     """On rank 0, the weights that are in a file or a run. The others get them when the model is broadcast."""
     found: list[StoredWeights] = []
     if job.model.weights not in (None, PRETRAINED):
-        from_first(backend, lambda: found.append(_read(job.model, read_secret(job.checkpoint), notice)))
+        run_on_rank_zero(backend, lambda: found.append(_read(job.model, read_secret(job.checkpoint), notice)))
     return found[0] if found else None
 
 
@@ -68,18 +68,18 @@ MAX_VAL_BATCH = 256
 
 
 @dataclass(frozen=True)
-class Assembly:
+class RankContext:
     job: Job
     backend: Backend
-    journal: Journal
+    reporter: Reporter
     device: torch.device
     task: Task
-    facts: Facts
+    facts: DataFacts
     datasets: dict[str, Dataset]
-    feed: Feed
+    feed: BatchFeed
     model: nn.Module
     precision: Precision
-    blueprint: Blueprint
+    model_builder: ModelBuilder
 
     def validate(self, stop: StopRequest) -> dict[str, float] | None:
         """The scores, or None if the ranks agreed to stop first."""
@@ -88,19 +88,19 @@ class Assembly:
         batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
         dataset = self.datasets["val"]
         batch, views = min(max(1, batch // dataset.views), dataset.most or batch), dataset.views
-        orders = validation_orders(
+        batch_requests = validation_requests(
             len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size, views
         )
         self.backend.broadcast(self.model.buffers())  # rank 0's are the ones that a checkpoint holds
-        evaluator = self.task.evaluator(dataset, self._gallery())
+        evaluator = self.task.evaluator(dataset, self._prediction_writer())
         self.model.eval()
-        fed = self.feed.batches(dataset, orders, batch * views * data.image_size**2 * 3)
+        fed = self.feed.batches(dataset, batch_requests, batch * views * data.image_size**2 * 3)
         with torch.no_grad(), self.precision.autocast(), closing(fed) as batches:
             # Ranks can differ by a batch, so they go on until none has one.
             while True:
                 tensors = next(batches, None)
                 stopping, more = self.backend.any([stop.is_set(), tensors is not None])
-                self.journal.beat()
+                self.reporter.beat()
                 if stopping or not more:
                     break
                 if tensors is not None:
@@ -109,31 +109,31 @@ class Assembly:
         if more:
             return None
         unreadable = self.feed.count_unreadable()
-        with self.journal.busy():
+        with self.reporter.busy():
             return evaluator.result(self.backend) | ({"unreadable": unreadable} if unreadable else {})
 
-    def _gallery(self) -> Gallery:
+    def _prediction_writer(self) -> PredictionWriter:
         count, scored = self.job.train.draw, evenly_spaced(len(self.datasets["val"]), self.job.data.max_val_samples)
         chosen = scored if count == "all" else scored[evenly_spaced(len(scored), count)][:count]
-        return Gallery(self.journal.run.predictions, set(chosen.tolist()), whole=count == "all")
+        return PredictionWriter(self.reporter.run.predictions, set(chosen.tolist()), whole=count == "all")
 
 
-def assemble(
+def build_rank_context(
     job: Job,
     backend: Backend,
-    journal: Journal,
-    found: Findings,
+    reporter: Reporter,
+    found: DataScan,
     stored: StoredWeights | None,
     widths: Widths | None = None,
-) -> Assembly:
+) -> RankContext:
     """`stored` matters on rank 0 only. Without it, `model.weights` is `pretrained` or nothing.
 
     `widths` are those of a checkpoint that is to be restored.
     """
     world, device, facts = backend.world, found.device, found.facts
-    with journal.busy():
+    with reporter.busy():
         task = task_named(job.task)(job, facts, device)
-    with journal.busy():
+    with reporter.busy():
         datasets = {split: task.dataset(split, source) for split, source in found.sources.items()}
 
     torch.manual_seed(job.train.seed)
@@ -151,16 +151,18 @@ def assemble(
             return
         tensors = stored.tensors if stored else task.pretrained_weights(model)
         tensors = tensors if rounded else rewrites.without_ranges(tensors)
-        if other := load_weights(model, tensors, job.model, task.outputs, journal.notice, task.heads):
+        if other := load_weights(model, tensors, job.model, task.outputs, reporter.notice, task.heads):
             sizes = f"{other} outputs, but the data has {len(facts['classes'])} classes"
             if not is_training:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
-            journal.notice(f"The weights have {sizes}, so the head starts afresh.")
+            reporter.notice(f"The weights have {sizes}, so the head starts afresh.")
         known_to_differ = stored.inplace_abn == (not job.model.inplace_abn) if stored else job.model.inplace_abn
         if known_to_differ:
-            journal.notice("These weights were trained with another model.inplace_abn, so they compute something else.")
+            reporter.notice(
+                "These weights were trained with another model.inplace_abn, so they compute something else."
+            )
 
-    from_first(backend, load_initial_weights)
+    run_on_rank_zero(backend, load_initial_weights)
     model = (
         rewrites.for_training(model, job, task.outputs, backend)
         if is_training
@@ -172,12 +174,14 @@ def assemble(
         _to_channels_last(model)
 
     asked = "fp32" if rounded or job.compress.method == "qat" else job.train.precision
-    chosen = choose_precision(asked, device, backend, journal.notice)
+    chosen = choose_precision(asked, device, backend, reporter.notice)
     precision = Precision(chosen, model, device, job.train.loss_scale)
-    feed = Feed(job.data, task.reads_packs, device, backend, journal)
-    journal.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
-    blueprint = Blueprint(task, job.model, widths, job.train.channels_last)
-    return Assembly(job, backend, journal, device, task, facts, datasets, feed, model.train(), precision, blueprint)
+    feed = BatchFeed(job.data, task.reads_packs, device, backend, reporter)
+    reporter.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
+    model_builder = ModelBuilder(task, job.model, widths, job.train.channels_last)
+    return RankContext(
+        job, backend, reporter, device, task, facts, datasets, feed, model.train(), precision, model_builder
+    )
 
 
 def _to_channels_last(model: nn.Module) -> None:

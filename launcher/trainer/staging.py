@@ -7,22 +7,22 @@ from pathlib import Path
 
 from launcher.data.pack.staging import copy_shard, place_for_copy
 from launcher.errors import RequestError
-from launcher.runtime.distributed.backend import Backend, from_first
-from launcher.runtime.reporter import Journal
+from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
+from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.options.training import GENERATED, Data
 from launcher.spec.pack import is_pack, open_pack
 
 
 def staged_root(
-    data: Data, splits: tuple[str, ...], backend: Backend, journal: Journal, stop: StopRequest
+    data: Data, splits: tuple[str, ...], backend: Backend, reporter: Reporter, stop: StopRequest
 ) -> Path | None:
     """This node's copy of the shards, if it has a whole one."""
     world, root, host, began = backend.world, Path(str(data.root)), socket.gethostname(), time.monotonic()
     if (disk := data.stage_folder(os.environ)) is None or data.root == GENERATED:
         return None
-    if (pack := from_first(backend, lambda: open_pack(root, splits) if is_pack(root) else None)) is None:
-        journal.notice(f"data.stage copies only packed data, so {root} is read in place. See `launcher data pack`.")
+    if (pack := run_on_rank_zero(backend, lambda: open_pack(root, splits) if is_pack(root) else None)) is None:
+        reporter.notice(f"data.stage copies only packed data, so {root} is read in place. See `launcher data pack`.")
         return None
     shards = [shard for split in splits for shard in pack.splits[split].shards]
     folder, copied = Path(), 0
@@ -34,7 +34,7 @@ def staged_root(
         trouble = error
     # In step with each other, so that no rank waits long in a collective, and a stop is heard.
     while (flags := backend.any([bool(mine) and not trouble, stop.is_set()]))[0] and not flags[1]:
-        with journal.busy():
+        with reporter.busy():
             try:
                 if mine and not trouble:
                     copied += (shard := mine.pop()).bytes * copy_shard(shard, root, folder)
@@ -48,9 +48,9 @@ def staged_root(
         return None
     failed = {node: error for node, _, error in reports if error}
     for node, why in list(failed.items())[:1]:
-        journal.notice(f"{len(failed)} node(s) read {root} in place. On {node}: {why}. Choose another data.stage.")
+        reporter.notice(f"{len(failed)} node(s) read {root} in place. On {node}: {why}. Choose another data.stage.")
     if gigabytes := sum(count for _, count, _ in reports) / 1e9:
-        journal.notice(f"Copied {gigabytes:.1f} GB to {disk} in {time.monotonic() - began:.0f} s.")
+        reporter.notice(f"Copied {gigabytes:.1f} GB to {disk} in {time.monotonic() - began:.0f} s.")
     elif not failed:
-        journal.notice(f"The data is already in {disk}.")
+        reporter.notice(f"The data is already in {disk}.")
     return None if host in failed else folder

@@ -12,7 +12,7 @@ from task_data import Prepared
 from launcher.compress.costs import layer_costs
 from launcher.compress.int8 import WIDE, convert
 from launcher.compress.quantization import Calibration, prepare
-from launcher.trainer.model_builder import Blueprint
+from launcher.trainer.model_builder import ModelBuilder
 
 TASKS = {
     "classifier": ["model.name=tiny_models:Residual"],
@@ -33,8 +33,8 @@ assert not {"launcher", "torchao"} & sys.modules.keys()
 def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
     torch.manual_seed(0)
     prepared = Prepared("data={root: generated, image_size: 64}", *TASKS[name])
-    blueprint, images = Blueprint(prepared.task, prepared.job.model, {}), torch.randn(5, 3, 64, 64)
-    model = blueprint.plain()
+    model_builder, images = ModelBuilder(prepared.task, prepared.job.model, {}), torch.randn(5, 3, 64, 64)
+    model = model_builder.plain()
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0
         norm.weight.normal_(), norm.bias.normal_()  # also negative, as the folded scale then is
@@ -42,7 +42,7 @@ def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
     model.train()(images)
     with backend_on("cpu") as backend:
         Calibration(model, backend).after_update(0)
-    int8, seen = blueprint.finished(model.state_dict()), {}
+    int8, seen = model_builder.finished(model.state_dict()), {}
     assert {int8.get_submodule(layer).weight.dtype for layer in layers} == {torch.int8}
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in int8.modules())
 
@@ -62,10 +62,10 @@ def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
     int8(images)
     assert len(errors) == len(layers) and max(errors) < 0.01 and torch.tensor(errors).median() < 1e-5
 
-    deployed = prepared.task.deployed(int8 := blueprint.finished(model.state_dict()))(images[:1])
+    deployed = prepared.task.deployed(int8 := model_builder.finished(model.state_dict()))(images[:1])
     torch.save((images[:1], deployed[1] if isinstance(deployed, tuple) else deployed), "pair.pt")
     with open("int8.pt2", "wb") as file:  # noqa: PTH123
-        file.write(blueprint.program(int8))
+        file.write(model_builder.program(int8))
     subprocess.run([sys.executable, "-I", "-c", ALONE], check=True)
 
 

@@ -8,7 +8,7 @@ from launcher import RequestError, load_job
 from launcher.compress.centripetal import Centripetal
 from launcher.compress.channel_tracer import trace_channels
 from launcher.compress.oracle import Oracle
-from launcher.compress.pruner import Magnitude, Setting
+from launcher.compress.pruner import Magnitude, PruningContext
 from launcher.compress.trim import GONE
 
 
@@ -25,7 +25,7 @@ def setting_for():
         def setting_for(*overrides, steps=600):
             job = load_job(write_job("job.yaml"), ["model.weights=start.pt", "compress.keep_flops=0.9", *overrides])
             parameters, rates = dict(model.named_parameters()), {"branch.0.weight": 0.5}
-            return Setting(job, channels, model, parameters, rates, backend, steps, 0.05, exercise)
+            return PruningContext(job, channels, model, parameters, rates, backend, steps, 0.05, exercise)
 
         yield setting_for
 
@@ -37,16 +37,18 @@ def test_a_centripetal_gradient_is_the_clusters_mean_plus_the_pull(setting_for):
         weight.grad = torch.randn_like(weight.data.normal_())
     plain = {name: weight.grad.clone() for name, weight in setting.parameters.items()}
     pruner.before_update(0)
-    outer, inner = pruner.homes()
+    outer, inner = pruner.merge_targets()
     assert len(outer.unique()) + len(inner.unique()) < 28
-    for name, homes, strength in [
+    for name, merge_targets, strength in [
         ("stem.0.weight", outer, 2),
         ("branch.4.bias", outer, 0.2),
         ("branch.0.weight", inner, 4),
     ]:
         weight = setting.parameters[name]
-        for row, home in enumerate(homes):
-            expected = plain[name][homes == home].mean(0) + strength * (weight[row] - weight[homes == home].mean(0))
+        for row, home in enumerate(merge_targets):
+            expected = plain[name][merge_targets == home].mean(0) + strength * (
+                weight[row] - weight[merge_targets == home].mean(0)
+            )
             assert torch.allclose(weight.grad[row], expected, atol=1e-5)
 
 
@@ -56,7 +58,9 @@ def test_filters_that_respond_alike_share_a_cluster_whatever_their_weights(setti
     filters = setting.model.branch[0].weight
     filters[9] = 20 * filters[4]  # the batch norm takes the factor out
     pruner.start()
-    assert pruner.homes()[1][9] == pruner.homes()[1][4] and len(pruner.homes()[1].unique()) == 15
+    assert (
+        pruner.merge_targets()[1][9] == pruner.merge_targets()[1][4] and len(pruner.merge_targets()[1].unique()) == 15
+    )
 
 
 def test_too_few_steps_are_refused_at_the_start(setting_for):
@@ -79,7 +83,7 @@ def test_the_oracle_finds_the_filters_that_nothing_reads_and_leaves_batch_norm_a
         model(torch.randn(200, 3, 16, 16))
         pruner.after_update(step)
         step += 1
-    outer, inner = ((homes == GONE).nonzero().flatten().tolist() for homes in pruner.homes())
+    outer, inner = ((merge_targets == GONE).nonzero().flatten().tolist() for merge_targets in pruner.merge_targets())
     assert outer == [] and len(inner) == 2 and set(inner) < set(useless)
     assert pruner.objection(0) is None and model.branch[4].num_batches_tracked == step
 
@@ -88,7 +92,7 @@ def test_the_oracle_finds_the_filters_that_nothing_reads_and_leaves_batch_norm_a
 def test_magnitude_drops_the_smallest_filters(setting_for):
     setting = setting_for("compress={method: magnitude, keep_flops: null, keep_width: 0.875}")
     setting.model.branch[0].weight[[3, 9]] /= 9
-    assert (Magnitude(setting).homes()[1] == GONE).nonzero().flatten().tolist() == [3, 9]
+    assert (Magnitude(setting).merge_targets()[1] == GONE).nonzero().flatten().tolist() == [3, 9]
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from driving import TESTS
 from task_data import Prepared
 
 from launcher.runtime.checkpoint.format import read_checkpoint
-from launcher.trainer.model_builder import Blueprint
+from launcher.trainer.model_builder import ModelBuilder
 
 
 @pytest.mark.parametrize(("name", "logged"), [("pruned", 1.3161), ("int8", 1.4746)])
@@ -14,5 +14,7 @@ def test_a_stored_checkpoint_gives_the_loss_that_its_run_logged(name, logged):
     prepared = Prepared(
         "data={root: generated, image_size: 16, max_val_samples: 50}", "model.name=tiny_models:Residual"
     )
-    model = Blueprint(prepared.task, prepared.job.model, stored.architecture["widths"]).finished(stored.parts["model"])
+    model = ModelBuilder(prepared.task, prepared.job.model, stored.architecture["widths"]).finished(
+        stored.parts["model"]
+    )
     assert prepared.scores(lambda batch: model)["loss"] == pytest.approx(logged, abs=2e-3)

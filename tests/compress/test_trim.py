@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 from launcher.compress.channel_tracer import trace_channels
 from launcher.compress.clustering import clustered
 from launcher.compress.costs import flops_of
-from launcher.compress.trim import GONE, filters_of, input_homes, keeping, row_homes, trimmed
+from launcher.compress.trim import GONE, filters_of, input_targets, keeping, row_targets, trimmed
 from launcher.models.pruned_widths import combined, narrow, widths_for
 from launcher.spec.options.compression import Compress
 from launcher.tasks.detection import yolo
@@ -82,13 +82,13 @@ def difference(one, other, images):
 def test_trimming_merged_clusters_changes_no_output(name):
     build, images = (MODELS | MORE)[name], torch.randn(4, 3, 64, 64, dtype=torch.float64)
     channels, model = trace_channels(build(), images[:2].float()), warmed(build, images)
-    state, counts, homes = model.state_dict(), channels.evenly_narrowed(Compress(keep_flops=0.65)), []
+    state, counts, merge_targets = model.state_dict(), channels.evenly_narrowed(Compress(keep_flops=0.65)), []
     for group, count in zip(channels.groups, counts, strict=True):
         blocks = enumerate(filters_of(state, group)[:, :16].chunk(group.blocks))
-        homes.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
-    for tensor, own in row_homes(state, channels.groups, homes).items():
+        merge_targets.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
+    for tensor, own in row_targets(state, channels.groups, merge_targets).items():
         state[tensor].copy_(state[tensor][own])
-    small = smaller(build, trimmed(state, channels.groups, homes))
+    small = smaller(build, trimmed(state, channels.groups, merge_targets))
     assert difference(model, small, images) < 1e-8
     left = flops_of(small, images) / flops_of(model, images)
     assert 0.55 < left <= 0.65 and left == pytest.approx(channels.flops_left(counts))
@@ -100,9 +100,9 @@ def test_dropping_channels_twice_is_as_masking_their_inputs():
     model, widths = warmed(Tangled, images), {}
     for _ in range(2):
         groups, state = trace_channels(model, images).groups, model.eval().state_dict()
-        homes = [keeping(torch.rand(g.blocks, g.size // g.blocks).argsort(1) > 0) for g in groups]
-        after = trimmed(state, groups, homes)
-        for name, own in input_homes(state, groups, homes).items():
+        merge_targets = [keeping(torch.rand(g.blocks, g.size // g.blocks).argsort(1) > 0) for g in groups]
+        after = trimmed(state, groups, merge_targets)
+        for name, own in input_targets(state, groups, merge_targets).items():
             for block, columns in zip(state[name].chunk(len(own)), own, strict=True):
                 block[:, columns == GONE] = 0
         widths = combined(widths, widths_for(model, after))
@@ -123,6 +123,8 @@ def test_what_cannot_be_pruned_is_named_with_the_reason():
 def test_k_means_finds_planted_clusters_and_leaves_none_empty():
     torch.manual_seed(0)
     truth = torch.randint(7, [60])
-    homes = clustered(torch.randn(7, 9)[truth] + 0.01 * torch.randn(60, 9), 7)
-    assert torch.equal(homes[:, None] == homes, truth[:, None] == truth) and torch.equal(homes[homes], homes)
+    merge_targets = clustered(torch.randn(7, 9)[truth] + 0.01 * torch.randn(60, 9), 7)
+    assert torch.equal(merge_targets[:, None] == merge_targets, truth[:, None] == truth) and torch.equal(
+        merge_targets[merge_targets], merge_targets
+    )
     assert len(clustered(torch.zeros(10, 3), 6).unique()) == 6

@@ -15,7 +15,7 @@ from launcher.data.folder import list_classes
 from launcher.data.generated import GeneratedImages
 from launcher.data.loader import load
 from launcher.data.normalize import Normalize
-from launcher.data.sampler import Order, TrainSampler
+from launcher.data.sampler import BatchRequest, TrainSampler
 from launcher.tasks.classification.dataset import NO_LABEL, TrainingImages, ValidationImages
 
 CLASSES = ["ant", "bee", "cat"]
@@ -87,7 +87,7 @@ def test_an_unreadable_image_is_named_and_replaced(photos):
     cut = photos / "val/ant/2.JPEG"
     cut.write_bytes(cut.read_bytes()[:-200])
     source = list_classes(photos / "val", CLASSES, "", print)
-    order = Order(np.array([2, 3]), np.zeros(2, np.uint64), 16)
+    order = BatchRequest(np.array([2, 3]), np.zeros(2, np.uint64), 16)
     crops_made, blanks = np.ones((2, *order.shape), np.uint8)
     training = TrainingImages(source, 5).fill(order, crops_made)
     validation = ValidationImages(source, 18).fill(order, blanks)
@@ -97,7 +97,7 @@ def test_an_unreadable_image_is_named_and_replaced(photos):
 
 
 def images_of(dataset, sampler, steps, workers):
-    for batch in load(dataset, sampler.orders(range(steps)), sampler.room, workers, torch.device("cpu")):
+    for batch in load(dataset, sampler.batch_requests(range(steps)), sampler.room, workers, torch.device("cpu")):
         yield batch.tensors["image"]
 
 
@@ -113,7 +113,7 @@ def test_workers_give_the_same_batches_and_leave_the_one_before_alone(photos):
 
 def test_jpegs_left_for_the_device_become_the_same_crops():
     sampler, source = TrainSampler(2000, 16, None, [128], 0, 0, 1), GeneratedImages("train")
-    leaving, order = TrainingImages(source, 0, decode_on_device=True), next(sampler.orders(range(1)))
+    leaving, order = TrainingImages(source, 0, decode_on_device=True), next(sampler.batch_requests(range(1)))
     assert len(leaving.fill(order, np.zeros(order.shape, np.uint8)).undecoded) == 16
     (ours,), (expected,) = (images_of(dataset, sampler, 1, 0) for dataset in (leaving, TrainingImages(source, 0)))
     assert (ours.float() - expected).abs().mean((1, 2, 3)).max() < 5

@@ -3,14 +3,14 @@ import random
 import numpy as np
 
 from launcher.data.draws import key, mix, uniforms
-from launcher.data.sampler import TrainSampler, growing_sizes, validation_orders
+from launcher.data.sampler import TrainSampler, growing_sizes, validation_requests
 
 
 def global_batch(samples, batch, micro, ranks, step, seed=0):
     samplers = [TrainSampler(samples, batch, micro, [8], seed, rank, ranks) for rank in range(ranks)]
-    orders = [order for sampler in samplers for order in sampler.orders(range(step, step + 1))]
-    assert all(0 < len(order.indices) <= (micro or batch) for order in orders)
-    return [pair for order in orders for pair in zip(order.indices.tolist(), order.keys.tolist(), strict=True)]
+    batch_requests = [order for sampler in samplers for order in sampler.batch_requests(range(step, step + 1))]
+    assert all(0 < len(order.indices) <= (micro or batch) for order in batch_requests)
+    return [pair for order in batch_requests for pair in zip(order.indices.tolist(), order.keys.tolist(), strict=True)]
 
 
 def test_a_step_has_the_same_samples_and_draws_however_it_is_split():
@@ -40,8 +40,10 @@ def test_validation_gives_each_sample_to_one_rank():
             rng.randrange(1, 9),
             rng.choice([None, 9]),
         )
-        orders = [order for rank in range(ranks) for order in validation_orders(samples, limit, batch, 8, rank, ranks)]
-        seen = np.concatenate([order.indices for order in orders]).tolist()
+        batch_requests = [
+            order for rank in range(ranks) for order in validation_requests(samples, limit, batch, 8, rank, ranks)
+        ]
+        seen = np.concatenate([order.indices for order in batch_requests]).tolist()
         assert len(seen) == len(set(seen)) == min(samples, limit or samples) and max(seen) < samples
 
 

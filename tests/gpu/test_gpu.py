@@ -54,11 +54,11 @@ def test_a_step_never_waits_for_the_gpu(precision, name, backend):
 def test_the_loader_delivers_the_cpus_bytes_to_a_busy_gpu():
     dataset, sampler = TrainingImages(GeneratedImages("train"), 0), TrainSampler(2000, 64, None, [224], 0, 0, 1)
     busy, sums = torch.randn(4096, 4096, device=GPU), []
-    for batch in load(dataset, sampler.orders(range(20)), sampler.room, 4, torch.device(GPU)):
+    for batch in load(dataset, sampler.batch_requests(range(20)), sampler.room, 4, torch.device(GPU)):
         assert batch.tensors["image"].dtype == torch.uint8 and batch.tensors["image"].is_cuda
         busy @ busy
         sums.append(batch.tensors["image"].sum())
-    on_cpu = load(dataset, sampler.orders(range(20)), sampler.room, 0, torch.device("cpu"))
+    on_cpu = load(dataset, sampler.batch_requests(range(20)), sampler.room, 0, torch.device("cpu"))
     assert [total.item() for total in sums] == [batch.tensors["image"].sum().item() for batch in on_cpu]
 
 
@@ -86,7 +86,7 @@ def test_gpus_reach_the_weights_of_a_cpu(gpus):
 def test_the_gpu_decodes_the_crops_that_the_cpu_does():
     sampler, source = TrainSampler(2000, 64, None, [128], 0, 0, 1), GeneratedImages("train")
     by_cpu, by_gpu = (
-        [batch.tensors for batch in load(dataset, sampler.orders(range(8)), sampler.room, 2, torch.device(GPU))]
+        [batch.tensors for batch in load(dataset, sampler.batch_requests(range(8)), sampler.room, 2, torch.device(GPU))]
         for dataset in (TrainingImages(source, 0), TrainingImages(source, 0, decode_on_device=True))
     )
     for ours, expected in zip(by_gpu, by_cpu, strict=True):

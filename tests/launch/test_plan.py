@@ -13,7 +13,7 @@ from launcher.launch.placement import place
 from launcher.launch.plan import plan
 from launcher.launch.schedulers.slurm import sbatch
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.runs.snapshot import Code
+from launcher.runs.snapshot import Snapshot
 
 
 def job_with(*overrides):
@@ -24,7 +24,7 @@ def script(*overrides):
     job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
     run = RunDirectory(Path("/scratch/it's 100%/run"))
     return sbatch.render(
-        plan(job, Submission(run, 1), Code(run.code, Path(job.workdir), None), "/env/bin/python", "/bin")
+        plan(job, Submission(run, 1), Snapshot(run.code, Path(job.workdir), None), "/env/bin/python", "/bin")
     )
 
 

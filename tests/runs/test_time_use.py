@@ -4,7 +4,7 @@ import pytest
 
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory
-from launcher.runs.report.time_use import hours_by_use, stints_of
+from launcher.runs.report.time_use import attempt_usages, hours_by_use
 
 
 def test_every_gpu_hour_is_counted_once_and_steps_done_again_count_as_repeated():
@@ -18,4 +18,4 @@ def test_every_gpu_hour_is_counted_once_and_steps_done_again_count_as_repeated()
         files.append_record(run.events, started | {"time": began * hour})
         files.append_record(run.events, {"event": "attempt_ended", "time": ended * hour})
     expected = {"start-up": 16, "training": 48 - 6, "data": 16 - 2, "repeated": 8, "other": 8}
-    assert hours_by_use(stints_of(run)) == ("GPU-hours", pytest.approx(expected))
+    assert hours_by_use(attempt_usages(run)) == ("GPU-hours", pytest.approx(expected))

@@ -7,11 +7,11 @@ from learning import backend_on, batches, learn, learner_for, loss, new_model, p
 from timm.utils import ModelEmaV2
 from torch.optim import SGD, AdamW
 
-from launcher.errors import Hopeless
+from launcher.errors import UnrecoverableError
 from launcher.runtime.checkpoint.format import Checkpoint, DamagedCheckpoint, read_checkpoint, write_checkpoint
 from launcher.runtime.hooks.gradients import Clipping, L1Penalty, Masks
 from launcher.runtime.hooks.hook import Hook
-from launcher.runtime.hooks.moving_average import Average
+from launcher.runtime.hooks.moving_average import MovingAverage
 from launcher.runtime.optimizers import build_optimizer
 from launcher.runtime.precision import Precision
 from launcher.spec.options.optimizer import Optimizer
@@ -103,7 +103,7 @@ def test_a_static_loss_scale_skips_an_overflow_and_stays():
             precision.backward(loss(model, batches()[0]))
         precision.unscale(optimizer)
         precision.update(optimizer)
-    with pytest.raises(Hopeless, match="20 steps overflowed"):
+    with pytest.raises(UnrecoverableError, match="20 steps overflowed"):
         precision.check()
     assert torch.equal(model[0].weight, new_model()[0].weight) and precision.state_dict()["scale"] == 2.0**40
 
@@ -128,7 +128,7 @@ def test_a_penalty_a_mask_and_clipping_give_the_weights_of_a_textbook_loop(backe
 
 def test_the_moving_average_is_timms_and_validating_it_leaves_no_trace(backend):
     learner, parts = learner_for(backend, "fp16-master")
-    average, plain, theirs = Average(parts["model"], 0.3, every=1), new_model(), None
+    average, plain, theirs = MovingAverage(parts["model"], 0.3, every=1), new_model(), None
     learner.hooks.append(average)
     for step, batch in enumerate(batches()):
         learner.learn(step, iter([batch]))

@@ -11,9 +11,9 @@ from torchvision import transforms
 
 from launcher import load_job
 from launcher.data.generated import GeneratedImages
-from launcher.data.sampler import TrainSampler, validation_orders
+from launcher.data.sampler import TrainSampler, validation_requests
 from launcher.tasks.classification.task import Classification
-from launcher.tasks.gallery import Gallery
+from launcher.tasks.gallery import PredictionWriter
 
 
 def task_with(*overrides):
@@ -50,7 +50,9 @@ def test_an_augmentation_depends_on_the_position_alone_and_leaves_dropouts_draws
 
     def batch(task, ranks):
         samplers = (TrainSampler(2000, 12, None, [16], 0, rank, ranks) for rank in range(ranks))
-        return torch.cat([filled(task.dataset("train", source), next(s.orders(range(1))))["image"] for s in samplers])
+        return torch.cat(
+            [filled(task.dataset("train", source), next(s.batch_requests(range(1))))["image"] for s in samplers]
+        )
 
     ours, plain = batch(task_with(f"augment={{{augment}}}"), 1), batch(task_with(), 1)
     assert torch.equal(ours, batch(task_with(f"augment={{{augment}}}"), 3)) and torch.equal(
@@ -60,17 +62,17 @@ def test_an_augmentation_depends_on_the_position_alone_and_leaves_dropouts_draws
 
 
 def test_repeats_fill_a_batch_with_fewer_images_each_with_draws_of_its_own():
-    orders = list(TrainSampler(100, 12, None, [16], 0, 0, 1, repeats=3).orders(range(8)))
-    indices, keys = (np.concatenate([order[part] for order in orders]) for part in (0, 1))
+    batch_requests = list(TrainSampler(100, 12, None, [16], 0, 0, 1, repeats=3).batch_requests(range(8)))
+    indices, keys = (np.concatenate([order[part] for order in batch_requests]) for part in (0, 1))
     assert set(np.bincount(indices)) == {0, 3} and len(set(keys)) == 96 and (indices[1:] != indices[:-1]).all()
 
 
 def test_ten_crops_are_torchvisions_and_their_probabilities_are_averaged():
     task, source = task_with("data={ten_crop: true, val_resize: 20}"), GeneratedImages("val")
     model = task.model().eval()
-    [order] = validation_orders(len(source.labels), 6, 6, 16, 0, 1, views=5)
+    [order] = validation_requests(len(source.labels), 6, 6, 16, 0, 1, views=5)
     dataset = task.dataset("val", source)
-    (evaluator := task.evaluator(dataset, Gallery())).update(model, filled(dataset, order))
+    (evaluator := task.evaluator(dataset, PredictionWriter())).update(model, filled(dataset, order))
     prepare = transforms.Compose(
         [transforms.ToTensor(), transforms.Normalize([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])]
     )

@@ -12,11 +12,12 @@ from torchvision.ops import generalized_box_iou
 
 from launcher import RequestError
 from launcher.data.sampler import TrainSampler
+from launcher.spec.tasks.sections import DetectionOptions
 from launcher.tasks.detection import yolo
 from launcher.tasks.detection.anchors import Anchors
 from launcher.tasks.detection.dataset import PADDING, UNSURE
 from launcher.tasks.detection.loss import YoloLoss, generalised_iou
-from launcher.tasks.gallery import Gallery
+from launcher.tasks.gallery import PredictionWriter
 
 DETECTION = ["task=detection", "data={root: coco, image_size: 64}", "detection.val_set=train2017"]
 BOXES = [[(90, (10, 8, 30, 20)), (3, (60, 30, 20, 30))], [], [(17, (0, 0, 50, 60), "crowd"), (17, (70, 9, 15, 15))]]
@@ -55,7 +56,7 @@ def test_true_boxes_come_through_encoding_decoding_and_rescaling(model, split, s
 def test_the_scores_are_those_that_pycocotools_gives_the_written_detections(samples):
     torch.manual_seed(0)
     prepared = Prepared("task=detection", f"data.root={samples / 'coco'}", splits=("val",))
-    ours = prepared.scores(knowing(prepared, noise=0.2), Gallery(Path("drawn"), range(8), whole=True))
+    ours = prepared.scores(knowing(prepared, noise=0.2), PredictionWriter(Path("drawn"), range(8), whole=True))
     truth = COCO(samples / "coco/annotations/instances_val2017.json")
     judge = COCOeval(truth, truth.loadRes("drawn/detections.json"), "bbox")
     for step in (judge.evaluate, judge.accumulate, judge.summarize):
@@ -70,7 +71,7 @@ def test_crowds_empty_images_and_gaps_in_the_ids_are_right():
     [(batch, _)] = prepared.batches("val")
     assert prepared.facts == {"classes": ["cat", "dog", "emu"]}
     assert batch["boxes"][..., 4].tolist() == [[UNSURE, 1], [PADDING, PADDING], [2, 0]]
-    scores = prepared.scores(knowing(prepared), Gallery(Path("drawn"), (), whole=True))
+    scores = prepared.scores(knowing(prepared), PredictionWriter(Path("drawn"), (), whole=True))
     assert (scores["ap"], scores["samples"]) == (pytest.approx(100), 3)
     found = {(one["image_id"], one["category_id"]) for one in json.loads(Path("drawn/detections.json").read_text())}
     assert found == {(70, 90), (70, 3), (68, 17)}
@@ -97,7 +98,7 @@ def test_augmented_boxes_cover_their_objects_and_nothing_else(mosaic):
 
 
 def test_assignment_is_that_of_a_plain_loop():
-    anchors, draw, side = Anchors("yolov4", Detection()), random.Random(0), 64
+    anchors, draw, side = Anchors("yolov4", DetectionOptions()), random.Random(0), 64
     corners = [[(draw.uniform(0, 20), draw.uniform(0, 20)) for _ in range(12)] for _ in range(20)]
     rows = [
         [[x, y, x + draw.uniform(5, 44), y + draw.uniform(5, 44), draw.randint(-2, 3)] for x, y in own]
@@ -119,7 +120,7 @@ def test_assignment_is_that_of_a_plain_loop():
 
 
 def test_background_is_punished_but_not_in_a_crowd_nor_on_a_box_that_fits():
-    anchors = Anchors("yolov3", Detection())
+    anchors = Anchors("yolov3", DetectionOptions())
 
     def punished(*box):
         slots = torch.zeros(1, 252, 6, requires_grad=True)
@@ -142,7 +143,8 @@ def test_generalised_iou_is_torchvisions():
 def test_all_ranks_change_the_size_together_every_ten_steps():
     def sizes(rank, steps):
         return [
-            o.size for o in TrainSampler(90, 6, None, range(320, 640, 32), 0, rank, 3, resize_every=10).orders(steps)
+            o.size
+            for o in TrainSampler(90, 6, None, range(320, 640, 32), 0, rank, 3, resize_every=10).batch_requests(steps)
         ]
 
     drawn = sizes(0, range(900))

@@ -10,7 +10,8 @@ from task_data import Prepared, write_masks
 from torch import nn
 
 from launcher import RequestError
-from launcher.tasks.gallery import Gallery
+from launcher.spec.tasks.sections import SegmentationOptions
+from launcher.tasks.gallery import PredictionWriter
 from launcher.tasks.segmentation.inference import probabilities, window_starts
 from launcher.tasks.segmentation.mask_folders import IGNORED
 
@@ -30,7 +31,7 @@ def test_the_scores_are_those_that_scikit_learn_gives_the_palette_pngs(masks):
     torch.manual_seed(0)
     model, prepared = nn.Conv2d(3, 5, 5, padding=2).requires_grad_(False), Prepared(*SEGMENTATION)
     model.bias[3] = -99  # neither present nor predicted
-    ours = prepared.scores(lambda batch: model, Gallery(Path("drawn"), range(4)))
+    ours = prepared.scores(lambda batch: model, PredictionWriter(Path("drawn"), range(4)))
     drawn = [Image.open(f"drawn/masks/{number}.png") for number in range(4)]
     truth, guess = (np.concatenate([np.ravel(one) for one in side]) for side in (masks, drawn))
     truth, guess = truth[truth != 7], guess[truth != 7]
@@ -71,7 +72,7 @@ def test_scales_flips_and_windows_are_put_back_where_they_belong():
     model, shapes = nn.Conv2d(2, 4, 1), set()
     expected = model(ramp).softmax(1)
     model.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape[2:]))
-    found = probabilities(model, ramp, (40, 60), 32, Segmentation(scales=[0.5, 1, 1.5], flip=True))
+    found = probabilities(model, ramp, (40, 60), 32, SegmentationOptions(scales=[0.5, 1, 1.5], flip=True))
     assert (found - expected).abs().max() < 0.005 and shapes == {(20, 30), (32, 32)}
 
 

@@ -11,13 +11,13 @@ from launcher.cli.arguments import JobFile, Json, Local, Overrides, RunDir, Site
 from launcher.cli.output.follow import follow
 from launcher.cli.output.printing import say, short
 from launcher.launch.allocation import Machine
-from launcher.launch.checks.findings import Finding, every_check
+from launcher.launch.checks.findings import Finding, run_all_checks
 from launcher.launch.checks.node_probe import as_probe, judge, python_file_of, read_answers
 from launcher.launch.placement import place
 from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.failures.explanation import explain
-from launcher.runs.state import last_word
+from launcher.runs.state import last_state_event
 from launcher.spec.job import Job
 from launcher.spec.parse.load import load_job
 
@@ -51,7 +51,7 @@ def check(
             f"{size} on {f'{resources.nodes} node(s)' if job.launch.executor == 'slurm' else 'this machine'}",
         )
     )
-    for finding in [*(Finding("job", "warning", notice) for notice in notices), *every_check(job, run_dir)]:
+    for finding in [*(Finding("job", "warning", notice) for notice in notices), *run_all_checks(job, run_dir)]:
         note(finding)
     if on_cluster and all(finding.level != "error" for finding in found):
         for finding in _on_the_nodes(job):
@@ -67,7 +67,7 @@ def check(
 def _on_the_nodes(job: Job) -> Iterator[Finding]:
     submission = submit_new(as_probe(job), [], None, "check")
     run, status = submission.run, follow(submission, metrics=False, output=False)
-    started = last_word([event for event in submission.words() if event["event"] == "attempt_started"])
+    started = last_state_event([event for event in submission.state_events() if event["event"] == "attempt_started"])
     hosts = started.get("hosts", [])
     of_ranks = [host for host in hosts for _ in range(started["ranks"] // len(hosts))]
     found = list(judge(read_answers(run.last_attempt(), of_ranks), len(hosts)))

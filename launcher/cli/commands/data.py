@@ -8,7 +8,7 @@ import typer
 
 from launcher.cli.arguments import require_torch
 from launcher.cli.output.printing import say
-from launcher.cli.output.progress import counting
+from launcher.cli.output.progress import progress_bar
 from launcher.cpus import usable_cpus
 from launcher.errors import RequestError, suggest
 from launcher.runs.files import checksum_of
@@ -36,7 +36,7 @@ def fetch(
         raise RequestError(f"--mirror: {mirror} must start with https:// or http://.")
     for archive in download.DATA_SETS[name.lower()]:
         try:
-            fetched = download.fetch(archive, folder, mirror, counting)
+            fetched = download.fetch(archive, folder, mirror, progress_bar)
         except OSError as error:
             raise RequestError(f"{folder}: {error.strerror or error}. The same command continues.") from None
         say(f"{archive.name} is unpacked." if fetched else f"{archive.name} is there already.")
@@ -76,7 +76,7 @@ def pack(
     listings = list_originals(source.absolute(), labels, say)
     threads = workers or max(8, usable_cpus())
     try:
-        with counting("Packing", sum(len(listing.images) for listing in listings.values())) as advance:
+        with progress_bar("Packing", sum(len(listing.images) for listing in listings.values())) as advance:
             packed = write_pack(listings, folder, encoding, round(shard_size * 1e6), threads, advance, say)
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
@@ -94,7 +94,7 @@ def verify(folder: Annotated[Path, typer.Argument(metavar="PACK", help="What `da
     """Read a whole pack, and compare it with its checksums."""
     packed, damaged = open_pack(folder), []
     parts = packed.parts(packed.splits)
-    with counting("Verifying", len(parts)) as advance:
+    with progress_bar("Verifying", len(parts)) as advance:
         for part in parts:
             if checksum_of(folder / part.file) != part.sha256:
                 damaged.append(f"{folder / part.file} is damaged. Copy it again, or pack the data anew.")

@@ -16,7 +16,7 @@ from launcher.launch.schedulers.slurm.commands import UNASKED
 from launcher.runs.directory import FORMAT
 from launcher.runs.lookup import runs_folders, runs_in
 from launcher.runs.state import ACTIVE
-from launcher.spec.parse.units import roughly
+from launcher.spec.parse.units import format_roughly
 
 
 def ls(
@@ -45,7 +45,7 @@ def ls(
     elif shown:
         rows = [
             {"run": short(status.path), "state": status.state, **figures(status)}
-            | {"job": status.job_id or "", "age": roughly(time.time() - then)}
+            | {"job": status.job_id or "", "age": format_roughly(time.time() - then)}
             for status, then in shown
         ]
         print(table(rows))

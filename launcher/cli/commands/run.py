@@ -12,14 +12,14 @@ from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
 from launcher.cli.output.follow import conclude, follow
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
-from launcher.launch.checks.preflight import problems_with, refuse
+from launcher.launch.checks.preflight import problems_with, raise_if_problems
 from launcher.launch.command import Command, supervisor_lines
 from launcher.launch.placement import fit
 from launcher.launch.plan import SUBMISSION
 from launcher.launch.supervisor.supervisor import Supervisor
 from launcher.launch.takeover import take_over
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.runs.state import View, status_of
+from launcher.runs.state import SchedulerState, status_of
 from launcher.spec.job import Job
 from launcher.spec.parse.load import load_job
 
@@ -46,7 +46,7 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, 
         Supervisor(job, allocation, submission).run()
     else:
         continued = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
-        refuse(problems_with(job, fresh=not continued))
+        raise_if_problems(problems_with(job, fresh=not continued))
         submission = take_over(job, run_dir, notices)
         print(submission.run.path, flush=True)
         shown = threading.Thread(target=follow, args=[submission], daemon=True)
@@ -54,7 +54,7 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, 
         Supervisor(job, allocation, submission).run()
         shown.join(3)
     # From the events alone: to Slurm this job is still running, and its exit status is ours to give.
-    final = status_of(submission, View("gone"))
+    final = status_of(submission, SchedulerState("gone"))
     if submitted:  # then this goes to the submission's log, which `conclude` would quote into itself
         raise typer.Exit(int(final.state != "completed"))
     conclude(submission, final)

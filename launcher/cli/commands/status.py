@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from launcher.cli.arguments import Json, RunName
 from launcher.cli.output import sweeps
-from launcher.cli.output.printing import account_of, figures, headline, short
+from launcher.cli.output.printing import explanation_lines, figures, headline, short
 from launcher.launch import control
 from launcher.runs import files, metrics
 from launcher.runs.failures.explanation import explain
@@ -31,6 +31,6 @@ def status(run: RunName, json: Json = False) -> None:
         ", ".join(filter(None, facts)),
         *map(metrics.summary, metrics.latest(directory).values()),
         *([shares(seconds)] if (seconds := seconds_of(directory)) else []),
-        *(account_of(explain(directory, current)) if failed else ()),
+        *(explanation_lines(explain(directory, current)) if failed else ()),
         sep="\n",
     )

@@ -14,9 +14,9 @@ from launcher.launch import control
 from launcher.launch import submit as submitting
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import problems_with
-from launcher.launch.dependencies import After
+from launcher.launch.dependencies import Dependencies
 from launcher.launch.placement import cluster_needs, place
-from launcher.launch.sweeps import Member, dry_run_of_sweep, submit_sweep
+from launcher.launch.sweeps import SweepMember, dry_run_of_sweep, submit_sweep
 from launcher.runs.directory import Submission
 from launcher.runs.state import ACTIVE
 from launcher.spec.parse.grid import grid
@@ -49,24 +49,24 @@ def submit(
         if (kind := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
             machines[kind] = Machine.here(job)
         machine = replace(machines[kind], has_slurm=True) if dry_run and cluster_needs(job) else machines[kind]
-        members.append(Member(settings, *place(job, machine, local or smoke)))
-    job, notices, awaited = members[0].job, members[0].notices, After.of([] if smoke else after or [])
+        members.append(SweepMember(settings, *place(job, machine, local or smoke)))
+    job, notices, dependencies = members[0].job, members[0].notices, Dependencies.of([] if smoke else after or [])
     if smoke:
         asked, job, sweep = job.train.precision, shrunk(job), None
         notices += [f"Without a GPU, {asked} is too slow to be rehearsed."] * (job.train.precision != asked)
         notices += [f"All {len(members)} runs are valid jobs. The first is rehearsed."] * (len(members) > 1)
     if dry_run:
-        whole = sweep and dry_run_of_sweep(members, machine, run_dir, awaited, at_once)
-        print(whole or submitting.dry_run(job, machine, run_dir, awaited))
-        problems = problems_with(awaited.checkable(job))
+        whole = sweep and dry_run_of_sweep(members, machine, run_dir, dependencies, at_once)
+        print(whole or submitting.dry_run(job, machine, run_dir, dependencies))
+        problems = problems_with(dependencies.checkable(job))
         for line in notices + [f"A real submission would stop here: {problem}" for problem in problems]:
             say(line)
     elif sweep:
-        sweeps.announce(submit_sweep(members, run_dir, awaited, at_once), wait)
+        sweeps.announce(submit_sweep(members, run_dir, dependencies, at_once), wait)
     elif smoke and job.command:
         _rehearse_command(submitting.submit_new(job, notices, run_dir))
     else:
-        announce(submitting.submit_new(job, notices, run_dir, after=awaited), wait or smoke)
+        announce(submitting.submit_new(job, notices, run_dir, after=dependencies), wait or smoke)
 
 
 def _rehearse_command(submission: Submission) -> None:

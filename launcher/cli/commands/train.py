@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.cli.arguments import JobFile, Overrides, RunDir, Site, require_torch
 from launcher.errors import RequestError
-from launcher.launch.checks.preflight import problems_with_data, refuse
+from launcher.launch.checks.preflight import problems_with_data, raise_if_problems
 from launcher.launch.takeover import take_over
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.spec.parse.load import load_job
@@ -28,7 +28,9 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
 
     def enter() -> Submission:
         # Whatever the job says of starting its ranks, they have been started.
-        refuse(problems_with_data(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
+        raise_if_problems(
+            problems_with_data(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists()))
+        )
         return take_over(job, run_dir, [])
 
     be_unsupervised_rank(job, enter)

@@ -3,7 +3,7 @@
 from dataclasses import asdict, replace
 
 from launcher.cli.arguments import AttemptNumber, Json, RunName
-from launcher.cli.output.printing import account_of, headline
+from launcher.cli.output.printing import explanation_lines, headline
 from launcher.launch import control
 from launcher.launch.schedulers.slurm import commands as scheduler
 from launcher.runs import files
@@ -24,4 +24,4 @@ def why(run: RunName, attempt: AttemptNumber = None, json: Json = False) -> None
         evidence = "\n".join([found.summary, *found.lines])
         print(files.as_json({"state": status.state, "path": status.path, "evidence": evidence} | asdict(found)))
     else:
-        print(headline(replace(status, reason=None)), *account_of(found), sep="\n")
+        print(headline(replace(status, reason=None)), *explanation_lines(found), sep="\n")

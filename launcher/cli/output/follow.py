@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import typer
 
-from launcher.cli.output.printing import account_of, command_for, headline, say, say_notices
+from launcher.cli.output.printing import command_for, explanation_lines, headline, print_notices, say
 from launcher.launch import control
 from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
@@ -27,14 +27,14 @@ def announce(submission: Submission, wait: bool) -> None:
     if wait:
         conclude(submission, follow(submission))
     else:
-        say_notices(submission)
+        print_notices(submission)
         say(f"See how it is doing with: {command_for('status', submission.run)}")
 
 
 def conclude(submission: Submission, status: Status) -> None:
     say(headline(replace(status, reason=None) if status.state == "failed" else status))
     if status.state == "failed":
-        say("\n".join(account_of(explain(submission.run, status))))
+        say("\n".join(explanation_lines(explain(submission.run, status))))
     if status.state != "completed":
         if (submission.run.checkpoints / "latest").exists():
             say(f"Continue it with: {command_for('resume', submission.run)}")

@@ -11,7 +11,7 @@ from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.failures.explanation import Explanation
 from launcher.runs.state import Status
 from launcher.runs.sweep import Sweep
-from launcher.spec.parse.units import roughly
+from launcher.spec.parse.units import format_roughly
 
 WIDTH = 120
 
@@ -20,7 +20,7 @@ def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def say_notices(submission: Submission) -> None:
+def print_notices(submission: Submission) -> None:
     for event in submission.events():
         if event["event"] == "notice":
             say(event["message"])
@@ -47,7 +47,7 @@ def figures(status: Status) -> dict[str, str]:
     return {
         "step": f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step or ""),
         "samples/s": "" if speed is None else f"{speed:.0f}",
-        "left": "" if left is None else roughly(left),
+        "left": "" if left is None else format_roughly(left),
         "best": "" if best is None else f"{status.score} {best:.2f}",
     }
 
@@ -60,7 +60,7 @@ def table(rows: Sequence[dict[str, str]]) -> str:
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def account_of(found: Explanation) -> list[str]:
+def explanation_lines(found: Explanation) -> list[str]:
     """A screen at most."""
 
     def field(name: str, text: str) -> list[str]:

@@ -8,7 +8,7 @@ from launcher.cli.output.printing import say
 
 
 @contextmanager
-def counting(what: str, total: int) -> Iterator[Callable[[int], None]]:
+def progress_bar(what: str, total: int) -> Iterator[Callable[[int], None]]:
     if sys.stderr.isatty():
         from rich import progress
         from rich.console import Console

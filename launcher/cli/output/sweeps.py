@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from launcher.cli.output.printing import command_for, figures, say, say_notices, table
+from launcher.cli.output.printing import command_for, figures, print_notices, say, table
 from launcher.launch import control
 from launcher.launch.sweeps import cancel_sweep
 from launcher.runs import metrics
@@ -40,7 +40,7 @@ def results(sweep: Sweep) -> str:
 def announce(sweep: Sweep, wait: bool) -> None:
     print(sweep.path, flush=True)
     runs = sweep.runs()
-    say_notices(runs[0].last_submission())
+    print_notices(runs[0].last_submission())
     job_ids = dict.fromkeys(filter(None, (run.last_submission().owner().job_id for run in runs)))
     arrays = ", ".join(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
     say(f"{len(runs)} runs, " + (f"as Slurm array {arrays}." if arrays else "one after another."))

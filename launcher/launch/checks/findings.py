@@ -11,7 +11,7 @@ from launcher.errors import RequestError
 from launcher.launch.checks import preflight
 from launcher.launch.containers.image_pull import fetch_before_queueing
 from launcher.launch.plan import Plan, sbatch_options
-from launcher.launch.schedulers.slurm.partitions import misfits, read_partitions, remedy_for
+from launcher.launch.schedulers.slurm.partitions import partition_problems, read_partitions, remedy_for
 from launcher.runs.creation import place_for
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.spec.job import Job
@@ -32,7 +32,7 @@ def findings(topic: str, problems: list[str], fine: str) -> list[Finding]:
     return [Finding(topic, "error", problem) for problem in problems] or [Finding(topic, "ok", fine)]
 
 
-def every_check(job: Job, run_dir: Path | None) -> Iterator[Finding]:
+def run_all_checks(job: Job, run_dir: Path | None) -> Iterator[Finding]:
     """`job` has been placed. An image is pulled, as `submit` would do."""
     yield from of_slurm(job)
     later = ", as far as can be seen before setup" if job.setup_lines else ""
@@ -53,7 +53,7 @@ def every_check(job: Job, run_dir: Path | None) -> Iterator[Finding]:
 
 def _of_image(job: Job) -> list[Finding]:
     try:
-        preflight.refuse(list(preflight.of_runtime(job)))
+        preflight.raise_if_problems(list(preflight.of_runtime(job)))
         if not fetch_before_queueing(job):
             return [Finding("image", "warning", f"{job.container.image} is got on the nodes. --on-cluster tests that.")]
     except RequestError as error:
@@ -91,7 +91,7 @@ def of_slurm(job: Job, for_real_next: bool = False) -> list[Finding]:
             Finding("slurm", "ok", f"accepted; it would start by {start[1]} in {start[2]}" if start else "accepted")
         ]
     said = " ".join(dict.fromkeys(re.sub(r"^sbatch: (error: )?", "", line) for line in said.splitlines()))
-    if problems := misfits(job, read_partitions()):
+    if problems := partition_problems(job, read_partitions()):
         return [Finding("slurm", "error", problem) for problem in problems]
     if NOT_NOW.search(said):
         return [

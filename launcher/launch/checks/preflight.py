@@ -56,7 +56,7 @@ def can_write(folder: Path) -> bool:
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
-def refuse(problems: list[str]) -> None:
+def raise_if_problems(problems: list[str]) -> None:
     if problems:
         raise RequestError("\n".join(problems))
 

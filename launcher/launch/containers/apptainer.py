@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
-from launcher.launch.containers.runtime import Entrance, Request
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 from launcher.spec.options.container import ADDRESS
 
 
@@ -32,7 +32,7 @@ class Apptainer:
     def fetch_on_each_node(self, image: str, scripts: Path) -> None:
         return None
 
-    def entrance(self, request: Request) -> Entrance:
+    def container_launch(self, request: ContainerRequest) -> ContainerLaunch:
         flags = [
             "--no-eval",
             *["--nv"] * request.gpus,
@@ -41,7 +41,7 @@ class Apptainer:
             f"--pwd={request.cwd}",
             *(mount.flag for mount in request.mounts),
         ]
-        return Entrance(
+        return ContainerLaunch(
             [
                 "/bin/sh",
                 str(request.scripts / "containers/apptainer.sh"),

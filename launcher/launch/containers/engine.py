@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import RequestError
-from launcher.launch.containers.runtime import Entrance, Request
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 
 SCRIPT = Path(__file__).with_name("engine.sh")
 
@@ -32,7 +32,7 @@ class Engine:
     def fetch_on_each_node(self, image: str, scripts: Path) -> list[str]:
         return ["/bin/sh", str(scripts / "containers" / SCRIPT.name), self.program, "fetch", self.stored(image, Path())]
 
-    def entrance(self, request: Request) -> Entrance:
+    def container_launch(self, request: ContainerRequest) -> ContainerLaunch:
         flags = [
             # One container a rank. To find each other, and for NCCL's and MPI's shared memory, they need the host's
             # network, /dev/shm (their own has 64 MB, which kills loader workers) and process ids.
@@ -44,7 +44,7 @@ class Engine:
         script = request.scripts / "containers" / SCRIPT.name
         # Not the image's entry point, which may be a server or a shell.
         run = ["/bin/sh", str(script), self.program, "gpu" if request.gpus else "cpu", request.image]
-        return Entrance(
+        return ContainerLaunch(
             [*run, *flags, *request.args, "--entrypoint=/bin/sh", request.image, str(script.with_name("lifeline.sh"))]
         )
 

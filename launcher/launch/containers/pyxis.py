@@ -6,7 +6,7 @@ from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
-from launcher.launch.containers.runtime import Entrance, Request
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 
 
 class Pyxis:
@@ -28,7 +28,7 @@ class Pyxis:
     def fetch_on_each_node(self, image: str, scripts: Path) -> None:
         return None
 
-    def entrance(self, request: Request) -> Entrance:
+    def container_launch(self, request: ContainerRequest) -> ContainerLaunch:
         if odd := [path for m in request.mounts for path in (m.source, m.target) if set(path) & set(",: ")]:
             raise RequestError(f"Pyxis cannot mount {odd[0]}, which holds a comma, a colon or a space. Move it.")
         mounts = ",".join(f"{mount.source}:{mount.target}{':ro' * mount.read_only}" for mount in request.mounts)
@@ -41,7 +41,9 @@ class Pyxis:
         gpus = (
             {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if request.gpus else {}
         )
-        return Entrance([], [*flags, "--no-container-remap-root", "--no-container-entrypoint", *request.args], gpus)
+        return ContainerLaunch(
+            [], [*flags, "--no-container-remap-root", "--no-container-entrypoint", *request.args], gpus
+        )
 
 
 def enroot_address(image: str) -> str:

@@ -8,7 +8,7 @@ from launcher.launch.containers.mounts import Mount
 
 
 @dataclass(frozen=True)
-class Request:
+class ContainerRequest:
     image: str  # as `Runtime.stored` names it
     mounts: list[Mount]
     cwd: Path
@@ -18,7 +18,7 @@ class Request:
 
 
 @dataclass(frozen=True)
-class Entrance:
+class ContainerLaunch:
     """How a rank gets inside: by words in front of its program, or by flags of srun."""
 
     prefix: list[str] = field(default_factory=list)
@@ -38,4 +38,4 @@ class Runtime(Protocol):
     def fetch_on_each_node(self, image: str, scripts: Path) -> list[str] | None:
         """The command that does so, for a runtime whose images are not on the shared file system."""
 
-    def entrance(self, request: Request) -> Entrance: ...
+    def container_launch(self, request: ContainerRequest) -> ContainerLaunch: ...

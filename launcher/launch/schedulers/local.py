@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.launch import control
-from launcher.launch.dependencies import After
+from launcher.launch.dependencies import Dependencies
 from launcher.launch.environment import inherited_from_a_job
 from launcher.launch.plan import Plan, Planned
 from launcher.runs.directory import RunDirectory, Submission
@@ -24,13 +24,13 @@ def render(plan: Plan) -> str:
     return "\n".join([plan.shebang, *plan.lines, ""])
 
 
-def start(planned: Planned, after: After) -> None:
+def start(planned: Planned, after: Dependencies) -> None:
     if after.runs:
         return start_sweep([planned], after, 1)
     _forget(_supervisor(planned[1], planned[0].login))
 
 
-def start_sweep(members: Sequence[Planned], after: After, at_once: int | None) -> None:
+def start_sweep(members: Sequence[Planned], after: Dependencies, at_once: int | None) -> None:
     """One at a time, whatever `at_once` is: each has been fitted to the whole machine."""
     starter = subprocess.Popen(
         [sys.executable, "-m", __name__],
@@ -42,7 +42,7 @@ def start_sweep(members: Sequence[Planned], after: After, at_once: int | None) -
     )
     waits_for = f"waiting for {after.runs[0].name}" if after.runs else "its turn has not come"
     for _, submission in members:
-        submission.hand_to(Owner.process(starter.pid, waits_for))
+        submission.set_owner(Owner.process(starter.pid, waits_for))
     line = [(str(submission.run.path), submission.number, plan.login) for plan, submission in members]
     assert starter.stdin is not None
     with starter.stdin:  # only now, so that it cannot hand a run on before it has been handed it
@@ -61,7 +61,7 @@ def _supervisor(submission: Submission, login: bool) -> subprocess.Popen[bytes]:
             stderr=log,
             start_new_session=True,
         )
-    submission.hand_to(Owner.process(process.pid))
+    submission.set_owner(Owner.process(process.pid))
     return process
 
 

@@ -10,10 +10,10 @@ from launcher.launch.allocation import Allocation
 from launcher.launch.command import Command
 from launcher.launch.containers import RUNTIMES
 from launcher.launch.containers.mounts import mounts_for
-from launcher.launch.containers.runtime import Entrance, Request
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 from launcher.launch.supervisor.starters import STARTERS, starter_for
 from launcher.runs.directory import Attempt
-from launcher.runs.snapshot import Code
+from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
 
 IN_AN_IMAGE = {
@@ -27,7 +27,7 @@ def attempt_commands(
     job: Job,
     allocation: Allocation,
     attempt: Attempt,
-    code: Code,
+    code: Snapshot,
     port: int,
     inherited: Mapping[str, str],
     probe: list[str] | None = None,
@@ -37,9 +37,9 @@ def attempt_commands(
     cwd = code.start if job.command else code.root
     ours = _variables(job, allocation, attempt, port)
     env = {name: inherited.get(name, value) for name, value in _defaults(ours, allocation).items()} | ours | job.env
-    program, entrance = [code.copy_of(word) for word in _program(job, attempt, probe)], Entrance()
+    program, container_launch = [code.copy_of(word) for word in _program(job, attempt, probe)], ContainerLaunch()
     if job.container.runtime:
-        entrance = _entrance(job, attempt, code, cwd)
+        container_launch = _container_launch(job, attempt, code, cwd)
         assignments = [f"{name}={value}" for name, value in (IN_AN_IMAGE | env).items()]
         program = [
             "/bin/sh",
@@ -50,14 +50,14 @@ def attempt_commands(
             *program,
         ]
         # The job's variables are for the image: a PATH among them would hide the runtime. Nor is our Python's for it.
-        env = ours | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | entrance.env
+        env = ours | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | container_launch.env
         env |= {"LAUNCHER_PASS_ENV": " ".join(job.pass_env)} if job.pass_env else {}
     else:
         env["PYTHONPATH"] = f"{_path(job, code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(
             ":"
         )
-    rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *entrance.prefix, *program), cwd, env)
-    return STARTERS[starter_for(job, allocation.job_id is not None)](rank, job, allocation, entrance.srun_flags)
+    rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *container_launch.prefix, *program), cwd, env)
+    return STARTERS[starter_for(job, allocation.job_id is not None)](rank, job, allocation, container_launch.srun_flags)
 
 
 def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
@@ -85,11 +85,13 @@ def _defaults(ours: Mapping[str, str], allocation: Allocation) -> dict[str, str]
     return defaults
 
 
-def _entrance(job: Job, attempt: Attempt, code: Code, cwd: Path) -> Entrance:
+def _container_launch(job: Job, attempt: Attempt, code: Snapshot, cwd: Path) -> ContainerLaunch:
     runtime = RUNTIMES[str(job.container.runtime)]
     image = runtime.stored(str(job.container.image), Path(job.runs_dir))
     gpus = job.resources.gpus_per_node > 0
-    return runtime.entrance(Request(image, mounts_for(job, attempt.run), cwd, gpus, job.container.args, code.scripts))
+    return runtime.container_launch(
+        ContainerRequest(image, mounts_for(job, attempt.run), cwd, gpus, job.container.args, code.scripts)
+    )
 
 
 def _program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[str]:
@@ -107,7 +109,7 @@ def _program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[str]:
     return [program, *(probe or arguments)]
 
 
-def _path(job: Job, code: Code, cwd: Path) -> str:
+def _path(job: Job, code: Snapshot, cwd: Path) -> str:
     paths = [code.root, code.start]
     if job.command and job.resumable:
         paths.insert(1, code.scripts / "shielded")

@@ -18,11 +18,11 @@ from launcher.launch.supervisor import processes, reaper
 from launcher.launch.supervisor.attempt import attempt_commands, free_port
 from launcher.launch.supervisor.watch import watch
 from launcher.runs import checkpoints, files
-from launcher.runs.directory import STOPPED, Attempt, Submission
-from launcher.runs.failures.diagnosis import Diagnosis, Ending, Evidence, Interruption, diagnose
-from launcher.runs.failures.failure_finder import Inquest
+from launcher.runs.directory import EXIT_STOPPED, Attempt, Submission
+from launcher.runs.failures.diagnosis import AttemptResult, Diagnosis, Evidence, Interruption, diagnose
+from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.final_copy import copy_finished
-from launcher.runs.snapshot import Code
+from launcher.runs.snapshot import Snapshot
 from launcher.runs.state import State
 from launcher.spec.job import Job
 
@@ -32,7 +32,7 @@ PROBE_SECONDS = 20
 class Supervisor:
     def __init__(self, job: Job, allocation: Allocation, submission: Submission) -> None:
         self.job, self.allocation, self.submission = job, allocation, submission
-        self.code = Code.of(submission.run)
+        self.code = Snapshot.of(submission.run)
         self.signals: set[int] = set()
         self.attempt: Attempt | None = None
 
@@ -54,7 +54,7 @@ class Supervisor:
         """Through the attempt's fence: after a requeue, this supervisor may live on beside the next."""
         (self.attempt.fenced(self.submission) if self.attempt else self.submission).record(event, **details)
 
-    def _attempt(self) -> Ending:
+    def _attempt(self) -> AttemptResult:
         self.attempt = attempt = self.submission.claim_attempt(after=self.attempt)
         probe = probe_arguments(self.job) if attempt.run.about()["purpose"] == "check" else None
         commands = attempt_commands(self.job, self.allocation, attempt, self.code, free_port(), os.environ, probe)
@@ -70,26 +70,26 @@ class Supervisor:
             gpus=resources.nodes * resources.gpus_per_node,
             image=identity_of_image(self.job),
         )
-        inquest = Inquest(attempt, [host for host in hosts for _ in range(resources.local_ranks)])
+        finder = FailureFinder(attempt, [host for host in hosts for _ in range(resources.local_ranks)])
         tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_change(attempt.run)
         with processes.started(commands, attempt.starter_log, tag) as running:
-            ending = watch(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
-            ending = inquest.of_a_hang(ending) if ending.hung else ending
-        lost = self._sweep_nodes(tag) if ending.status not in (0, STOPPED) else []
+            result = watch(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
+            result = finder.of_a_hang(result) if result.hung else result
+        lost = self._sweep_nodes(tag) if result.status not in (0, EXIT_STOPPED) else []
         # Slurm may notice first, and then ends the job as it would for any other reason.
         failed = scheduler.failed_nodes(files.last_lines(attempt.starter_log))
-        ending = replace(
-            ending,
-            step=files.read_record(attempt.progress_file).get("step") if ending.step is None else ending.step,
+        result = replace(
+            result,
+            step=files.read_record(attempt.progress_file).get("step") if result.step is None else result.step,
             seconds=round(time.monotonic() - began, 3),
             saved=checkpoints.last_change(attempt.run) > saved_before,
             lost=lost or failed,
-            interruption=None if failed and not self.submission.cancel_file.exists() else self._interruption(ending),
+            interruption=None if failed and not self.submission.cancel_file.exists() else self._interruption(result),
             terminated=signal.SIGTERM in self.signals,
         )
-        ending = inquest.examine(ending)
-        self._record("attempt_ended", attempt=attempt.number, **asdict(ending))
-        return ending
+        result = finder.examine(result)
+        self._record("attempt_ended", attempt=attempt.number, **asdict(result))
+        return result
 
     def _must_end(self) -> bool:
         return bool(self.signals - {signal.SIGUSR2}) or self.submission.cancel_file.exists()
@@ -101,23 +101,27 @@ class Supervisor:
         sweep = ["/bin/sh", str(self.code.scripts / "sweep.sh"), f"{reaper.TAG}={tag}"]
         return scheduler.silent_nodes(self.allocation.hosts, sweep, PROBE_SECONDS)
 
-    def _interruption(self, ending: Ending) -> Interruption | None:
+    def _interruption(self, result: AttemptResult) -> Interruption | None:
         job_id = self.allocation.job_id
         if self.submission.cancel_file.exists() or self.signals & {signal.SIGINT, signal.SIGHUP}:
             return "cancelled"
         # Slurm sends the same TERM for scancel, preemption and the time limit, and may reach the ranks before us.
-        why = scheduler.why_ending(job_id) if job_id and (ending.status or self.signals) else None
+        why = scheduler.interruption_of(job_id) if job_id and (result.status or self.signals) else None
         if why and why != "unknown":
             return why
         if signal.SIGTERM in self.signals:
             return "cancelled"
         return "time_limit" if signal.SIGUSR2 in self.signals else None
 
-    def _diagnose(self, ending: Ending) -> Diagnosis:
-        endings = [Ending.from_event(e) for e in self.submission.events_of_chain() if e["event"] == "attempt_ended"]
+    def _diagnose(self, result: AttemptResult) -> Diagnosis:
+        results = [
+            AttemptResult.from_event(e)
+            for e in self.submission.events_with_predecessors()
+            if e["event"] == "attempt_ended"
+        ]
         job, on_slurm = self.job, self.allocation.job_id is not None
         resumable = job.resumable and self.submission.run.about()["purpose"] != "check"
-        return diagnose(Evidence(endings or [ending], not job.command, resumable, job.launch.max_restarts, on_slurm))
+        return diagnose(Evidence(results or [result], not job.command, resumable, job.launch.max_restarts, on_slurm))
 
     def _act(self, diagnosis: Diagnosis) -> bool:
         """Returns whether to start another attempt here."""
@@ -154,7 +158,7 @@ class Supervisor:
         self._record("notice", message=f"Requeueing: {diagnosis}.")
         # First, because the requeue ends this process. It stands only if Slurm does not show the job again.
         self._end("failed", f"{diagnosis}, and it was not requeued", by_slurm=True)
-        if scheduler.why_ending(job_id) != "cancelled" and not self.submission.cancel_file.exists():
+        if scheduler.interruption_of(job_id) != "cancelled" and not self.submission.cancel_file.exists():
             scheduler.requeue(job_id)
             if diagnosis.cause == "lost_node":
                 # If Slurm now sets that node down, it starts the job again as soon as this process has gone. Within
@@ -162,11 +166,11 @@ class Supervisor:
                 time.sleep(2)
 
     def _cancelled(self) -> None:
-        endings = [event for event in self.submission.events() if event["event"] == "attempt_ended"]
-        unsaved = self.job.resumable and endings[-1]["status"] not in (0, STOPPED)
+        results = [event for event in self.submission.events() if event["event"] == "attempt_ended"]
+        unsaved = self.job.resumable and results[-1]["status"] not in (0, EXIT_STOPPED)
         # A TERM from Slurm may yet turn out to have been a requeue.
         by_slurm = self.allocation.job_id is not None and not self.submission.cancel_file.exists()
-        by_slurm = by_slurm and scheduler.why_ending(str(self.allocation.job_id)) is not None
+        by_slurm = by_slurm and scheduler.interruption_of(str(self.allocation.job_id)) is not None
         self._end("cancelled", "its ranks were ended before they could save" if unsaved else None, by_slurm)
 
     def _end(self, state: State, reason: str | None = None, by_slurm: bool = False) -> None:

@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 from launcher.runs import files
-from launcher.runs.directory import STOPPED, Attempt
-from launcher.runs.failures.diagnosis import Ending
+from launcher.runs.directory import EXIT_STOPPED, Attempt
+from launcher.runs.failures.diagnosis import AttemptResult
 from launcher.script import allowed_silence
 from launcher.spec.job import Job
 
@@ -18,7 +18,7 @@ BRIEF_GRACE_SECONDS = 5
 DUMP_SECONDS = 2
 
 
-class Pulse:
+class HangDetector:
     """Whether the progress file still changes, by this process's clock: the nodes' own may disagree."""
 
     def __init__(self, job: Job, attempt: Attempt) -> None:
@@ -26,7 +26,7 @@ class Pulse:
         self._seen: tuple[int, int] | None = None
         self._since = time.monotonic()
 
-    def has_stopped(self) -> bool:
+    def is_hung(self) -> bool:
         if self._timeout is None:
             return False
         try:
@@ -49,38 +49,40 @@ def watch(
     attempt: Attempt,
     must_end: Callable[[], bool],
     warned: Callable[[], bool],
-) -> Ending:
+) -> AttemptResult:
     """`must_end`: the run is cancelled, or Slurm is ending it. `warned`: its time limit is near."""
-    output, exits, pulse = files.Tail(attempt.starter_log), list[Ending](), Pulse(job, attempt)
+    output, exits, hang_detector = files.Tail(attempt.starter_log), list[AttemptResult](), HangDetector(job, attempt)
     stopping, saved, give_up_at, look_at, began = False, False, float("inf"), 0.0, time.monotonic()
     while True:
         statuses = [process.poll() for process in running]
         exits += reported(output.new_lines())
-        failures = [ending for ending in exits if ending.status != STOPPED] or [Ending(s) for s in statuses if s]
+        failures = [result for result in exits if result.status != EXIT_STOPPED] or [
+            AttemptResult(s) for s in statuses if s
+        ]
         # While stopping, one rank's exit must not cut short another's saving.
         # Nor is the starter waited for once every rank has reported: after a TERM, mpirun lingers.
         if None not in statuses or len(exits) == job.resources.ranks or (failures and not stopping):
             # A rank that was killed takes its peers with it, and they leave with an ordinary error, or by TERM.
-            killed = [ending for ending in failures if ending.status < 0 and ending.status != -signal.SIGTERM]
-            return (killed or failures or exits or [Ending(0)])[0]
+            killed = [result for result in failures if result.status < 0 and result.status != -signal.SIGTERM]
+            return (killed or failures or exits or [AttemptResult(0)])[0]
         if (now := time.monotonic()) >= look_at:
             look_at = now + 0.2
-            ending = bool(exits) or must_end()
-            if not stopping and (ending or warned()):
+            result = bool(exits) or must_end()
+            if not stopping and (result or warned()):
                 attempt.stop_file.touch()
                 stopping = True
             # A command that will not be continued is left whatever time it has.
-            if ending or (stopping and job.resumable):
+            if result or (stopping and job.resumable):
                 grace = job.launch.stop_timeout if job.resumable or exits else BRIEF_GRACE_SECONDS
                 give_up_at = min(give_up_at, now + grace)
             # An mpirun that has had Slurm's TERM may pass on neither the ranks' reports nor their leave-taking.
             if saved:
-                return Ending(STOPPED)
+                return AttemptResult(EXIT_STOPPED)
             saved = stopping and not job.command and "stopped" in files.read_record(attempt.progress_file)
-            if pulse.has_stopped():
-                return Ending(-signal.SIGTERM, hung=True)
+            if hang_detector.is_hung():
+                return AttemptResult(-signal.SIGTERM, hung=True)
         if now > give_up_at:
-            return (failures or [Ending(-signal.SIGTERM)])[0]
+            return (failures or [AttemptResult(-signal.SIGTERM)])[0]
         # Each round opens a file that is shared, and a run that has lasted a minute may last for days.
         time.sleep(min(0.2, 0.02 + (now - began) / 300))
 
@@ -89,11 +91,11 @@ REPORT = re.compile(r"rank (\d+) on (\S+) ended with status (\d+): (.*)")
 STEP = re.compile(r"After step (\d+): ")  # how the trainer starts its last line
 
 
-def reported(lines: list[bytes]) -> list[Ending]:
-    endings = []
+def reported(lines: list[bytes]) -> list[AttemptResult]:
+    results = []
     for match in filter(None, (REPORT.search(line.decode(errors="replace")) for line in lines)):
         status, step = int(match[3]), STEP.match(match[4])
         if 0 < status - 128 < signal.NSIG:  # as a shell reports a signal
             status = 128 - status
-        endings.append(Ending(status, int(match[1]), match[2], match[4].strip(), int(step[1]) if step else None))
-    return endings
+        results.append(AttemptResult(status, int(match[1]), match[2], match[4].strip(), int(step[1]) if step else None))
+    return results

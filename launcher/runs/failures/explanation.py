@@ -8,10 +8,10 @@ from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.failures.advice import advice_for, why_waiting
-from launcher.runs.failures.failure_finder import Inquest
-from launcher.runs.failures.log_patterns import SHOWN, tidy
+from launcher.runs.failures.failure_finder import FailureFinder
+from launcher.runs.failures.log_patterns import SHOWN, without_noise
 from launcher.runs.files import Record
-from launcher.runs.state import Status, last_word
+from launcher.runs.state import Status, last_state_event
 
 # In the submission's log, or in the reason that its state gives.
 FROM_SLURM = {
@@ -46,12 +46,16 @@ def explain(run: RunDirectory, status: Status) -> Explanation:
         summary = status.reason or f"it {'is' if status.state == 'running' else 'was'} {status.state}"
         summary = "it completed" if status.state == "completed" else summary
         found = Explanation(status.state, summary, advice_for(status.state, False))
-        if status.state == "cancelled" and (awaited := submission.awaited()) and not submission.cancel_file.exists():
-            summary = status.reason or f"it was cancelled while it waited for {awaited[0]}"
+        if (
+            status.state == "cancelled"
+            and (dependencies := submission.dependencies())
+            and not submission.cancel_file.exists()
+        ):
+            summary = status.reason or f"it was cancelled while it waited for {dependencies[0]}"
             found = Explanation("cancelled", summary, "See `why` of that run. Resume that first, and then this one.")
     earlier = [
         f"attempt {event['attempt']}: {event['cause']}: {event['evidence']}"
-        for event in _diagnoses(submission.events_of_chain())
+        for event in _diagnoses(submission.events_with_predecessors())
         if event["attempt"] != found.attempt and event["cause"] not in ("completed", "cancelled")
     ]
     return replace(found, earlier=earlier[-EARLIER:])
@@ -82,7 +86,7 @@ def _of_a_diagnosis(run: RunDirectory, event: Record) -> Explanation:
 
 def _of_a_failure(submission: Submission, status: Status) -> Explanation:
     run, events = submission.run, submission.events()
-    log = tidy(files.last_lines(submission.log))[-SHOWN:]
+    log = without_noise(files.last_lines(submission.log))[-SHOWN:]
     of_the_log = Explanation("unknown", status.reason or "it failed", lines=log, log=str(submission.log))
     # After a requeue, too, when the events still end with the attempt before.
     if failed := next((line for line in log[-3:] if line.startswith("setup failed")), None):
@@ -98,7 +102,7 @@ def _of_a_failure(submission: Submission, status: Status) -> Explanation:
     if started:
         attempt, hosts = Attempt(run, started["attempt"]), started.get("hosts", [])
         node = hosts[0] if len(hosts) == 1 else None
-        if first := Inquest(attempt, [node] * started["ranks"]).first_to_fail():
+        if first := FailureFinder(attempt, [node] * started["ranks"]).first_to_fail():
             rank, sign, cause = *first, str(first[1].cause)
             summary, advice = f"rank {rank} said: {sign.line}", advice_for(cause, is_trainer, node)
             return Explanation(cause, summary, advice, rank, node, sign.lines, attempt.number, str(attempt.log(rank)))
@@ -106,5 +110,5 @@ def _of_a_failure(submission: Submission, status: Status) -> Explanation:
         return Explanation(
             "full_disk", "the run directory's disk or quota is full", advice_for("full_disk", is_trainer)
         )
-    cause = "refused" if last_word(events).get("state") == "failed" else "unknown"
+    cause = "refused" if last_state_event(events).get("state") == "failed" else "unknown"
     return replace(of_the_log, cause=cause, advice=advice_for(cause, is_trainer))

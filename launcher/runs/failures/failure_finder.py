@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher.runs import files
-from launcher.runs.directory import STOPPED, Attempt
-from launcher.runs.failures.diagnosis import Ending
-from launcher.runs.failures.log_patterns import SHOWN, Sign, read_sign, tidy
+from launcher.runs.directory import EXIT_STOPPED, Attempt
+from launcher.runs.failures.diagnosis import AttemptResult
+from launcher.runs.failures.log_patterns import SHOWN, LogMatch, match_log, without_noise
 
 ECHOES = ("network", "nccl", "hang")  # what a rank may say merely because another has failed
 DUMP = re.compile(r"Timeout \(\d+:")  # how faulthandler begins
@@ -17,58 +17,62 @@ IN_A_COLLECTIVE = re.compile(r"torch/distributed/|horovod/|mpi4py/|in _engine_ru
 
 
 @dataclass(frozen=True)
-class Inquest:
+class FailureFinder:
     attempt: Attempt
     hosts: Sequence[str | None]  # of each rank
 
-    def examine(self, ending: Ending) -> Ending:
-        """`ending` names the first rank to exit. The result names the one to blame, with its last words."""
-        if ending.status in (0, STOPPED) or ending.interruption:
-            return ending
-        if ending.lost:
-            rank = next((rank for rank, host in enumerate(self.hosts) if host in ending.lost), None)
-            return replace(ending, rank=rank, host=ending.lost[0])
-        if ending.hung:
-            return ending if ending.host else self.of_a_hang(ending)
-        found = self._of_the_starter(ending) if ending.rank is None else self._of_a_rank(ending, ending.rank)
+    def examine(self, result: AttemptResult) -> AttemptResult:
+        """`result` names the first rank to exit. The result names the one to blame, with its last words."""
+        if result.status in (0, EXIT_STOPPED) or result.interruption:
+            return result
+        if result.lost:
+            rank = next((rank for rank, host in enumerate(self.hosts) if host in result.lost), None)
+            return replace(result, rank=rank, host=result.lost[0])
+        if result.hung:
+            return result if result.host else self.of_a_hang(result)
+        found = self._of_the_starter(result) if result.rank is None else self._of_a_rank(result, result.rank)
         # On a full disk a rank can write neither its error nor its report.
         return replace(found, sign="full_disk") if not found.sign and files.is_full(self.attempt.run.path) else found
 
-    def _of_the_starter(self, ending: Ending) -> Ending:
+    def _of_the_starter(self, result: AttemptResult) -> AttemptResult:
         log = files.last_lines(self.attempt.starter_log)
         if killed := re.search(r".*task (\d+): Out Of Memory", "\n".join(log)):  # together with its rank.sh
-            return self._with(self._blame(ending, [int(killed[1])]), read_sign([killed[0]]))
-        return self._with(ending, read_sign(log))
+            return self._with(self._blame(result, [int(killed[1])]), match_log([killed[0]]))
+        return self._with(result, match_log(log))
 
-    def _of_a_rank(self, ending: Ending, rank: int) -> Ending:
-        log, reported = self._log(rank), read_sign([ending.last_line])
-        sign = read_sign(log, ending.status)
+    def _of_a_rank(self, result: AttemptResult, rank: int) -> AttemptResult:
+        log, reported = self._log(rank), match_log([result.last_line])
+        sign = match_log(log, result.status)
         if reported.cause and not sign.cause:  # another node's log may not have reached this one yet
             sign = reported
-        if ending.status < 0 and ending.status != -signal.SIGABRT:
+        if result.status < 0 and result.status != -signal.SIGABRT:
             # It had no chance to say why. Only the note that rank.sh adds is about its death.
-            sign = reported if reported.cause == "host_out_of_memory" else Sign(None, ending.last_line, tidy(log)[-3:])
+            sign = (
+                reported
+                if reported.cause == "host_out_of_memory"
+                else LogMatch(None, result.last_line, without_noise(log)[-3:])
+            )
         elif sign.cause in ECHOES and (first := self.first_to_fail()):
-            return replace(self._with(self._blame(ending, [first[0]]), first[1]), status=1)
+            return replace(self._with(self._blame(result, [first[0]]), first[1]), status=1)
         elif sign.cause == "hang":
             late = [rank for rank in self._ranks if self._sign(rank).cause not in ECHOES]
-            return self._with(self._blame(ending, late), sign)
-        return self._with(ending, sign)
+            return self._with(self._blame(result, late), sign)
+        return self._with(result, sign)
 
-    def first_to_fail(self) -> tuple[int, Sign] | None:
+    def first_to_fail(self) -> tuple[int, LogMatch] | None:
         """Of the ranks that died for a reason of their own, the one whose log ends first."""
         signs = ((rank, self._sign(rank)) for rank in self._ranks)
         found = ((rank, sign) for rank, sign in signs if sign.is_fatal and sign.cause not in (None, *ECHOES))
         return min(found, key=lambda pair: self.attempt.log(pair[0]).stat().st_mtime_ns, default=None)
 
-    def of_a_hang(self, ending: Ending) -> Ending:
+    def of_a_hang(self, result: AttemptResult) -> AttemptResult:
         """Best before the ranks are ended: a frozen one is then the one that has not dumped its stack."""
         stacks = [self._stack(rank) for rank in self._ranks]
         places = Counter(stack[-1] for stack in stacks if stack)
         waiting = {stack[-1] for stack in stacks if IN_A_COLLECTIVE.search(" ".join(stack[-1:]))}
         # NCCL's collectives return at once, and the ranks then wait wherever they next need the device.
         waiting = waiting or {place for place, count in places.items() if count > len(stacks) / 2 and stacks[1:]}
-        found = self._blame(ending, [rank for rank, stack in enumerate(stacks) if not (stack and stack[-1] in waiting)])
+        found = self._blame(result, [rank for rank, stack in enumerate(stacks) if not (stack and stack[-1] in waiting)])
         return replace(found, lines=stacks[found.rank or 0])
 
     @property
@@ -78,8 +82,8 @@ class Inquest:
     def _log(self, rank: int) -> list[str]:
         return files.last_lines(self.attempt.log(rank))
 
-    def _sign(self, rank: int) -> Sign:
-        return read_sign(self._log(rank))
+    def _sign(self, rank: int) -> LogMatch:
+        return match_log(self._log(rank))
 
     def _stack(self, rank: int) -> list[str]:
         """The main thread's, which is dumped last. Innermost last, as in a traceback."""
@@ -93,15 +97,15 @@ class Inquest:
                 frames.append(line)
             elif line.strip():
                 break
-        return tidy(frames[:SHOWN][::-1])
+        return without_noise(frames[:SHOWN][::-1])
 
-    def _blame(self, ending: Ending, suspects: list[int]) -> Ending:
+    def _blame(self, result: AttemptResult, suspects: list[int]) -> AttemptResult:
         """One rank, or one whole node of several. Anything else would be a guess."""
         host = self.hosts[suspects[0]] if suspects else None
         if len(suspects) == 1:
-            return replace(ending, rank=suspects[0], host=host)
+            return replace(result, rank=suspects[0], host=host)
         is_a_node = suspects == [rank for rank in self._ranks if self.hosts[rank] == host] != list(self._ranks)
-        return replace(ending, rank=None, host=host if is_a_node else None)
+        return replace(result, rank=None, host=host if is_a_node else None)
 
-    def _with(self, ending: Ending, sign: Sign) -> Ending:
-        return replace(ending, sign=sign.cause, last_line=sign.line or ending.last_line, lines=sign.lines)
+    def _with(self, result: AttemptResult, sign: LogMatch) -> AttemptResult:
+        return replace(result, sign=sign.cause, last_line=sign.line or result.last_line, lines=sign.lines)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 # The first that matches wins: NCCL reports a full /dev/shm as "No space left", and a lack of memory as its own error.
-SIGNS = {
+CAUSE_PATTERNS = {
     "shared_memory": r"out of shared memory|insufficient shared memory|unable to (write to|open|mmap).*</torch_"
     r"|unable to allocate shared memory|/dev/shm/.*No space|(creating|extend).*/dev/shm/nccl",
     "full_disk": r"No space left on device|Disk quota exceeded",
@@ -41,28 +41,28 @@ AFTER_A_TRACEBACK, IF_IT_EXITED_AS_FOR_ONE = 4, 12
 
 
 @dataclass(frozen=True)
-class Sign:
+class LogMatch:
     cause: str | None
     line: str  # the one that tells
     lines: Sequence[str]  # with what leads up to it
     is_fatal: bool = False  # a traceback or an abort, as opposed to whatever was printed last
 
 
-def tidy(lines: Sequence[str]) -> list[str]:
+def without_noise(lines: Sequence[str]) -> list[str]:
     plain = (DECORATION.sub("", line).rstrip()[:WIDTH] for line in lines)
     return [line for line in plain if not NOISE.match(line)]
 
 
-def read_sign(log: Sequence[str], status: int | None = None) -> Sign:
+def match_log(log: Sequence[str], status: int | None = None) -> LogMatch:
     """Only the last words count: a program may well have survived an error further up."""
-    passage, raised = _last_words(tidy(log), IF_IT_EXITED_AS_FOR_ONE if status == 1 else AFTER_A_TRACEBACK)
+    passage, raised = _last_words(without_noise(log), IF_IT_EXITED_AS_FOR_ONE if status == 1 else AFTER_A_TRACEBACK)
     # Not the indented lines of a traceback, which quote source code.
     said = [number for number, line in enumerate(passage) if not (raised and line.startswith("  "))][::-1]
 
-    def sign(cause: str | None, number: int) -> Sign:
-        return Sign(cause, passage[number].strip(), passage[: number + 1][-SHOWN:], raised or len(passage) > 1)
+    def sign(cause: str | None, number: int) -> LogMatch:
+        return LogMatch(cause, passage[number].strip(), passage[: number + 1][-SHOWN:], raised or len(passage) > 1)
 
-    for cause, pattern in (*SIGNS.items(), ("network", PEER), ("exception", EXCEPTION)):
+    for cause, pattern in (*CAUSE_PATTERNS.items(), ("network", PEER), ("exception", EXCEPTION)):
         for number in said:
             if re.search(pattern, passage[number]):
                 repeats = passage[number].startswith("After step") and number - 1 in said and raised
@@ -70,7 +70,7 @@ def read_sign(log: Sequence[str], status: int | None = None) -> Sign:
                 return replace(found, lines=passage[:number][-SHOWN:]) if repeats else found
     if raised and (own := [number for number in said if number and passage[number - 1].startswith("  ")]):
         return sign("exception", own[0])  # a class whose name does not end in Error
-    return Sign(None, passage[-1].strip() if passage else "", tidy(log)[-SHOWN:])
+    return LogMatch(None, passage[-1].strip() if passage else "", without_noise(log)[-SHOWN:])
 
 
 def _last_words(lines: list[str], leeway: int) -> tuple[list[str], bool]:

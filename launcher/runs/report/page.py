@@ -14,9 +14,9 @@ from launcher.runs.provenance import PROVENANCE
 from launcher.runs.report.curves import Curve, Point, chart
 from launcher.runs.report.markup import Markup, bar, key, table, tag
 from launcher.runs.report.results import results
-from launcher.runs.report.time_use import REPORTED_USES, Stint, hours_by_use, stints_of
+from launcher.runs.report.time_use import REPORTED_USES, AttemptUsage, attempt_usages, hours_by_use
 from launcher.runs.state import Status
-from launcher.spec.parse.units import roughly
+from launcher.spec.parse.units import format_roughly
 
 # Paul Tol's colours, which stay apart for colour-blind readers.
 COLOURS = ("#4477aa", "#ee7733", "#228833", "#aa3377", "#66ccee", "#ccbb44", "#cc3311", "#999999", "#009988")
@@ -39,7 +39,7 @@ class Entry:
     status: Status
     label: str
     colour: str
-    stints: list[Stint]
+    usages: list[AttemptUsage]
 
     @property
     def key(self) -> Markup:
@@ -50,8 +50,8 @@ def page(runs: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
     names, entries = [status.name for status in statuses], []
     for run, status, colour in zip(runs, statuses, itertools.cycle(COLOURS), strict=False):
         folder = f"{run.path.parent.name}/{run.path.name}" if run.path.name.isdecimal() else run.path.name
-        stints = stints_of(run, time.time() if status.state == "running" else None)
-        entries.append(Entry(run, status, status.name if names.count(status.name) == 1 else folder, colour, stints))
+        usages = attempt_usages(run, time.time() if status.state == "running" else None)
+        entries.append(Entry(run, status, status.name if names.count(status.name) == 1 else folder, colour, usages))
     title = entries[0].label if len(entries) == 1 else f"{len(entries)} runs"
     style = tag("style", Markup(Path(__file__).with_name("style.css").read_text()))
     head = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
@@ -71,7 +71,7 @@ def _runs(entries: list[Entry]) -> Iterator[Markup]:
             f"{status.step} of {status.total_steps}" if status.total_steps else status.step or "",
             "" if status.best_score is None else f"{status.score} {status.best_score:.2f}",
             status.attempts,
-            roughly(sum(stint.ended - stint.began for stint in entry.stints)),
+            format_roughly(sum(usage.ended - usage.began for usage in entry.usages)),
             (code.get("commit") or "")[:10] + (" with changes" if code.get("changed") else ""),
         ]
 
@@ -119,7 +119,7 @@ def _settings(entries: list[Entry]) -> Iterator[Markup]:
 
 
 def _hours(entries: list[Entry]) -> Iterator[Markup]:
-    ledgers = [(entry, *hours_by_use(entry.stints)) for entry in entries]
+    ledgers = [(entry, *hours_by_use(entry.usages)) for entry in entries]
     uses, shares, rows = [use for use in REPORTED_USES if any(use in hours for *_, hours in ledgers)], [], []
     for entry, unit, hours in ledgers:
         total = sum(hours.values())
@@ -144,32 +144,32 @@ def _hours_as_text(hours: float) -> str:
 
 def _attempts(entries: list[Entry]) -> Iterator[Markup]:
     rows = []
-    for entry in (entry for entry in entries if entry.stints):
-        start = entry.stints[0].queued or entry.stints[0].began
-        span = max(entry.stints[-1].ended - start, 1e-3)
-        for stint in entry.stints:
-            queued, ran = stint.queued or stint.began, stint.ended - stint.began
+    for entry in (entry for entry in entries if entry.usages):
+        start = entry.usages[0].queued or entry.usages[0].began
+        span = max(entry.usages[-1].ended - start, 1e-3)
+        for usage in entry.usages:
+            queued, ran = usage.queued or usage.began, usage.ended - usage.began
             parts = [
                 (
                     (queued - start) / span,
-                    (stint.began - queued) / span,
+                    (usage.began - queued) / span,
                     QUEUED,
-                    f"waited {roughly(stint.began - queued)}",
+                    f"waited {format_roughly(usage.began - queued)}",
                 ),
-                ((stint.began - start) / span, ran / span, OF_ENDINGS.get(str(stint.cause), BAD), stint.evidence),
+                ((usage.began - start) / span, ran / span, OF_ENDINGS.get(str(usage.cause), BAD), usage.evidence),
             ]
-            steps = " to ".join(str(stint.progress[name]) for name in ("first_step", "step") if name in stint.progress)
-            hosts = stint.hosts[0] + (f" +{len(stint.hosts) - 1}" if stint.hosts[1:] else "")
-            nodes = tag("span", hosts, title=" ".join([*stint.hosts, stint.image or ""]))
-            ending = stint.evidence if stint.evidence and stint.cause not in OF_ENDINGS else stint.cause or "unknown"
-            began = time.strftime("%m-%d %H:%M", time.localtime(stint.began))
+            steps = " to ".join(str(usage.progress[name]) for name in ("first_step", "step") if name in usage.progress)
+            hosts = usage.hosts[0] + (f" +{len(usage.hosts) - 1}" if usage.hosts[1:] else "")
+            nodes = tag("span", hosts, title=" ".join([*usage.hosts, usage.image or ""]))
+            ending = usage.evidence if usage.evidence and usage.cause not in OF_ENDINGS else usage.cause or "unknown"
+            began = time.strftime("%m-%d %H:%M", time.localtime(usage.began))
             rows.append(
                 [
-                    entry.key if stint is entry.stints[0] else "",
-                    stint.number,
+                    entry.key if usage is entry.usages[0] else "",
+                    usage.number,
                     bar(parts),
                     began,
-                    roughly(ran),
+                    format_roughly(ran),
                     steps,
                     nodes,
                     ending,

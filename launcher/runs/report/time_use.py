@@ -22,7 +22,7 @@ REPORTED_USES = (*NAMES.values(), REPEATED, OTHER, UNDIVIDED)
 
 
 @dataclass
-class Stint:
+class AttemptUsage:
     """One attempt."""
 
     number: int
@@ -39,9 +39,9 @@ class Stint:
     seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def stints_of(run: RunDirectory, active_at: float | None = None) -> list[Stint]:
+def attempt_usages(run: RunDirectory, active_at: float | None = None) -> list[AttemptUsage]:
     """`active_at`: the time now, if the last attempt is still running."""
-    stints: list[Stint] = []
+    usages: list[AttemptUsage] = []
     queued = None
     for event in files.read_records(run.events):
         kind, then = event["event"], event["time"]
@@ -51,46 +51,46 @@ def stints_of(run: RunDirectory, active_at: float | None = None) -> list[Stint]:
             alive = max([then, *(f.stat().st_mtime for f in [attempt.log(0)] if f.exists())])
             hosts, image = event.get("hosts", [event["host"]]), event.get("image")
             facts = (event["ranks"], event.get("gpus", 0), hosts, image, progress)
-            stints.append(Stint(attempt.number, queued, then, progress.get("time") or alive, *facts))
-        elif kind == "training" and stints:
-            stints[-1].progress.setdefault("first_step", event["step"])
-            stints[-1].gpus = stints[-1].gpus or stints[-1].ranks * (event["device"] == "cuda")
-        elif kind == "attempt_ended" and stints:
-            stints[-1].ended = then
-        elif kind == "diagnosis" and stints:
-            stints[-1].cause, stints[-1].evidence = event["cause"], event["evidence"]
-        elif kind == "ended" and stints and stints[-1].cause is None and queued is None:
-            stints[-1].cause, stints[-1].ended = event["state"], then
+            usages.append(AttemptUsage(attempt.number, queued, then, progress.get("time") or alive, *facts))
+        elif kind == "training" and usages:
+            usages[-1].progress.setdefault("first_step", event["step"])
+            usages[-1].gpus = usages[-1].gpus or usages[-1].ranks * (event["device"] == "cuda")
+        elif kind == "attempt_ended" and usages:
+            usages[-1].ended = then
+        elif kind == "diagnosis" and usages:
+            usages[-1].cause, usages[-1].evidence = event["cause"], event["evidence"]
+        elif kind == "ended" and usages and usages[-1].cause is None and queued is None:
+            usages[-1].cause, usages[-1].ended = event["state"], then
         if kind in ("submitted", "attempt_started") or event.get("by_slurm"):
             queued = None if kind == "attempt_started" else then
-    if active_at and stints and stints[-1].cause is None:
-        stints[-1].cause, stints[-1].ended = "running", active_at
-    is_trainer = any("first_step" in stint.progress for stint in stints)
-    for stint in stints:
-        stint.seconds.update(
-            {NAMES[use]: spent for use, spent in stint.progress.get("seconds", {}).items() if use in NAMES}
+    if active_at and usages and usages[-1].cause is None:
+        usages[-1].cause, usages[-1].ended = "running", active_at
+    is_trainer = any("first_step" in usage.progress for usage in usages)
+    for usage in usages:
+        usage.seconds.update(
+            {NAMES[use]: spent for use, spent in usage.progress.get("seconds", {}).items() if use in NAMES}
         )
-        rest = max(0, stint.ended - stint.began - sum(stint.seconds.values()))
-        stint.seconds[UNDIVIDED if not is_trainer else OTHER if stint.seconds else NAMES["startup"]] += rest
-    for stint, following in pairwise(stint for stint in stints if "first_step" in stint.progress):
-        _set_aside_repeated(stint, following.progress["first_step"])
-    return stints
+        rest = max(0, usage.ended - usage.began - sum(usage.seconds.values()))
+        usage.seconds[UNDIVIDED if not is_trainer else OTHER if usage.seconds else NAMES["startup"]] += rest
+    for usage, following in pairwise(usage for usage in usages if "first_step" in usage.progress):
+        _set_aside_repeated(usage, following.progress["first_step"])
+    return usages
 
 
-def _set_aside_repeated(stint: Stint, kept_until: int) -> None:
-    first, last = stint.progress["first_step"], stint.progress.get("step", 0)
+def _set_aside_repeated(usage: AttemptUsage, kept_until: int) -> None:
+    first, last = usage.progress["first_step"], usage.progress.get("step", 0)
     if last > first:
         lost = min(1, max(0, last - kept_until) / (last - first))
         for use in ("training", "communication", "data"):
-            stint.seconds[REPEATED] += stint.seconds[use] * lost
-            stint.seconds[use] *= 1 - lost
+            usage.seconds[REPEATED] += usage.seconds[use] * lost
+            usage.seconds[use] *= 1 - lost
 
 
-def hours_by_use(stints: list[Stint]) -> tuple[str, dict[str, float]]:
+def hours_by_use(usages: list[AttemptUsage]) -> tuple[str, dict[str, float]]:
     """The unit, and the hours. A run without GPUs is counted by its ranks."""
-    on_gpus = any(stint.gpus for stint in stints)
+    on_gpus = any(usage.gpus for usage in usages)
     hours = {
-        use: sum(s.seconds[use] * (s.gpus if on_gpus else s.ranks) for s in stints) / 3600 for use in REPORTED_USES
+        use: sum(s.seconds[use] * (s.gpus if on_gpus else s.ranks) for s in usages) / 3600 for use in REPORTED_USES
     }
     return "GPU-hours" if on_gpus else "rank-hours", {use: spent for use, spent in hours.items() if spent}
 

@@ -17,7 +17,7 @@ from launcher.runtime.checkpoint.format import (
     write_checkpoint,
 )
 from launcher.runtime.divergence import check_weights
-from launcher.runtime.reporter import Journal
+from launcher.runtime.reporter import Reporter
 from launcher.spec.options import training
 from launcher.spec.options.training import read_secret
 
@@ -36,10 +36,15 @@ class Saver:
         steps_per_epoch: int,
         options: training.Checkpoint,
         attempt: Attempt | None,
-        journal: Journal,
+        reporter: Reporter,
     ) -> None:
         self._parts, self._phase, self._architecture, self._score = parts, phase, architecture, score
-        self._steps_per_epoch, self._options, self._attempt, self._journal = steps_per_epoch, options, attempt, journal
+        self._steps_per_epoch, self._options, self._attempt, self._reporter = (
+            steps_per_epoch,
+            options,
+            attempt,
+            reporter,
+        )
         self._best: float | None = None
         self._saved_at = time.monotonic()
         self._writer = BackgroundWriter()
@@ -51,7 +56,7 @@ class Saver:
     def restore(self, checkpoint: Checkpoint) -> None:
         """A part that the checkpoint does not have keeps its initial state."""
         self._best = checkpoint.parts["best"]["score"]
-        self._journal.report(score=self._score, best_score=self._best)
+        self._reporter.report(score=self._score, best_score=self._best)
         for name, part in self._parts.items():
             if name in checkpoint.parts:
                 part.load_state_dict(checkpoint.parts[name])
@@ -66,21 +71,21 @@ class Saver:
         """Whether they are the best so far."""
         if improved := self._best is None or scores[self._score] > self._best:
             self._best = scores[self._score]
-            self._journal.report(score=self._score, best_score=self._best)
+            self._reporter.report(score=self._score, best_score=self._best)
         return improved
 
-    def save(self, step: int, best: bool = False, owes_validation: bool = False) -> None:
+    def save(self, step: int, best: bool = False, validation_pending: bool = False) -> None:
         """Returns once the state has been copied. It is on disk after `finish`."""
         if (attempt := self._attempt) is None:
             return
         position = {"step": step, "epoch": step / self._steps_per_epoch, "steps_per_epoch": self._steps_per_epoch}
-        position["owes_validation"] = owes_validation
+        position["owes_validation"] = validation_pending
 
         def write(parts: Parts) -> None:
             check_weights(parts["model"], step)
             with checkpoints.new_checkpoint(attempt, step, best, self._options) as folder:
                 write_checkpoint(Checkpoint(self._phase, position, self._architecture, parts), folder, self._cipher)
-            self._journal.event("checkpoint", step=step, best=best)
+            self._reporter.event("checkpoint", step=step, best=best)
 
         self.finish()
         states = {name: part.state_dict() for name, part in self._parts.items()}
@@ -88,11 +93,11 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def finish(self) -> None:
-        with self._journal.busy():
+        with self._reporter.busy():
             self._writer.wait()
 
 
-def newest_whole(attempt: Attempt, options: training.Checkpoint, journal: Journal) -> Checkpoint | None:
+def latest_valid_checkpoint(attempt: Attempt, options: training.Checkpoint, reporter: Reporter) -> Checkpoint | None:
     """The checkpoint to continue from: `latest`, or if that is damaged, the one before."""
     run = attempt.run
     checkpoints.remove_partial(attempt)
@@ -101,10 +106,10 @@ def newest_whole(attempt: Attempt, options: training.Checkpoint, journal: Journa
         del folders[names.index(latest) + 1 :]
     for folder in reversed(folders):
         try:
-            with journal.busy():
+            with reporter.busy():
                 return read_checkpoint(folder, read_secret(options))
         except DamagedCheckpoint as error:
-            journal.notice(f"{error} Trying the one before.")
+            reporter.notice(f"{error} Trying the one before.")
     if folders:
         raise RequestError(f"Every checkpoint in {run.checkpoints} is damaged. To start over, move them away.")
     return None

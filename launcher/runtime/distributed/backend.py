@@ -49,7 +49,7 @@ class Backend(Protocol):
     def wrap(self, model: nn.Module, compress: bool) -> nn.Module:
         """The module to train through. `compress` sends gradients as fp16."""
 
-    def passing(self, last: bool) -> AbstractContextManager[None]:
+    def gradient_sync(self, last: bool) -> AbstractContextManager[None]:
         """Around a forward and backward pass. Those before a step's `last` only accumulate."""
 
     def finish_gradients(self) -> None: ...
@@ -64,10 +64,10 @@ def connect(name: str, world: World) -> Backend:
     return getattr(importlib.import_module(module), attribute)(world)
 
 
-def from_first(backend: Backend, work: Callable[[], T]) -> T:
+def run_on_rank_zero(backend: Backend, work: Callable[[], T]) -> T:
     """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""
     outcome: T | RequestError | Stopped | None = None
-    if backend.world.is_first:
+    if backend.world.is_rank_zero:
         try:
             outcome = work()
         except (RequestError, Stopped) as error:

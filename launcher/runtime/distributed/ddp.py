@@ -73,7 +73,7 @@ class DDP:
             self._wrapped.register_comm_hook(self._devices, fp16_compress_hook)
         return self._wrapped
 
-    def passing(self, last: bool) -> AbstractContextManager[None]:
+    def gradient_sync(self, last: bool) -> AbstractContextManager[None]:
         return nullcontext() if last else self._wrapped.no_sync()
 
     def finish_gradients(self) -> None:

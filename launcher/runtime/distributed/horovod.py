@@ -66,7 +66,7 @@ class Horovod:
         return model
 
     @contextmanager
-    def passing(self, last: bool) -> Iterator[None]:
+    def gradient_sync(self, last: bool) -> Iterator[None]:
         self._last = last
         yield
 

@@ -7,28 +7,28 @@ from functools import partial
 from itertools import islice
 from typing import Any, TypeVar
 
-from launcher.runtime.distributed.backend import Backend, from_first
-from launcher.runtime.reporter import Journal
+from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
+from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import Stopped, StopRequest
 
 T = TypeVar("T")
-Spread = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # like `map`, for what can be pickled
+ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # like `map`, for what can be pickled
 
 THREADS, MAX_HELPERS = 16, 32  # more would only crowd the file system
 OF_ROUND = 256  # items for each rank. Rounds are short, so that no collective times out, and a stop is heard
 
 
-def with_help(backend: Backend, journal: Journal, stop: StopRequest, work: Callable[[Spread], T]) -> T:
-    """As `from_first`. Raises `Stopped` if the run should stop while there is more to spread."""
+def map_across_ranks(backend: Backend, reporter: Reporter, stop: StopRequest, work: Callable[[ParallelMap], T]) -> T:
+    """As `run_on_rank_zero`. Raises `Stopped` if the run should stop while there is more to spread."""
     world = backend.world
     helpers = min(world.size, MAX_HELPERS)
 
     def do_round(function: Callable[[Any], Any], items: list[Any]) -> list[tuple[list[Any], bool]]:
-        with journal.busy(), ThreadPoolExecutor(THREADS) as pool:
+        with reporter.busy(), ThreadPoolExecutor(THREADS) as pool:
             own = items[world.rank :: helpers] if world.rank < helpers else []
             return backend.gather((list(pool.map(partial(_caught, function), own)), stop.is_set()))
 
-    def spread(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
+    def parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
         left, stopping = iter(items), False
         while some := list(islice(left, OF_ROUND * helpers)):
             if stopping:
@@ -43,14 +43,14 @@ def with_help(backend: Backend, journal: Journal, stop: StopRequest, work: Calla
 
     def lead() -> T:
         try:
-            return work(spread)
+            return work(parallel_map)
         finally:
             backend.share(None)
 
     asked: Any = None
-    while not world.is_first and (asked := backend.share(asked)):
+    while not world.is_rank_zero and (asked := backend.share(asked)):
         do_round(*asked)
-    return from_first(backend, lead)
+    return run_on_rank_zero(backend, lead)
 
 
 def _caught(function: Callable[[Any], Any], item: Any) -> tuple[Any, str | None]:

@@ -20,7 +20,7 @@ class World:
     master: tuple[str, int] | None = None  # where the ranks meet. Under a bare mpirun, MPI has to tell them
 
     @property
-    def is_first(self) -> bool:
+    def is_rank_zero(self) -> bool:
         return self.rank == 0
 
     @property

@@ -13,7 +13,7 @@ PART = "ema"
 UPDATES = "/updates"
 
 
-class Average(Hook):
+class MovingAverage(Hook):
     """Of the parameters and the batch norms' statistics. Its decay starts low, to forget the initial weights."""
 
     def __init__(self, weights: FullWeights, decay: float, every: int) -> None:

@@ -26,7 +26,7 @@ def format_duration(seconds: float) -> str:
     return f"{seconds / SECONDS[unit]:.3f}".rstrip("0").rstrip(".") + unit
 
 
-def roughly(seconds: float) -> str:
+def format_roughly(seconds: float) -> str:
     """In its two largest units, like 3h05m."""
     for (unit, size), (below, step) in pairwise(SECONDS.items()):
         if seconds >= size:

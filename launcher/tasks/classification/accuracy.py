@@ -11,7 +11,7 @@ from launcher.data.normalize import Normalize
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.tasks.classification.dataset import NO_LABEL
-from launcher.tasks.gallery import Gallery, caption, enlarged
+from launcher.tasks.gallery import PredictionWriter, caption, enlarged
 
 RIGHT, WRONG = (34, 136, 51), (204, 51, 17)
 STILLS = 4  # of a clip that is drawn
@@ -25,7 +25,7 @@ class Accuracy:
     device: torch.device
     classes: list[str]
     name: Callable[[int], str]
-    gallery: Gallery
+    prediction_writer: PredictionWriter
     views: int = 1
     mirrored: bool = False  # each view also counts in its mirror image
     view_name: str | None = None  # the views are then scored one by one too, under this name
@@ -43,7 +43,7 @@ class Accuracy:
             views = torch.cat([side.log_softmax(1).unflatten(0, (-1, self.views)) for side in sides], 1)
             labels, logits = labels[:: self.views], views.logsumexp(1)
         self._sums[0] += _counts(logits, labels)
-        for index, row in self.gallery.among(batch).items():
+        for index, row in self.prediction_writer.among(batch).items():
             self._draw(index, batch["image"][row], logits[row // self.views], int(labels[row // self.views]))
 
     def result(self, backend: Backend) -> dict[str, float]:
@@ -62,7 +62,7 @@ class Accuracy:
         caption(pixels, f"{self.classes[guess]} {chance:.0%}", 0, 0, RIGHT if guess == label else WRONG)
         if guess != label:
             caption(pixels, self.classes[label], 0, 16, RIGHT)
-        self.gallery.show(index, self.name(index), pixels)
+        self.prediction_writer.show(index, self.name(index), pixels)
 
 
 def _counts(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:

@@ -10,9 +10,9 @@ from launcher.data import crops, gpu_decoder
 from launcher.data.decode import UNREADABLE, Encoded, Pixels, why_unreadable
 from launcher.data.draws import uniforms
 from launcher.data.folder import Source
-from launcher.data.loader import Dataset, Filled
-from launcher.data.sampler import Order
-from launcher.data.substitutes import StandIns
+from launcher.data.loader import Dataset, HostBatch
+from launcher.data.sampler import BatchRequest
+from launcher.data.substitutes import Substitutes
 
 NO_LABEL = -100  # what torch's cross entropy ignores
 
@@ -29,10 +29,10 @@ class TrainingImages(Dataset):
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         labels = np.full(len(images), NO_LABEL, np.int64)
-        filled = Filled({"label": labels}, {}, {})
-        stand_ins = StandIns(self.source.name, len(self), self.max_unreadable, filled.unreadable)
+        filled = HostBatch({"label": labels}, {}, {})
+        stand_ins = Substitutes(self.source.name, len(self), self.max_unreadable, filled.unreadable)
 
         def crop(row: int, draws: list[float], index: int) -> None:
             content = self.source.read(index)
@@ -60,7 +60,7 @@ class ValidationImages(Dataset):
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         labels = self.source.labels[order.indices].astype(np.int64)
         unreadable = {}
         for row in range(0, len(images), self.views):
@@ -69,4 +69,4 @@ class ValidationImages(Dataset):
                 crops.fixed_crops(Encoded(self.source.read(index)), self.short_side, images[rows])
             except UNREADABLE as error:
                 unreadable[self.source.name(index)], labels[rows], images[rows] = why_unreadable(error), NO_LABEL, 0
-        return Filled({"label": labels, "index": order.indices}, unreadable, {})
+        return HostBatch({"label": labels, "index": order.indices}, unreadable, {})

@@ -13,7 +13,7 @@ from launcher.data.folder import class_folders, list_classes
 from launcher.data.loader import Dataset
 from launcher.data.pack.reader import PackedImages
 from launcher.models.build import CLASSIFIER, build_model, published_weights
-from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -22,8 +22,8 @@ from launcher.spec.pack import Pack, is_pack, open_pack
 from launcher.tasks.classification.accuracy import Accuracy
 from launcher.tasks.classification.dataset import TrainingImages, ValidationImages
 from launcher.tasks.classification.mixup import Mixing
-from launcher.tasks.gallery import Gallery
-from launcher.tasks.task import Facts, Notice, Survey, Task, listed_classes
+from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
 CROPS = 5
 AUXILIARY_WEIGHT = 0.3  # of the side heads that GoogLeNet and Inception have while they train
@@ -34,12 +34,14 @@ class Classification(Task):
     family = CLASSIFIER
     reads_packs = True
 
-    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+    def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs, self._mixing = len(self._classes), Mixing(job.augment, job.train.seed)
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+    def scan_data(
+        job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
+    ) -> ScanResult:
         data, root = job.data, Path(str(job.data.root))
         if data.root == GENERATED:
             notice("The data is generated: JPEGs of ten made-up patterns, not photos.")
@@ -79,12 +81,12 @@ class Classification(Task):
         main, *auxiliary = (of_head(h) for h in (output if isinstance(output, tuple) else [output]) if h is not None)
         return sum((AUXILIARY_WEIGHT * loss for loss in auxiliary), main)
 
-    def evaluator(self, dataset: Any, gallery: Gallery) -> Accuracy:
+    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Accuracy:
         name, mirrored = dataset.source.name, self._job.data.ten_crop
-        return Accuracy(self._normalize, self._device, self._classes, name, gallery, dataset.views, mirrored)
+        return Accuracy(self._normalize, self._device, self._classes, name, prediction_writer, dataset.views, mirrored)
 
 
-def classes_of(data: Data, known: Facts | None, pack: Pack | None = None) -> tuple[list[str], str]:
+def classes_of(data: Data, known: DataFacts | None, pack: Pack | None = None) -> tuple[list[str], str]:
     """The classes in label order, and where they come from."""
     if listed := listed_classes(data, known):
         return listed

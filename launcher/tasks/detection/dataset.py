@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 
 from launcher.data.decode import UNREADABLE, Pixels, why_unreadable
 from launcher.data.draws import uniforms
-from launcher.data.loader import Dataset, Filled
-from launcher.data.sampler import Order
-from launcher.data.substitutes import StandIns
+from launcher.data.loader import Dataset, HostBatch
+from launcher.data.sampler import BatchRequest
+from launcher.data.substitutes import Substitutes
 from launcher.data.windows import Box, Window, between, blank
 from launcher.spec.tasks.sections import DetectionOptions
 from launcher.tasks.detection.coco import Annotated
@@ -58,9 +58,9 @@ class TrainingBoxes(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         found: list[list[NDArray[np.float64]]] = [[] for _ in images]
-        stand_ins, side = StandIns(self.source.files.name, len(self), self.max_unreadable, {}), order.size
+        stand_ins, side = Substitutes(self.source.files.name, len(self), self.max_unreadable, {}), order.size
         blank(images, self.mean)
 
         def paste(row: int, area: Box, draws: list[float], index: int) -> None:
@@ -84,7 +84,7 @@ class TrainingBoxes(Dataset):
                 which, *own = draws[OF_MOSAIC + number * OF_IMAGE :][:OF_IMAGE]
                 index = int(which * len(self)) if number else int(order.indices[row])
                 stand_ins.load(index, partial(paste, row, area, own))
-        return Filled({"boxes": _padded(found)}, stand_ins.unreadable, {})
+        return HostBatch({"boxes": _padded(found)}, stand_ins.unreadable, {})
 
 
 @dataclass(frozen=True)
@@ -97,7 +97,7 @@ class ValidationBoxes(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         found, readable, unreadable = [], np.ones(len(images), bool), {}
         blank(images, self.mean)
         for row, index in enumerate(order.indices.tolist()):
@@ -107,4 +107,4 @@ class ValidationBoxes(Dataset):
                 window.part_of(images[row])[:] = window.cut(self.source.pixels(index))
             except UNREADABLE as error:
                 unreadable[self.source.files.name(index)], readable[row] = why_unreadable(error), False
-        return Filled({"boxes": _padded(found), "index": order.indices, "readable": readable}, unreadable, {})
+        return HostBatch({"boxes": _padded(found), "index": order.indices, "readable": readable}, unreadable, {})

@@ -15,14 +15,14 @@ from torchvision.ops import batched_nms
 
 from launcher.data.normalize import Normalize
 from launcher.errors import RequestError
-from launcher.runtime.distributed.backend import Backend, from_first
+from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.learner import Batch
 from launcher.spec.tasks.sections import DetectionOptions, needs_extra
 from launcher.tasks.detection.anchors import scores_of
 from launcher.tasks.detection.coco import Annotated
 from launcher.tasks.detection.dataset import letterbox
 from launcher.tasks.detection.loss import YoloLoss
-from launcher.tasks.gallery import Gallery, caption, colour_of, enlarged
+from launcher.tasks.gallery import PredictionWriter, caption, colour_of, enlarged
 
 try:
     from pycocotools.coco import COCO
@@ -51,12 +51,12 @@ class CocoScores:
     loss: YoloLoss
     options: DetectionOptions
     normalize: Normalize
-    gallery: Gallery
+    prediction_writer: PredictionWriter
     _found: Found = field(default_factory=dict)
     _losses: dict[int, float] = field(default_factory=dict)
 
     def update(self, model: nn.Module, batch: Batch) -> None:
-        side, anchors, drawn = batch["image"].shape[1], self.loss.anchors, self.gallery.among(batch)
+        side, anchors, drawn = batch["image"].shape[1], self.loss.anchors, self.prediction_writer.among(batch)
         slots = anchors.slots(model(self.normalize(batch["image"])), side)
         losses, boxes = self.loss(slots, batch["boxes"], side).tolist(), anchors.decode(slots, side)
         for row, (index, readable) in enumerate(zip(batch["index"].tolist(), batch["readable"].tolist(), strict=True)):
@@ -74,9 +74,9 @@ class CocoScores:
         gathered = backend.gather((self._found, self._losses))
         found = {index: rows for own, _ in gathered for index, rows in own.items()}
         losses = [loss for _, own in gathered for loss in own.values()]
-        scores = from_first(backend, lambda: coco_scores(self.source, found, len(self.classes)))
-        if self.gallery.whole and backend.world.is_first:
-            self.gallery.write("detections.json", json.dumps(_as_results(self.source, found)).encode())
+        scores = run_on_rank_zero(backend, lambda: coco_scores(self.source, found, len(self.classes)))
+        if self.prediction_writer.whole and backend.world.is_rank_zero:
+            self.prediction_writer.write("detections.json", json.dumps(_as_results(self.source, found)).encode())
         return {"loss": sum(losses) / len(losses) if losses else float("nan"), **scores, "samples": len(found)}
 
     def _draw(self, index: int) -> None:
@@ -86,7 +86,7 @@ class CocoScores:
             left, top, width, height = (round(times * side) for side in box)
             cv2.rectangle(pixels, (left, top), (left + width, top + height), colour := colour_of(int(label)), 2)
             caption(pixels, f"{self.classes[int(label)]} {score:.2f}", left, top - 15, colour)
-        self.gallery.show(index, self.source.files.name(index), pixels)
+        self.prediction_writer.show(index, self.source.files.name(index), pixels)
 
 
 def coco_scores(source: Annotated, found: Found, classes: int) -> dict[str, float]:

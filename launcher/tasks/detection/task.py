@@ -13,7 +13,7 @@ from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import build_model, fetching
 from launcher.models.patterns import heads_beyond
-from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
@@ -22,14 +22,14 @@ from launcher.tasks.detection.anchors import Anchors, Detector
 from launcher.tasks.detection.dataset import TrainingBoxes, ValidationBoxes
 from launcher.tasks.detection.loss import YoloLoss
 from launcher.tasks.detection.scoring import CocoScores
-from launcher.tasks.gallery import Gallery
-from launcher.tasks.task import Facts, Notice, Survey, Task, listed_classes
+from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
 
 class Detection(Task):
     score = "ap"
 
-    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+    def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BEFORE_CLASSES + len(self._classes))
         self.heads = partial(heads_beyond, "body", outputs=self.outputs)
@@ -38,7 +38,9 @@ class Detection(Task):
         self._loss = YoloLoss(Anchors(name, options).to(device), giou, options.ignore_iou, job.train.label_smoothing)
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+    def scan_data(
+        job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
+    ) -> ScanResult:
         if job.data.root == GENERATED:
             notice("The data is generated: JPEGs of coloured shapes, not photos.")
             return {"classes": list(generated_scenes.SHAPES)}, {split: _generated(split) for split in splits}
@@ -72,9 +74,9 @@ class Detection(Task):
         side, maps = batch["image"].shape[1], model(self._normalize(batch["image"]))
         return self._loss(self._loss.anchors.slots(maps, side), batch["boxes"], side).mean()
 
-    def evaluator(self, dataset: Any, gallery: Gallery) -> CocoScores:
+    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> CocoScores:
         loss = replace(self._loss, smoothing=0)
-        return CocoScores(dataset.source, self._classes, loss, self._job.detection, self._normalize, gallery)
+        return CocoScores(dataset.source, self._classes, loss, self._job.detection, self._normalize, prediction_writer)
 
     def deployed(self, model: nn.Module) -> nn.Module:
         return Detector(model, Anchors(self._job.model.name, self._job.detection), self._job.data.image_size)

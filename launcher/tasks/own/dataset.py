@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from launcher.data.decode import Pixels
-from launcher.data.loader import Dataset, Filled
-from launcher.data.sampler import Order
+from launcher.data.loader import Dataset, HostBatch
+from launcher.data.sampler import BatchRequest
 from launcher.errors import RequestError
 
 NAMED, NUMBERED, ALONE = "named ", "numbered ", "alone"  # a sample is a dict, a tuple, or one tensor
@@ -28,13 +28,13 @@ class OwnSamples(Dataset):
     def __len__(self) -> int:
         return len(self.samples)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         rows = []
         with _generators_restored(), torch.autocast("cpu", enabled=False):  # a validation loads under its autocast
             for index, key in zip(order.indices.tolist(), order.keys.tolist(), strict=True):
                 seed_generators(key)
                 rows.append(_parts(self.samples[index]))
-        return Filled({name: _stacked(name, rows) for name in rows[0]} | {"index": order.indices}, {}, {})
+        return HostBatch({name: _stacked(name, rows) for name in rows[0]} | {"index": order.indices}, {}, {})
 
 
 def seed_generators(key: int) -> None:

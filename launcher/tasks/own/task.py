@@ -9,15 +9,15 @@ from torch import nn
 
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
-from launcher.models.build import users_own
+from launcher.models.build import import_user_object
 from launcher.runs.metrics import POSITION
 from launcher.runtime.distributed.backend import Backend
-from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
-from launcher.tasks.gallery import Gallery
+from launcher.tasks.gallery import PredictionWriter
 from launcher.tasks.own.dataset import OwnSamples, as_given, seed_generators
-from launcher.tasks.task import Facts, Notice, Survey, Task
+from launcher.tasks.task import DataFacts, Notice, ScanResult, Task
 
 NEEDED = ("score", "dataset", "model", "loss", "scores")
 
@@ -26,11 +26,11 @@ class OwnTask(Task):
     outputs = -1  # no layer is taken for a head
     any_size = True
 
-    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+    def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         seed_generators(job.train.seed)
         try:
-            self._own = users_own(job.task, "task")(job, **job.task_args)
+            self._own = import_user_object(job.task, "task")(job, **job.task_args)
         except TypeError as error:
             if "argument" not in str(error):
                 raise
@@ -44,7 +44,9 @@ class OwnTask(Task):
             raise RequestError(f"task: the score of {job.task} is {self.score}. Name one for which higher is better.")
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+    def scan_data(
+        job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
+    ) -> ScanResult:
         return {}, dict.fromkeys(splits)
 
     def dataset(self, split: str, source: Any) -> Dataset:
@@ -65,8 +67,8 @@ class OwnTask(Task):
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return self._own.loss(model, as_given(batch))
 
-    def evaluator(self, dataset: Any, gallery: Gallery) -> "Means":
-        return Means(self._own, gallery)
+    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> "Means":
+        return Means(self._own, prediction_writer)
 
     def example_input(self) -> torch.Tensor:
         return self._own.example_input() if hasattr(self._own, "example_input") else self._images
@@ -88,8 +90,8 @@ class OwnTask(Task):
 class Means:
     """Of each score, over all samples."""
 
-    def __init__(self, task: Any, gallery: Gallery) -> None:
-        self._task, self._gallery, self._sums = task, gallery, Counter[str]()
+    def __init__(self, task: Any, prediction_writer: PredictionWriter) -> None:
+        self._task, self._prediction_writer, self._sums = task, prediction_writer, Counter[str]()
 
     def update(self, model: nn.Module, batch: Batch) -> None:
         given, count = as_given(batch), len(batch["index"])
@@ -105,11 +107,11 @@ class Means:
                 raise RequestError(f"task: `scores` must give {name} as a tensor with one value for each sample.")
             self._sums[name] += values.double().sum().item()  # type: ignore[assignment]
         self._sums["samples"] += count
-        if hasattr(self._task, "draw") and (chosen := self._gallery.among(batch)):
+        if hasattr(self._task, "draw") and (chosen := self._prediction_writer.among(batch)):
             pictures = self._task.draw(model, given)
             for index, row in chosen.items():
                 pixels = (pictures[row].float().clamp(0, 1) * 255).round().byte().expand(3, -1, -1)
-                self._gallery.show(index, "", pixels.permute(1, 2, 0).cpu().numpy())
+                self._prediction_writer.show(index, "", pixels.permute(1, 2, 0).cpu().numpy())
 
     def result(self, backend: Backend) -> dict[str, float]:
         sums = Counter[str]()

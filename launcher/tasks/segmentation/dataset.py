@@ -9,9 +9,9 @@ from PIL import Image
 
 from launcher.data.decode import UNREADABLE, Pixels, why_unreadable
 from launcher.data.draws import uniforms
-from launcher.data.loader import Dataset, Filled
-from launcher.data.sampler import Order
-from launcher.data.substitutes import StandIns
+from launcher.data.loader import Dataset, HostBatch
+from launcher.data.sampler import BatchRequest
+from launcher.data.substitutes import Substitutes
 from launcher.data.windows import Window, between, blank
 from launcher.spec.options.training import Data
 from launcher.spec.tasks.sections import SegmentationOptions
@@ -31,9 +31,9 @@ class TrainingMasks(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         masks = np.full(images.shape[:3], IGNORED, np.int16)
-        stand_ins = StandIns(self.source.images.name, len(self), self.data.max_unreadable, {})
+        stand_ins = Substitutes(self.source.images.name, len(self), self.data.max_unreadable, {})
         blank(images, self.data.mean)
 
         def paste(row: int, draws: list[float], index: int) -> None:
@@ -49,7 +49,7 @@ class TrainingMasks(Dataset):
 
         for row, draws in enumerate(uniforms(order.keys, 4).tolist()):
             stand_ins.load(int(order.indices[row]), partial(paste, row, draws))
-        return Filled({"mask": masks}, stand_ins.unreadable, {})
+        return HostBatch({"mask": masks}, stand_ins.unreadable, {})
 
 
 @dataclass(frozen=True)
@@ -65,13 +65,13 @@ class ValidationMasks(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         [index] = order.indices.tolist()
         try:
             pixels, mask = read_pair(self.source, index)
             labels = self.labelling(mask)
         except UNREADABLE as error:
-            return Filled({"index": order.indices}, {self.source.images.name(index): why_unreadable(error)}, {})
+            return HostBatch({"index": order.indices}, {self.source.images.name(index): why_unreadable(error)}, {})
         height, width = (round(side * (self.short_side or min(mask.shape)) / min(mask.shape)) for side in mask.shape)
         resized = np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
-        return Filled({"index": order.indices, "pixels": resized[None], "mask": labels[None]}, {}, {})
+        return HostBatch({"index": order.indices, "pixels": resized[None], "mask": labels[None]}, {}, {})

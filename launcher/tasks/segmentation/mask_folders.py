@@ -102,9 +102,9 @@ def _labels_in(file: str) -> list[int]:
         return []
 
 
-def count_classes(source: Masked, ignore: Collection[int], spread: Callable[..., Iterable[list[int]]]) -> int:
-    """By reading every mask. `spread` is a `map`."""
-    found = spread(_labels_in, map(source.masks.name, range(len(source))))
+def count_classes(source: Masked, ignore: Collection[int], parallel_map: Callable[..., Iterable[list[int]]]) -> int:
+    """By reading every mask. `parallel_map` is a `map`."""
+    found = parallel_map(_labels_in, map(source.masks.name, range(len(source))))
     where = {label: index for index, own in enumerate(found) for label in own}
     labels = where.keys() - set(ignore)
     if (highest := max(labels | {1})) >= MAX_CLASSES:

@@ -15,7 +15,7 @@ from launcher.runs.metrics import OF_CLASS
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
-from launcher.tasks.gallery import Gallery, caption, colour_of, enlarged
+from launcher.tasks.gallery import PredictionWriter, caption, colour_of, enlarged
 from launcher.tasks.segmentation.inference import probabilities
 from launcher.tasks.segmentation.mask_folders import IGNORED, Masked
 
@@ -25,9 +25,20 @@ NAMED_FROM = 0.005  # of the pixels, for a place in the legend
 
 class Confusion:
     def __init__(
-        self, source: Masked, classes: list[str], job: Job, normalize: Normalize, gallery: Gallery, device: torch.device
+        self,
+        source: Masked,
+        classes: list[str],
+        job: Job,
+        normalize: Normalize,
+        prediction_writer: PredictionWriter,
+        device: torch.device,
     ) -> None:
-        self._source, self._classes, self._normalize, self._gallery = source, classes, normalize, gallery
+        self._source, self._classes, self._normalize, self._prediction_writer = (
+            source,
+            classes,
+            normalize,
+            prediction_writer,
+        )
         self._options, self._side = job.segmentation, job.data.image_size
         self._counts = torch.zeros(len(classes), len(classes), dtype=torch.int64, device=device)  # truth by guess
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)  # samples, and the pixels' losses
@@ -43,7 +54,7 @@ class Confusion:
         self._counts += torch.bincount(pairs, minlength=self._counts.numel()).view_as(self._counts)
         of_truth = chances.gather(0, mask.clamp(min=0)[None])[0][labelled]
         self._sums[1] -= of_truth.clamp(min=torch.finfo(of_truth.dtype).tiny).log().sum(dtype=torch.float64)
-        for index in self._gallery.among(batch):
+        for index in self._prediction_writer.among(batch):
             self._draw(index, guess.byte().cpu().numpy())
 
     def result(self, backend: Backend) -> dict[str, float]:
@@ -65,7 +76,7 @@ class Confusion:
         name = PurePath(images.relative(index).partition("/")[2] if isinstance(images, FolderFiles) else str(index))
         (labels := Image.fromarray(guess)).putpalette(PALETTE.tobytes())
         labels.save(content := io.BytesIO(), "PNG")
-        self._gallery.write(f"masks/{name.with_suffix('.png')}", content.getvalue())
+        self._prediction_writer.write(f"masks/{name.with_suffix('.png')}", content.getvalue())
         pixels, left, top = (
             enlarged(Encoded(images.read(index)).turned_to_fit(guess.shape) // 2 + PALETTE[guess] // 2),
             0,
@@ -75,4 +86,4 @@ class Confusion:
             if left + 8 * len(self._classes[label]) > pixels.shape[1]:
                 left, top = 0, top + 16
             left += caption(pixels, self._classes[label], left, top, colour_of(label))
-        self._gallery.show(index, images.name(index), pixels)
+        self._prediction_writer.show(index, images.name(index), pixels)

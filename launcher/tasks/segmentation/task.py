@@ -14,17 +14,17 @@ from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import build_model, published_weights
 from launcher.models.patterns import heads_beyond
-from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
-from launcher.tasks.gallery import Gallery
+from launcher.tasks.gallery import PredictionWriter
 from launcher.tasks.segmentation import mask_folders
 from launcher.tasks.segmentation.dataset import TrainingMasks, ValidationMasks
 from launcher.tasks.segmentation.inference import Logits, resized
 from launcher.tasks.segmentation.mask_folders import IGNORED, Labelling, Masked
 from launcher.tasks.segmentation.scoring import Confusion
-from launcher.tasks.task import Facts, Notice, Survey, Task, listed_classes
+from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
 FAMILY = "segmentation model"
 WEIGHTS = {"out": 1.0, "aux": 0.5}
@@ -34,20 +34,22 @@ class Segmentation(Task):
     score = "miou"
     any_size = True
 
-    def __init__(self, job: Job, facts: Facts, device: torch.device) -> None:
+    def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs = len(self._classes)
         self.heads = partial(heads_beyond, "backbone", outputs=self.outputs)
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+    def scan_data(
+        job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
+    ) -> ScanResult:
         if job.data.root == GENERATED:
             notice("The data is generated: JPEGs of coloured shapes, not photos.")
             sizes = generated_scenes.SIZES
             scenes = {s: Masked(GeneratedScenes(s), GeneratedScenes(s, masks=True), sizes[s]) for s in splits}
             return {"classes": ["background", *generated_scenes.SHAPES]}, scenes
         sources = {split: mask_folders.list_masked(Path(str(job.data.root), split), notice) for split in splits}
-        classes = _classes(job, known, sources[splits[0]], notice, spread)
+        classes = _classes(job, known, sources[splits[0]], notice, parallel_map)
         mask_folders.check_masks(list(sources.values()), Labelling(len(classes), job.segmentation.ignore))
         return {"classes": classes}, sources
 
@@ -80,14 +82,14 @@ class Segmentation(Task):
             losses.append(WEIGHTS.get(name, WEIGHTS["aux"]) * (by_pixel.sum((1, 2)) / labelled).mean())
         return torch.stack(losses).sum()
 
-    def evaluator(self, dataset: Any, gallery: Gallery) -> Confusion:
-        return Confusion(dataset.source, self._classes, self._job, self._normalize, gallery, self._device)
+    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Confusion:
+        return Confusion(dataset.source, self._classes, self._job, self._normalize, prediction_writer, self._device)
 
     def deployed(self, model: nn.Module) -> nn.Module:
         return Logits(model)
 
 
-def _classes(job: Job, known: Facts | None, source: Masked, notice: Notice, spread: Spread) -> list[str]:
+def _classes(job: Job, known: DataFacts | None, source: Masked, notice: Notice, parallel_map: ParallelMap) -> list[str]:
     count, listed = job.segmentation.num_classes, listed_classes(job.data, known)
     if listed and (job.data.classes or count in (None, len(listed[0]))):
         if count not in (None, len(listed[0])) or len(listed[0]) > mask_folders.MAX_CLASSES:
@@ -95,6 +97,6 @@ def _classes(job: Job, known: Facts | None, source: Masked, notice: Notice, spre
             raise RequestError(f"{listed[1]} lists {len(listed[0])} classes, but {wanted}. Make them agree.")
         return listed[0]
     if count is None:
-        count = mask_folders.count_classes(source, job.segmentation.ignore, spread)
+        count = mask_folders.count_classes(source, job.segmentation.ignore, parallel_map)
         notice(f"The masks have {count} classes. With segmentation.num_classes, they need not all be read first.")
     return [str(label) for label in range(count)]

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from launcher.data.decode import UNREADABLE, Pixels, why_unreadable
 from launcher.data.draws import uniforms
-from launcher.data.loader import Dataset, Filled
-from launcher.data.sampler import Order
-from launcher.data.substitutes import StandIns
+from launcher.data.loader import Dataset, HostBatch
+from launcher.data.sampler import BatchRequest
+from launcher.data.substitutes import Substitutes
 from launcher.spec.options.training import Data
 from launcher.spec.tasks.sections import VideoOptions
 from launcher.tasks.classification.dataset import NO_LABEL
@@ -63,9 +63,9 @@ class TrainingClips(_Clips):
     def __len__(self) -> int:
         return len(self.source.labels) * self._options.train_clips
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         labels, videos = np.full(len(images), NO_LABEL, np.int64), len(self.source.labels)
-        stand_ins = StandIns(self.source.name, videos, self._data.max_unreadable, {})
+        stand_ins = Substitutes(self.source.name, videos, self._data.max_unreadable, {})
 
         def cut(row: int, draws: list[float], index: int) -> None:
             start, mirror, *at = draws
@@ -79,7 +79,7 @@ class TrainingClips(_Clips):
 
         for row, draws in enumerate(uniforms(order.keys, 4).tolist()):
             stand_ins.load(int(order.indices[row]) % videos, partial(cut, row, draws))
-        return Filled({"label": labels}, stand_ins.unreadable, {})
+        return HostBatch({"label": labels}, stand_ins.unreadable, {})
 
 
 class ValidationClips(_Clips):
@@ -92,7 +92,7 @@ class ValidationClips(_Clips):
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def fill(self, order: Order, images: Pixels) -> Filled:
+    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
         labels, unreadable = self.source.labels[order.indices].astype(np.int64), {}
         starts = np.linspace(0, 1, self.views).tolist() if self.views > 1 else [0.5]
         for row in range(0, len(images), self.views):
@@ -101,4 +101,4 @@ class ValidationClips(_Clips):
                 self._cut(index, starts, (0.5, 0.5), images[rows])
             except UNREADABLE as error:
                 unreadable[self.source.name(index)], labels[rows], images[rows] = why_unreadable(error), NO_LABEL, 0
-        return Filled({"label": labels, "index": order.indices}, unreadable, {})
+        return HostBatch({"label": labels, "index": order.indices}, unreadable, {})

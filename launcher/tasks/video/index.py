@@ -49,14 +49,14 @@ def indexed(
     folder: Path,
     caches: Path,
     notice: Callable[[str], None],
-    spread: Callable[..., Iterable[Any]],
+    parallel_map: Callable[..., Iterable[Any]],
 ) -> Videos:
-    """`spread` is a `map`, which may be interrupted."""
+    """`parallel_map` is a `map`, which may be interrupted."""
     cache = caches / f"{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]}.json"
     known, entries, opened = _read(cache), dict[str, list[Any]](), 0
     asked = ((files.name(index), known.get(files.relative(index))) for index in range(len(files)))
     try:
-        for index, entry in enumerate(spread(_entry, asked)):
+        for index, entry in enumerate(parallel_map(_entry, asked)):
             entries[name := files.relative(index)] = entry
             if isinstance(entry[-1], float) and entry != known.get(name) and (opened := opened + 1) % SAVE_EVERY == 0:
                 _write(cache, known | entries)

@@ -9,13 +9,13 @@ import torch
 from launcher.data.folder import list_classes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
-from launcher.runtime.distributed.parallel_map import Spread
+from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
 from launcher.tasks.classification.accuracy import Accuracy
 from launcher.tasks.classification.task import Classification, classes_of
-from launcher.tasks.gallery import Gallery
-from launcher.tasks.task import Facts, Notice, Survey
+from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.task import DataFacts, Notice, ScanResult
 from launcher.tasks.video.dataset import TrainingClips, ValidationClips
 from launcher.tasks.video.generated_videos import SPEEDS, GeneratedVideos
 from launcher.tasks.video.index import Videos, indexed
@@ -26,7 +26,9 @@ class VideoClassification(Classification):
     reads_packs = False
 
     @staticmethod
-    def survey(job: Job, splits: tuple[str, ...], known: Facts | None, notice: Notice, spread: Spread) -> Survey:
+    def scan_data(
+        job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
+    ) -> ScanResult:
         if job.data.root == GENERATED:
             notice("The data is generated: videos of stripes.")
             return {"classes": list(SPEEDS)}, {split: GeneratedVideos(split) for split in splits}
@@ -34,7 +36,7 @@ class VideoClassification(Classification):
         for split in splits:
             folder = Path(str(job.data.root), split)
             files = list_classes(folder, classes, listed_in, notice, "video")
-            sources[split] = indexed(files, folder, job.video_index, notice, spread)
+            sources[split] = indexed(files, folder, job.video_index, notice, parallel_map)
         _name_the_odd(list(sources.values()), job, notice)
         return {"classes": classes}, sources
 
@@ -48,8 +50,8 @@ class VideoClassification(Classification):
     def example_input(self) -> torch.Tensor:
         return torch.zeros(2, 3, self._job.video.frames, self._job.data.image_size, self._job.data.image_size)
 
-    def evaluator(self, dataset: Any, gallery: Gallery) -> Accuracy:
-        return replace(super().evaluator(dataset, gallery), view_name="clip")
+    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Accuracy:
+        return replace(super().evaluator(dataset, prediction_writer), view_name="clip")
 
 
 def _name_the_odd(splits: list[Videos], job: Job, notice: Notice) -> None:

@@ -4,7 +4,7 @@ from driving import write_job
 
 from launcher import load_job
 from launcher.launch.checks.node_probe import judge
-from launcher.launch.schedulers.slurm.partitions import misfits, parse_partitions
+from launcher.launch.schedulers.slurm.partitions import parse_partitions, partition_problems
 from launcher.launch.schedulers.slurm.site_draft import site_text
 
 CLUSTER = parse_partitions("""
@@ -30,7 +30,7 @@ gpu|2|32|256000|gpu:a100:2(S:0),gpu:a100:2(S:1)|2-00:00:00|1-4
     ],
 )
 def test_what_a_partition_lacks_is_named(overrides, said):
-    found = misfits(load_job(write_job("job.yaml"), overrides.split()), CLUSTER)
+    found = partition_problems(load_job(write_job("job.yaml"), overrides.split()), CLUSTER)
     assert len(found) == 1 and said in found[0] if said else not found
 
 

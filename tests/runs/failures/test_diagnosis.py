@@ -2,25 +2,25 @@ from dataclasses import replace
 
 import pytest
 
-from launcher.runs.failures.diagnosis import Ending, Evidence, diagnose
+from launcher.runs.failures.diagnosis import AttemptResult, Evidence, diagnose
 
-KILLED = Ending(-9, 1, "node2", step=5)
+KILLED = AttemptResult(-9, 1, "node2", step=5)
 ELSEWHERE = replace(KILLED, host="node1")
-RAISED = Ending(1, 1, "node2", "After step 5: ValueError: object at 0x7f00 has 12.5 MB", 5)
-RESET = Ending(1, 0, "node1", "After step 5: RuntimeError: Connection closed by peer", 5)
+RAISED = AttemptResult(1, 1, "node2", "After step 5: ValueError: object at 0x7f00 has 12.5 MB", 5)
+RESET = AttemptResult(1, 0, "node1", "After step 5: RuntimeError: Connection closed by peer", 5)
 ECC = replace(RAISED, last_line="After step 5: RuntimeError: CUDA error: uncorrectable ECC error encountered")
-LIMIT = Ending(75, 0, "node1", saved=True, interruption="time_limit")
-PREEMPTED = Ending(-15, interruption="preempted")
+LIMIT = AttemptResult(75, 0, "node1", saved=True, interruption="time_limit")
+PREEMPTED = AttemptResult(-15, interruption="preempted")
 
 
 @pytest.mark.parametrize(
-    ("endings", "cause", "action"),
+    ("results", "cause", "action"),
     [
-        ([Ending(0, interruption="cancelled")], "completed", "complete"),
+        ([AttemptResult(0, interruption="cancelled")], "completed", "complete"),
         ([replace(LIMIT, interruption="cancelled")], "cancelled", "cancel"),
         ([LIMIT] * 50, "time_limit", "requeue"),
         ([PREEMPTED] * 50 + [KILLED], "signal", "restart"),
-        ([Ending(-15, interruption="time_limit")] * 10, "time_limit", "fail"),
+        ([AttemptResult(-15, interruption="time_limit")] * 10, "time_limit", "fail"),
         ([replace(LIMIT, saved=False)] * 10, "time_limit", "fail"),
         ([KILLED, ELSEWHERE, KILLED], "signal", "restart"),
         ([KILLED, ELSEWHERE, PREEMPTED, KILLED, ELSEWHERE], "signal", "fail"),
@@ -34,21 +34,28 @@ PREEMPTED = Ending(-15, interruption="preempted")
         ([replace(LIMIT, step=40)] * 10, "time_limit", "fail"),
         ([RESET] * 3, "network", "restart"),
         ([ECC] * 3, "ecc", "exclude"),
-        ([Ending(255, 1, "node2", "FATAL:   container creation failed: no FUSE")] * 3, "container", "exclude"),
-        ([Ending(-15, hung=True)], "hang", "restart"),
+        ([AttemptResult(255, 1, "node2", "FATAL:   container creation failed: no FUSE")] * 3, "container", "exclude"),
+        ([AttemptResult(-15, hung=True)], "hang", "restart"),
         ([replace(RESET, lost=["node2"])], "lost_node", "requeue"),
-        ([Ending(3, 0, "node1", "The loss is not finite")], "non_finite_loss", "fail"),
+        ([AttemptResult(3, 0, "node1", "The loss is not finite")], "non_finite_loss", "fail"),
         ([replace(RAISED, last_line="OSError: [Errno 28] No space left on device")], "full_disk", "fail"),
     ],
 )
-def test_the_endings_decide_what_happens_next(endings, cause, action):
-    diagnosis = diagnose(Evidence(endings, is_trainer=True, resumable=True, max_restarts=3, on_slurm=True))
+def test_the_endings_decide_what_happens_next(results, cause, action):
+    diagnosis = diagnose(Evidence(results, is_trainer=True, resumable=True, max_restarts=3, on_slurm=True))
     assert (diagnosis.cause, diagnosis.action) == (cause, action)
 
 
 @pytest.mark.parametrize(
-    "ending", [KILLED, LIMIT, PREEMPTED, Ending(75, 0, "node1"), Ending(0, interruption="time_limit", terminated=True)]
+    "result",
+    [
+        KILLED,
+        LIMIT,
+        PREEMPTED,
+        AttemptResult(75, 0, "node1"),
+        AttemptResult(0, interruption="time_limit", terminated=True),
+    ],
 )
-def test_a_command_that_is_not_resumable_never_starts_again(ending):
-    diagnosis = diagnose(Evidence([ending], is_trainer=False, resumable=False, max_restarts=3, on_slurm=True))
+def test_a_command_that_is_not_resumable_never_starts_again(result):
+    diagnosis = diagnose(Evidence([result], is_trainer=False, resumable=False, max_restarts=3, on_slurm=True))
     assert diagnosis.action == "fail" and "launch.resumable" in diagnosis.verdict

@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from launcher.runs.directory import Attempt, RunDirectory
-from launcher.runs.failures.diagnosis import Ending, cause_of
-from launcher.runs.failures.failure_finder import Inquest
+from launcher.runs.failures.diagnosis import AttemptResult, cause_of
+from launcher.runs.failures.failure_finder import FailureFinder
 
 RAISED = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
 RESET = RAISED + "RuntimeError: Connection reset by peer\n"
@@ -19,32 +19,37 @@ def dump(place):
     return f'Timeout (0:15:00)!\nThread 0x1 (most recent call first):\n  File "{place}", line 3 in f\n'
 
 
-def verdict(logs, ending):
+def verdict(logs, result):
     attempt = Attempt(RunDirectory(Path("run")), 1)
     attempt.log(0).parent.mkdir(parents=True)
     for rank, text in enumerate(logs):
         attempt.log(rank).write_text(text)
         os.utime(attempt.log(rank), (0, 1000 - rank))
-    found = Inquest(attempt, [f"node{rank // 8}" for rank in range(len(logs))]).examine(ending)
+    found = FailureFinder(attempt, [f"node{rank // 8}" for rank in range(len(logs))]).examine(result)
     return cause_of(found, is_trainer=False), found.rank, found.host
 
 
 def test_of_64_logs_that_say_connection_reset_the_one_that_does_not_is_found():
     logs = [RESET] * 64
     logs[41], logs[12] = RAISED + "RuntimeError: CUDA error: out of memory\n", RAISED + "ValueError: later\n"
-    assert verdict(logs, Ending(1, 3, "node0")) == ("gpu_out_of_memory", 41, "node5")
+    assert verdict(logs, AttemptResult(1, 3, "node0")) == ("gpu_out_of_memory", 41, "node5")
 
 
 def test_a_rank_that_only_mentioned_an_error_is_not_blamed():
-    assert verdict(["apex is not used: No module named 'apex'\n", RESET], Ending(1, 1, "node0"))[:2] == ("network", 1)
+    assert verdict(["apex is not used: No module named 'apex'\n", RESET], AttemptResult(1, 1, "node0"))[:2] == (
+        "network",
+        1,
+    )
 
 
 def test_a_last_line_counts_while_nfs_still_hides_the_log():
-    assert verdict(["", "step 1\n"], Ending(1, 1, "node0", "MemoryError")) == ("host_out_of_memory", 1, "node0")
+    assert verdict(["", "step 1\n"], AttemptResult(1, 1, "node0", "MemoryError")) == ("host_out_of_memory", 1, "node0")
 
 
 def test_a_killed_rank_is_not_blamed_for_an_error_that_it_survived():
-    assert verdict([RAISED + "ValueError: caught\n"], Ending(-9, 0, "node0", "ValueError: caught"))[0] == "signal"
+    assert (
+        verdict([RAISED + "ValueError: caught\n"], AttemptResult(-9, 0, "node0", "ValueError: caught"))[0] == "signal"
+    )
 
 
 @pytest.mark.parametrize(
@@ -53,7 +58,7 @@ def test_a_killed_rank_is_not_blamed_for_an_error_that_it_survived():
 def test_when_nccls_watchdog_fires_the_rank_that_never_came_is_named(late, blamed):
     logs = ["step 8\n" if rank in late else WATCHDOG for rank in range(16)]
     logs[5] = RESET
-    assert verdict(logs, Ending(-6, 0, "node0")) == ("hang", *blamed)
+    assert verdict(logs, AttemptResult(-6, 0, "node0")) == ("hang", *blamed)
 
 
 @pytest.mark.parametrize(
@@ -66,4 +71,4 @@ def test_when_nccls_watchdog_fires_the_rank_that_never_came_is_named(late, blame
     ],
 )
 def test_in_a_hang_only_a_rank_that_stands_out_is_named(places, blamed):
-    assert verdict([dump(place) for place in places], Ending(-15, hung=True))[:2] == ("hang", blamed)
+    assert verdict([dump(place) for place in places], AttemptResult(-15, hung=True))[:2] == ("hang", blamed)

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from launcher.runs.failures.log_patterns import SHOWN, read_sign
+from launcher.runs.failures.log_patterns import SHOWN, match_log
 
 FRAMES = [
     "Traceback (most recent call last):",
@@ -44,22 +44,22 @@ def test_an_error_is_known_whatever_surrounds_it(error, cause):
     for _ in range(10):
         prefix = draw.choice(["", "[rank3]: ", "\x1b[31m"])
         own = [prefix + line for line in [*FRAMES, *error.split("\n")]]
-        sign = read_sign(survived * draw.randrange(3) + own + leaving * draw.randrange(2))
+        sign = match_log(survived * draw.randrange(3) + own + leaving * draw.randrange(2))
         assert sign.cause == cause and sign.line in error and sign.line in sign.lines[-1] and len(sign.lines) <= SHOWN
 
 
 def test_a_docker_daemon_that_has_gone_is_the_containers_fault():
     said = "Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?"
-    assert read_sign(["", said]).cause == "container"
+    assert match_log(["", said]).cause == "container"
 
 
 def test_the_cause_of_a_chained_exception_counts():
     chain = [*FRAMES, "OSError: [Errno 28] No space left on device", "", "During handling of the above exception,", ""]
-    assert read_sign([*chain, *FRAMES, "RuntimeError: unexpected pos 64 vs 0"]).cause == "full_disk"
+    assert match_log([*chain, *FRAMES, "RuntimeError: unexpected pos 64 vs 0"]).cause == "full_disk"
 
 
 def test_an_error_that_the_program_survived_is_not_its_cause():
-    assert read_sign([*FRAMES, "RuntimeError: CUDA error: out of memory", *["step done"] * 20]).cause is None
-    assert read_sign([*FRAMES, "KeyError: 1", *["step done"] * 5], status=7).cause is None
-    assert read_sign(["best loss: inf", "no licence"], status=1).cause is None
-    assert read_sign([]).cause is None
+    assert match_log([*FRAMES, "RuntimeError: CUDA error: out of memory", *["step done"] * 20]).cause is None
+    assert match_log([*FRAMES, "KeyError: 1", *["step done"] * 5], status=7).cause is None
+    assert match_log(["best loss: inf", "no licence"], status=1).cause is None
+    assert match_log([]).cause is None

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from typing import Literal
 
 from launcher.runs.failures.diagnosis import Interruption
-from launcher.runs.state import ACTIVE, View
+from launcher.runs.state import ACTIVE, SchedulerState
 
 UNASKED = "Slurm could not be asked"
 PENDING = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
@@ -32,24 +32,24 @@ def call(*argv: str) -> subprocess.CompletedProcess[str]:
         return subprocess.CompletedProcess(argv, 127, "", str(error))
 
 
-def view_from(state: str, reason: str = "None") -> View:
+def view_from(state: str, reason: str = "None") -> SchedulerState:
     state = state.split()[0].rstrip("+")  # as in "CANCELLED by 123"
     if state in PENDING:
-        return View("pending", None if reason == "None" else reason)
+        return SchedulerState("pending", None if reason == "None" else reason)
     if state in FAILED:
-        return View("failed", FAILED[state])
+        return SchedulerState("failed", FAILED[state])
     if state == "CANCELLED":
-        return View("cancelled")
-    return View("completed" if state == "COMPLETED" else "running")
+        return SchedulerState("cancelled")
+    return SchedulerState("completed" if state == "COMPLETED" else "running")
 
 
-def views_of(job_ids: Collection[str]) -> dict[str, View]:
+def views_of(job_ids: Collection[str]) -> dict[str, SchedulerState]:
     """In two calls at most. The controller remembers a job for minutes after its end; any `sacct`, for longer."""
     if not job_ids:
         return {}
     queue = call("squeue", "--noheader", "--states=all", "--array", f"--jobs={','.join(job_ids)}", "--format=%i|%T|%r")
     if queue.returncode and "Invalid job id" not in queue.stderr:
-        return dict.fromkeys(job_ids, View("unknown", f"{UNASKED}: {queue.stderr.strip()}"))
+        return dict.fromkeys(job_ids, SchedulerState("unknown", f"{UNASKED}: {queue.stderr.strip()}"))
     views = {row[0]: view_from(*row[1:3]) for row in rows(queue.stdout)}
     if forgotten := ",".join(job_id for job_id in job_ids if job_id not in views):
         past = call(
@@ -58,7 +58,7 @@ def views_of(job_ids: Collection[str]) -> dict[str, View]:
         remembered = {job_id: view_from(state) for job_id, state in rows(past.stdout)}
         # The database can lag, or miss an end altogether. The controller is right that the job is over.
         views = {job_id: view for job_id, view in remembered.items() if view.state not in ACTIVE} | views
-    return {job_id: views.get(job_id, View("gone")) for job_id in job_ids}
+    return {job_id: views.get(job_id, SchedulerState("gone")) for job_id in job_ids}
 
 
 def rows(table: str) -> list[list[str]]:
@@ -89,7 +89,7 @@ def _persistently(*argv: str) -> subprocess.CompletedProcess[str]:
     return call(*argv)
 
 
-def why_ending(job_id: str) -> Interruption | Literal["unknown"] | None:
+def interruption_of(job_id: str) -> Interruption | Literal["unknown"] | None:
     """From inside a job: why Slurm is ending it, if it is. Its state says only COMPLETING."""
     shown = _persistently("scontrol", "--oneliner", "show", "job", job_id).stdout
     return ending_from(shown, int(os.environ.get("SLURM_RESTART_COUNT", 0)))

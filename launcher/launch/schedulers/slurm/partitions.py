@@ -54,7 +54,7 @@ def parse_partitions(table: str) -> list[Nodes]:
     return found
 
 
-def misfits(job: Job, cluster: Sequence[Nodes]) -> list[str]:
+def partition_problems(job: Job, cluster: Sequence[Nodes]) -> list[str]:
     """Nothing, if the job fits one of its partitions once their nodes are free and up."""
     default = [nodes.partition for nodes in cluster if nodes.is_default][:1]
     names = job.slurm.partition.split(",") if job.slurm.partition else default

@@ -14,7 +14,7 @@ from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import SlurmExecutor
 
 from launcher.errors import RequestError
-from launcher.launch.dependencies import After
+from launcher.launch.dependencies import Dependencies
 from launcher.launch.environment import hidden_from_sbatch
 from launcher.launch.plan import Plan, Planned, arrays
 from launcher.launch.schedulers.slurm import commands as scheduler
@@ -58,12 +58,12 @@ def try_out(plan: Plan) -> tuple[bool, str]:
     return scheduler.try_out(render(plan), hidden_from_sbatch(os.environ, plan.options))
 
 
-def start(planned: Planned, after: After) -> None:
+def start(planned: Planned, after: Dependencies) -> None:
     plan, submission = planned
-    submission.hand_to(Owner(job_id=_submit(plan.after("afterok", after.job_ids()))))
+    submission.set_owner(Owner(job_id=_submit(plan.after("afterok", after.job_ids()))))
 
 
-def start_sweep(members: Sequence[Planned], after: After, at_once: int | None) -> None:
+def start_sweep(members: Sequence[Planned], after: Dependencies, at_once: int | None) -> None:
     """All of them, or none."""
     job_ids: list[str] = []
     try:
@@ -72,7 +72,7 @@ def start_sweep(members: Sequence[Planned], after: After, at_once: int | None) -
             waiting = array.after("afterok", after.job_ids()).after("afterany", job_ids[-1:] if at_once else [])
             job_ids.append(_submit(waiting))
             for submission in submissions:
-                submission.hand_to(Owner(job_id=f"{job_ids[-1]}_{submission.run.path.name}"))
+                submission.set_owner(Owner(job_id=f"{job_ids[-1]}_{submission.run.path.name}"))
     except RequestError:
         for job_id in job_ids:
             scheduler.cancel(job_id)
