@@ -1,19 +1,35 @@
-"""The errors that users are meant to read."""
+"""The errors that are shown to the user as a message, with no traceback."""
 
 import difflib
 from collections.abc import Iterable
+from typing import Literal
+
+# Why an attempt or a run ended. `why --json` prints these names and run directories store them, so none is renamed.
+Cause = Literal[
+    "completed", "cancelled", "stopped", "time_limit", "preempted", "lost_node", "hang", "setup", "refused",
+    "exception", "signal", "missing_module", "missing_program", "container", "non_finite_loss", "full_disk",
+    "gpu_out_of_memory", "host_out_of_memory", "shared_memory", "ecc", "hardware", "nccl", "network", "unknown",
+]  # fmt: skip
 
 
-class RequestError(Exception):
-    """The request was wrong. Each line of the message says where, what, and what to do."""
+class LauncherError(Exception):
+    """An error whose message is for the user and whose `cause` is for code, which never parses the message."""
+
+    def __init__(self, *args: object, cause: Cause | None = None) -> None:
+        super().__init__(*args)
+        self.cause = cause
 
 
-class UnrecoverableError(Exception):
-    """The run cannot go on, and a restart would not change that. The message says what would."""
+class RequestError(LauncherError):
+    """The user's job or command is wrong. Each line of the message says where, what, and what to do."""
+
+
+class UnrecoverableError(LauncherError):
+    """The run cannot go on, and a restart would fail in the same way. The message says what to change."""
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
-    """A sentence naming the choice that `word` resembles, or the choices themselves if they are few."""
+    """Return a sentence that names the choice closest to `word`, or that lists the choices if they are few."""
     names = list(choices)
     if close := difflib.get_close_matches(word.lower(), names, n=1):
         return f"Did you mean {close[0]}?"

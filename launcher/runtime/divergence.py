@@ -20,10 +20,15 @@ class Divergence:
         for loss in losses:
             self._in_a_row = 0 if math.isfinite(loss) else self._in_a_row + 1
         if self._in_a_row >= PATIENCE:
-            raise UnrecoverableError(f"The loss is not finite, and has not been for {self._in_a_row} steps. {ADVICE}")
+            raise UnrecoverableError(
+                f"The loss is not finite, and has not been for {self._in_a_row} steps. {ADVICE}",
+                cause="non_finite_loss",
+            )
 
 
 def check_weights(weights: State, step: int) -> None:
     # Only NaN: a mask or a running minimum may well be infinite.
     if name := next((name for name, value in weights.items() if torch.is_tensor(value) and value.isnan().any()), None):
-        raise UnrecoverableError(f"{name} is not finite at step {step}, so that step is not saved. {ADVICE}")
+        raise UnrecoverableError(
+            f"{name} is not finite at step {step}, so that step is not saved. {ADVICE}", cause="non_finite_loss"
+        )
