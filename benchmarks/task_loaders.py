@@ -21,7 +21,7 @@ from torchvision.transforms import v2
 from launcher import load_job
 from launcher.data.loader import load
 from launcher.data.sampler import TrainSampler
-from launcher.tasks import task_named
+from launcher.tasks.task import task_named
 
 REPEATS, BATCH = 5, 8
 CPU, JOBS = torch.device("cpu"), Path(__file__).parents[1] / "jobs"

@@ -10,8 +10,8 @@ from PIL import Image
 from launcher import load_job
 from launcher.data.loader import load
 from launcher.data.sampler import TrainSampler, validation_requests
-from launcher.tasks import task_named
 from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.task import task_named
 
 STEP = 6  # a frame's grey value is its number, times this
 

@@ -65,9 +65,9 @@ class RunDirectory:
     def describe(self, job: Job, purpose: str) -> None:
         """The last step in making a run: from here on it opens."""
         self.store_job(job)
-        if job.task == "video":
+        for folder in job.task_spec.cache_folders(job):
             with suppress(OSError):  # the trainer says so, if it cannot cache
-                job.video_index.mkdir(parents=True, exist_ok=True)  # now, since a container can only mount what exists
+                folder.mkdir(parents=True, exist_ok=True)  # now, since a container can only mount what exists
         about = {"format": FORMAT, "name": job.name, "purpose": purpose, "created": time.time()}
         files.replace_records(self.path / "run.json", [about])
 

@@ -137,7 +137,7 @@ def _left_out(job: Job, run: RunDirectory, workdir: Path) -> set[Path]:
     """Runs, data and the key, which are neither copied nor linked."""
     folders = [run.path, Path(job.runs_dir), *([Path(job.checkpoint.key_file)] if job.checkpoint.key_file else [])]
     if job.data.root and Path(job.data.root).is_absolute():
-        folders += [Path(job.data.root, split) for split in ("", *job.data_folders)]
+        folders += [Path(job.data.root, split) for split in ("", *job.task_spec.data_folders(job))]
     return {folder.resolve() for folder in folders} - {workdir, *workdir.parents}
 
 

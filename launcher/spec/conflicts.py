@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 from launcher.spec.job import TRAINER_KEYS, Job
 from launcher.spec.options.compression import Compress
+from launcher.spec.options.fields import Conflict
 from launcher.spec.options.optimizer import ADAPTIVE
-from launcher.spec.tasks.conflicts import task_conflicts
-from launcher.spec.tasks.sections import BUILT_IN
-
-Conflict = tuple[str, str]  # the dotted key to point at, and the sentence
+from launcher.spec.tasks import TASK_SECTIONS
 
 # sbatch options that the launcher writes itself, and the key to use in their place.
 OWN_OPTIONS = {
@@ -90,9 +88,9 @@ def _of_command(job: Job) -> Iterator[Conflict]:
 
 def _of_trainer(job: Job) -> Iterator[Conflict]:
     resources = job.resources
-    yield from task_conflicts(job)
+    yield from _task_conflicts(job)
     yield from compress_conflicts(job)
-    if job.data.root is None and job.task in BUILT_IN:
+    if job.data.root is None and job.task_spec.is_built_in:
         yield "data.root", "is missing. Give the folder that holds train/ and val/, or a command of your own."
     if (sizes := job.data.train_sizes) and sizes != sorted(sizes):
         yield "data.train_sizes", "ends before it starts. Give the smaller side first."
@@ -125,6 +123,21 @@ def _of_trainer(job: Job) -> Iterator[Conflict]:
         yield "train.batch_size", too_few_samples(job.train.batch_size, resources.ranks)
 
 
+def _task_conflicts(job: Job) -> Iterator[Conflict]:
+    for dotted in job.task_spec.unused_keys:
+        section, name = dotted.split(".")
+        options = getattr(job, section)
+        if getattr(options, name) != type(options).model_fields[name].default:
+            yield dotted, f"would do nothing for task: {job.task}. Remove it, or write null."
+    for name in TASK_SECTIONS:
+        if name != job.task and getattr(job, name).model_dump() != Job.model_fields[name].default.model_dump():
+            yield name, f"is for task: {name}, but the task is {job.task}. Change that, or write {name}: null."
+    if job.task_args and job.task_spec.is_built_in:
+        remedy = f"Those of {job.task} go under {job.task}:." if job.task in TASK_SECTIONS else "Remove them."
+        yield "task_args", f"are for a task of your own. {remedy}"
+    yield from job.task_spec.conflicts(job)
+
+
 def too_few_samples(batch_size: int, ranks: int) -> str:
     return f"is {batch_size} over all ranks, which leaves some of the {ranks} without a sample. Raise it, or use fewer."
 
@@ -138,7 +151,7 @@ KEYS_BY_METHOD = {
 }
 
 
-def compress_conflicts(job: Job) -> Iterator[tuple[str, str]]:
+def compress_conflicts(job: Job) -> Iterator[Conflict]:
     options, method = job.compress, job.compress.method
     for name, field in Compress.model_fields.items():
         if name not in ("method", "force", *KEYS_BY_METHOD[method]) and getattr(options, name) != field.default:
@@ -155,13 +168,11 @@ def compress_conflicts(job: Job) -> Iterator[tuple[str, str]]:
         yield "model.inplace_abn", f"cannot go with {method}, which needs plain batch norms. Remove one."
     if options.prunes:
         yield from _of_pruning(job)
-    elif job.task == "video":
-        yield "compress.method", "is qat, which has no int8 form of a video model's 3D convolutions. Prune it instead."
     elif job.train.precision not in ("auto", "fp32"):
         yield "train.precision", "would round what qat rounds itself. Use auto or fp32."
 
 
-def _of_pruning(job: Job) -> Iterator[tuple[str, str]]:
+def _of_pruning(job: Job) -> Iterator[Conflict]:
     options = job.compress
     if (options.keep_flops is None) == (options.keep_width is None):
         other = "" if options.method == "aofp" else ", or compress.keep_width, but not both"

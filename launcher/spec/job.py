@@ -1,10 +1,9 @@
 """A job: everything that one run needs to know."""
 
 import shlex
-from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import create_model, model_validator
 
 from launcher.spec.options.compression import Compress
 from launcher.spec.options.container import Container
@@ -12,17 +11,16 @@ from launcher.spec.options.fields import AnyCase, Arguments, Line, Location, Nul
 from launcher.spec.options.optimizer import Optimizer, Schedule
 from launcher.spec.options.placement import Launch, Resources, Slurm
 from launcher.spec.options.training import Augment, Checkpoint, Data, Model, Train
-from launcher.spec.tasks.sections import DetectionOptions, SegmentationOptions, TaskName, VideoOptions, with_defaults
+from launcher.spec.tasks import TASK_SECTIONS, TaskName, TaskSpec, task_spec, with_task_defaults
 
-TASK_SECTIONS = ("video", "detection", "segmentation")
 TRAINER_KEYS = (
     *("backend", "task", "task_args", "data", "augment", "model", "train", "optimizer", "schedule", "checkpoint"),
     *("compress", *TASK_SECTIONS),
 )
 
 
-class Job(Section):
-    """A validated job. Its attributes are the keys of the job file; `load_job` makes one."""
+class GeneralOptions(Section):
+    """The keys of a job file, other than the sections that belong to one task."""
 
     name: Line
     """Names the run's folder and the Slurm job. Default: the job file's name."""
@@ -63,14 +61,25 @@ class Job(Section):
     schedule: Schedule = Schedule.model_construct()
     checkpoint: Checkpoint = Checkpoint.model_construct()
     compress: Compress = Compress.model_construct()
-    video: VideoOptions = VideoOptions.model_construct()
-    detection: DetectionOptions = DetectionOptions.model_construct()
-    segmentation: SegmentationOptions = SegmentationOptions.model_construct()
+
+
+if TYPE_CHECKING:
+
+    class TaskSections(Section):
+        """A section for each task that has options of its own, such as `video`."""
+
+else:
+    _sections = {name: (options, options.model_construct()) for name, options in TASK_SECTIONS.items()}
+    TaskSections = create_model("TaskSections", __base__=Section, **_sections)
+
+
+class Job(TaskSections, GeneralOptions):
+    """A validated job. Its attributes are the keys of the job file; `load_job` makes one."""
 
     @model_validator(mode="before")
     @classmethod
-    def _for_its_task(cls, given: Any) -> Any:
-        return with_defaults(given) if isinstance(given, dict) else given
+    def _apply_task_defaults(cls, given: Any) -> Any:
+        return with_task_defaults(given) if isinstance(given, dict) else given
 
     @property
     def own_modules(self) -> list[str]:
@@ -79,16 +88,13 @@ class Job(Section):
         return list(dict.fromkeys(name.partition(":")[0] for name in named))
 
     @property
-    def data_folders(self) -> list[str]:
-        """Those below `data.root`, any of which may be a link."""
-        if self.task == "detection":
-            return ["annotations", self.detection.train_set, self.detection.val_set]
-        inner = ("", "/images", "/masks") if self.task == "segmentation" else ("",)
-        return [split + name for split in ("train", "val") for name in inner]
+    def task_spec(self) -> TaskSpec:
+        return task_spec(self.task)
 
     @property
-    def video_index(self) -> Path:
-        return Path(self.video.index_dir or Path(self.runs_dir, ".video-index"))
+    def task_options(self) -> Any:
+        """The section that has the name of the job's task, such as `job.video`."""
+        return getattr(self, self.task)
 
     @property
     def resumable(self) -> bool:

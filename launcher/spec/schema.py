@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BeforeValidator
 
-from launcher.spec.job import Job
+from launcher.spec.job import GeneralOptions, Job
 from launcher.spec.options.fields import Section
 from launcher.spec.parse.keys import SECTIONS
 
@@ -26,7 +26,7 @@ SCALARS: dict[type, list[Schema]] = {
 def meanings(model: type[Section]) -> dict[str, str]:
     """The docstring under each option."""
     # pydantic can collect these, but only by parsing the source at every start of the command line.
-    [definition] = ast.parse(inspect.getsource(model)).body
+    [definition] = ast.parse(inspect.getsource(GeneralOptions if model is Job else model)).body
     return {
         ast.unparse(field.target): ast.literal_eval(text.value)
         for field, text in pairwise(ast.iter_child_nodes(definition))

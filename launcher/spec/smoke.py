@@ -8,12 +8,10 @@ from launcher.errors import RequestError
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
 from launcher.spec.parse.load import load_job
-from launcher.spec.tasks.sections import BUILT_IN
 
 STEPS = 3
 BATCH = 8
 IMAGE_SIZE = 64
-VAL_SAMPLES = 16
 # Convolutional families take any size. A transformer or a user's own model may work at one size only.
 ANY_SIZE = re.compile(
     r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)"
@@ -37,7 +35,7 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, si
         if not re.search(r": data\.(root|classes) needs the variable", str(error)):
             raise
     else:
-        if job.command or job.task not in BUILT_IN:
+        if job.command or not job.task_spec.is_built_in:
             return job
     return load_job(path, [*overrides, *generated], site=site)
 
@@ -47,7 +45,7 @@ def shrunk(job: Job) -> Job:
     job = job.changed(name=f"{job.name}-smoke", copy_to=None, launch={"max_restarts": 0})
     if job.command:
         return job
-    data: dict[str, object] = {"max_val_samples": VAL_SAMPLES // (4 if job.task == "video" else 1)}
+    data: dict[str, object] = {"max_val_samples": job.task_spec.smoke_val_samples}
     if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and not job.own_modules:
         data |= {"image_size": IMAGE_SIZE, "val_resize": None, "train_size": None, "grow_from": None}
         data |= {"train_sizes": job.data.train_sizes and [IMAGE_SIZE, 2 * IMAGE_SIZE], "resize_every": 1}

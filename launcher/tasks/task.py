@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any, Protocol
 
 import torch
@@ -18,6 +19,7 @@ from launcher.runtime.learner import Batch
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.options.training import Data
+from launcher.spec.tasks import task_spec
 from launcher.tasks.gallery import PredictionWriter
 
 DataFacts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.
@@ -40,7 +42,6 @@ class Task(ABC):
     score: str  # the result that picks the best checkpoint: higher is better
     outputs: int  # the size of the model's head
     heads: Callable[[nn.Module], list[str]] | None = None  # where there are several
-    reads_packs = False
     any_size = False  # the model takes images of any height and width
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
@@ -91,6 +92,11 @@ class Task(ABC):
         from launcher.data.augment import Augmentation  # torchvision takes a second to import
 
         return Augmentation(self._job.augment, self._job.data.mean)
+
+
+def task_named(name: str) -> type[Task]:
+    """Import and return the class that trains the task `name`."""
+    return resolve_name(task_spec(name).implementation)
 
 
 def listed_classes(data: Data, known: DataFacts | None) -> tuple[list[str], str] | None:

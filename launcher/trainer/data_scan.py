@@ -13,8 +13,7 @@ from launcher.runtime.distributed.parallel_map import map_across_ranks
 from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
-from launcher.tasks import task_named
-from launcher.tasks.task import DataFacts
+from launcher.tasks.task import DataFacts, task_named
 from launcher.trainer.staging import staged_root
 
 

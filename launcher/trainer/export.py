@@ -17,7 +17,7 @@ from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, seri
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.hooks import moving_average
 from launcher.spec.options.training import read_secret
-from launcher.tasks import task_named
+from launcher.tasks.task import task_named
 from launcher.trainer import rewrites
 from launcher.trainer.model_builder import ModelBuilder
 

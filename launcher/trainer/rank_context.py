@@ -25,9 +25,8 @@ from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.options.training import PRETRAINED, Model, read_secret
-from launcher.tasks import task_named
 from launcher.tasks.gallery import PredictionWriter
-from launcher.tasks.task import DataFacts, Task
+from launcher.tasks.task import DataFacts, Task, task_named
 from launcher.trainer import rewrites
 from launcher.trainer.data_scan import DataScan
 from launcher.trainer.feed import BatchFeed
@@ -176,7 +175,7 @@ def build_rank_context(
     asked = "fp32" if rounded or job.compress.method == "qat" else job.train.precision
     chosen = choose_precision(asked, device, backend, reporter.notice)
     precision = Precision(chosen, model, device, job.train.loss_scale)
-    feed = BatchFeed(job.data, task.reads_packs, device, backend, reporter)
+    feed = BatchFeed(job.data, job.task_spec.reads_packs, device, backend, reporter)
     reporter.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
     model_builder = ModelBuilder(task, job.model, widths, job.train.channels_last)
     return RankContext(

@@ -12,7 +12,7 @@ from torchvision.ops import generalized_box_iou
 
 from launcher import RequestError
 from launcher.data.sampler import TrainSampler
-from launcher.spec.tasks.sections import DetectionOptions
+from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection import yolo
 from launcher.tasks.detection.anchors import Anchors
 from launcher.tasks.detection.dataset import PADDING, UNSURE

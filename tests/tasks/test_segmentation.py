@@ -10,7 +10,7 @@ from task_data import Prepared, write_masks
 from torch import nn
 
 from launcher import RequestError
-from launcher.spec.tasks.sections import SegmentationOptions
+from launcher.spec.tasks.segmentation import SegmentationOptions
 from launcher.tasks.gallery import PredictionWriter
 from launcher.tasks.segmentation.inference import probabilities, window_starts
 from launcher.tasks.segmentation.mask_folders import IGNORED

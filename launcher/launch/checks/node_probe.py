@@ -14,7 +14,6 @@ from launcher.runs.directory import Attempt
 from launcher.runs.files import Record
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
-from launcher.spec.tasks.sections import EXTRAS
 
 MINUTES = 10
 SLOW = 0.7  # of the median node's speed
@@ -41,7 +40,7 @@ def as_probe(job: Job) -> Job:
 
 def probe_arguments(job: Job) -> list[str]:
     """For the ranks' Python, in place of the job's own program."""
-    modules = [*job.own_modules, *EXTRAS.get(job.task, ())[:1], *["torchao"] * (job.compress.method == "qat")]
+    modules = [*job.own_modules, *(job.task_spec.extra or ())[:1], *["torchao"] * (job.compress.method == "qat")]
     data = [Mount.parse(mount).target for mount in job.container.mounts if _has_files(Mount.parse(mount).source)]
     request = {
         "modules": [] if job.command else ["launcher.trainer.training", *modules],

@@ -12,7 +12,6 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.launch.containers import RUNTIMES
 from launcher.launch.containers.mounts import Mount
-from launcher.launch.layouts import problems_with_layout
 from launcher.launch.supervisor.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.runs.snapshot import checkout_of
@@ -21,7 +20,6 @@ from launcher.spec.job import Job
 from launcher.spec.options.compression import NEEDS_TORCHAO
 from launcher.spec.options.optimizer import needs_apex
 from launcher.spec.options.training import GENERATED, PRETRAINED, read_secret
-from launcher.spec.tasks.sections import BUILT_IN, EXTRAS, needs_extra
 
 
 def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
@@ -33,7 +31,7 @@ def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fre
     """`fresh`: the run has no checkpoint, so its initial weights will be read."""
     problems: list[str] = []
     if job.data.root not in (None, GENERATED) and not job.data.node_local:
-        problems += problems_with_layout(job, splits)
+        problems += job.task_spec.check_data_root(job, splits)
     readings: list[tuple[object, Callable[[], object]]] = [
         (job.data.classes and not job.data.node_local, lambda: read_classes(Path(str(job.data.classes)))),
         (not job.setup_lines, lambda: read_secret(job.checkpoint)),
@@ -128,11 +126,11 @@ def of_programs(job: Job) -> Iterator[str]:
 
 def _of_modules(job: Job) -> Iterator[str]:
     """They are looked for, and not imported."""
-    if job.task in EXTRAS and importlib.util.find_spec(EXTRAS[job.task][0]) is None:
-        yield needs_extra(job.task)
+    if (extra := job.task_spec.extra) and importlib.util.find_spec(extra[0]) is None:
+        yield job.task_spec.missing_extra_message()
     if job.compress.method == "qat" and importlib.util.find_spec("torchao") is None:
         yield NEEDS_TORCHAO
-    if job.task not in BUILT_IN:
+    if not job.task_spec.is_built_in:
         top = re.split(r"[.:]", job.task)[0]
         folders = [job.workdir, str(checkout_of(Path(job.workdir))), *job.env.get("PYTHONPATH", "").split(":")]
         if not (PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)):

@@ -45,7 +45,7 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
         written += [entry for entry in sorted(workdir.glob("[!.]*")) if entry.is_symlink() and entry.is_dir()]
     else:
         written += [Path(stage)] if (stage := job.data.stage_folder(os.environ)) and Path(stage).is_dir() else []
-        written += [job.video_index] if job.task == "video" and job.video_index.is_dir() else []
+        written += [folder for folder in job.task_spec.cache_folders(job) if folder.is_dir()]
         inputs = (
             job.data.root,
             job.data.classes,
@@ -55,7 +55,8 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
         )
         named = [Path(path) for path in inputs if path]
         read += [path for path in named if path.is_absolute() and (path.exists() or str(path) == job.data.root)]
-        read += [link for path in named[:1] for name in job.data_folders if (link := path / name).is_symlink()]
+        data_folders = job.task_spec.data_folders(job)
+        read += [link for path in named[:1] for name in data_folders if (link := path / name).is_symlink()]
     mounts = [Mount.parse(text) for text in job.container.mounts]
     for read_only, paths in ((False, written), (True, read)):
         for needed in sorted(map(Path.absolute, paths)):

@@ -90,6 +90,14 @@ def _whole(text: str) -> int:
     return int(text)
 
 
+def _rising(pair: list[float]) -> list[float]:
+    if pair[0] > pair[1]:
+        raise ValueError("ends before it starts. Give the smaller number first.")
+    return pair
+
+
+Conflict = tuple[str, str]  # the dotted key of an option, and the rest of a sentence that says what is wrong with it
+
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 AnyCase = from_text(str.lower)
@@ -112,3 +120,5 @@ Seconds = Annotated[float, from_text(units.parse_duration), PlainSerializer(unit
 Minutes = Annotated[int, from_text(units.parse_time_limit), PlainSerializer(units.format_time_limit)]
 Megabytes = Annotated[int, from_text(units.parse_memory), PlainSerializer(units.format_memory)]
 Patterns = Annotated[list[Line], OneOrMany]
+Pair = Annotated[list[Positive], Field(min_length=2, max_length=2)]
+Span = Annotated[Pair, AfterValidator(_rising)]

@@ -5,8 +5,9 @@ from typing import Any
 
 import yaml
 
-from launcher.spec.job import TASK_SECTIONS, TRAINER_KEYS, Job
+from launcher.spec.job import TRAINER_KEYS, Job
 from launcher.spec.parse.variables import escape
+from launcher.spec.tasks import TASK_SECTIONS
 
 
 class _Dumper(yaml.SafeDumper):

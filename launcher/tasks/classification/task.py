@@ -32,7 +32,6 @@ AUXILIARY_WEIGHT = 0.3  # of the side heads that GoogLeNet and Inception have wh
 class Classification(Task):
     score = "top1"
     family = CLASSIFIER
-    reads_packs = True
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from launcher.errors import RequestError
-from launcher.spec.tasks.sections import DetectionOptions
+from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection.yolo import ANCHORS_PER_CELL, STRIDES
 
 PUBLISHED = {

@@ -17,7 +17,7 @@ from launcher.data.loader import Dataset, HostBatch
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 from launcher.data.windows import Box, Window, between, blank
-from launcher.spec.tasks.sections import DetectionOptions
+from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection.coco import Annotated
 
 PADDING, UNSURE = -1, -2  # labels. Where a crowd or a mere sliver of an object is, nothing is taught

@@ -17,7 +17,8 @@ from launcher.data.normalize import Normalize
 from launcher.errors import RequestError
 from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.learner import Batch
-from launcher.spec.tasks.sections import DetectionOptions, needs_extra
+from launcher.spec.tasks import task_spec
+from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection.anchors import scores_of
 from launcher.tasks.detection.coco import Annotated
 from launcher.tasks.detection.dataset import letterbox
@@ -28,7 +29,7 @@ try:
     from pycocotools.coco import COCO
     from pycocotools.cocoeval import COCOeval
 except ImportError:
-    raise RequestError(needs_extra("detection")) from None
+    raise RequestError(task_spec("detection").missing_extra_message()) from None
 
 CANDIDATES, KEPT = 2000, 100  # of an image, before and after NMS. COCO's scores count no more than 100
 DRAWN_FROM = 0.3

@@ -33,7 +33,7 @@ class Detection(Task):
         super().__init__(job, facts, device)
         self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BEFORE_CLASSES + len(self._classes))
         self.heads = partial(heads_beyond, "body", outputs=self.outputs)
-        options, name = job.detection, job.model.name.lower()
+        options, name = job.task_options, job.model.name.lower()
         giou = options.box_loss == "giou" if options.box_loss else name == "yolov4"
         self._loss = YoloLoss(Anchors(name, options).to(device), giou, options.ignore_iou, job.train.label_smoothing)
 
@@ -46,7 +46,7 @@ class Detection(Task):
             return {"classes": list(generated_scenes.SHAPES)}, {split: _generated(split) for split in splits}
         listed, sources = listed_classes(job.data, known), {}
         for split in splits:
-            folder, file = job.detection.places(Path(str(job.data.root)), split)
+            folder, file = job.task_options.places(Path(str(job.data.root)), split)
             content = coco.read_coco(file)
             listed = listed or (coco.classes_of(content, file), str(file))
             sources[split] = source = coco.annotated(content, file, folder, *listed)
@@ -57,7 +57,7 @@ class Detection(Task):
         data = self._job.data
         if split == "val":
             return ValidationBoxes(source, data.mean)
-        return TrainingBoxes(source, self._job.detection, data.mean, data.max_unreadable, self._augmentation())
+        return TrainingBoxes(source, self._job.task_options, data.mean, data.max_unreadable, self._augmentation())
 
     def model(self) -> nn.Module:
         return build_model(self._job.model.name, len(self._classes), self._job.model.args, "detector")
@@ -76,10 +76,12 @@ class Detection(Task):
 
     def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> CocoScores:
         loss = replace(self._loss, smoothing=0)
-        return CocoScores(dataset.source, self._classes, loss, self._job.detection, self._normalize, prediction_writer)
+        return CocoScores(
+            dataset.source, self._classes, loss, self._job.task_options, self._normalize, prediction_writer
+        )
 
     def deployed(self, model: nn.Module) -> nn.Module:
-        return Detector(model, Anchors(self._job.model.name, self._job.detection), self._job.data.image_size)
+        return Detector(model, Anchors(self._job.model.name, self._job.task_options), self._job.data.image_size)
 
 
 def _generated(split: str) -> coco.Annotated:

@@ -14,7 +14,7 @@ from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 from launcher.data.windows import Window, between, blank
 from launcher.spec.options.training import Data
-from launcher.spec.tasks.sections import SegmentationOptions
+from launcher.spec.tasks.segmentation import SegmentationOptions
 from launcher.tasks.segmentation.mask_folders import IGNORED, Labelling, Masked, read_pair
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.spec.tasks.sections import SegmentationOptions
+from launcher.spec.tasks.segmentation import SegmentationOptions
 
 
 def resized(maps: torch.Tensor, size: tuple[int, ...], antialias: bool = False) -> torch.Tensor:

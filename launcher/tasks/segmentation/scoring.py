@@ -39,7 +39,7 @@ class Confusion:
             normalize,
             prediction_writer,
         )
-        self._options, self._side = job.segmentation, job.data.image_size
+        self._options, self._side = job.task_options, job.data.image_size
         self._counts = torch.zeros(len(classes), len(classes), dtype=torch.int64, device=device)  # truth by guess
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)  # samples, and the pixels' losses
 

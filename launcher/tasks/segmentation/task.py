@@ -50,11 +50,11 @@ class Segmentation(Task):
             return {"classes": ["background", *generated_scenes.SHAPES]}, scenes
         sources = {split: mask_folders.list_masked(Path(str(job.data.root), split), notice) for split in splits}
         classes = _classes(job, known, sources[splits[0]], notice, parallel_map)
-        mask_folders.check_masks(list(sources.values()), Labelling(len(classes), job.segmentation.ignore))
+        mask_folders.check_masks(list(sources.values()), Labelling(len(classes), job.task_options.ignore))
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
-        data, options = self._job.data, self._job.segmentation
+        data, options = self._job.data, self._job.task_options
         labelling = Labelling(self.outputs, options.ignore)
         if split == "val":
             return ValidationMasks(source, labelling, data.val_resize)
@@ -90,13 +90,13 @@ class Segmentation(Task):
 
 
 def _classes(job: Job, known: DataFacts | None, source: Masked, notice: Notice, parallel_map: ParallelMap) -> list[str]:
-    count, listed = job.segmentation.num_classes, listed_classes(job.data, known)
+    count, listed = job.task_options.num_classes, listed_classes(job.data, known)
     if listed and (job.data.classes or count in (None, len(listed[0]))):
         if count not in (None, len(listed[0])) or len(listed[0]) > mask_folders.MAX_CLASSES:
             wanted = f"segmentation.num_classes is {count}" if count else f"{mask_folders.MAX_CLASSES} is the most"
             raise RequestError(f"{listed[1]} lists {len(listed[0])} classes, but {wanted}. Make them agree.")
         return listed[0]
     if count is None:
-        count = mask_folders.count_classes(source, job.segmentation.ignore, parallel_map)
+        count = mask_folders.count_classes(source, job.task_options.ignore, parallel_map)
         notice(f"The masks have {count} classes. With segmentation.num_classes, they need not all be read first.")
     return [str(label) for label in range(count)]

@@ -14,7 +14,7 @@ from launcher.data.loader import Dataset, HostBatch
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 from launcher.spec.options.training import Data
-from launcher.spec.tasks.sections import VideoOptions
+from launcher.spec.tasks.video import VideoOptions
 from launcher.tasks.classification.dataset import NO_LABEL
 from launcher.tasks.video.decoder import Video, av, frames_at
 

@@ -7,12 +7,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from launcher.errors import RequestError
-from launcher.spec.tasks.sections import needs_extra
+from launcher.spec.tasks import task_spec
 
 try:
     import av
 except ImportError:
-    raise RequestError(needs_extra("video")) from None
+    raise RequestError(task_spec("video").missing_extra_message()) from None
 
 Video = str | bytes  # a path, or a file's content
 SEEK_BEYOND = 5  # seconds ahead. A seek goes back to a key frame, which can be further away than a shorter gap
