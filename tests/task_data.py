@@ -10,7 +10,7 @@ from PIL import Image
 from launcher import load_job
 from launcher.data.loader import load
 from launcher.data.sampler import TrainSampler, validation_requests
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import task_named
 
 STEP = 6  # a frame's grey value is its number, times this

@@ -20,7 +20,7 @@ from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.options.training import Data
 from launcher.spec.tasks import task_spec
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 
 DataFacts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.
 Notice = Callable[[str], None]

@@ -25,7 +25,7 @@ from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.options.training import PRETRAINED, Model, read_secret
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Task, task_named
 from launcher.trainer import rewrites
 from launcher.trainer.data_scan import DataScan

@@ -13,7 +13,7 @@ from launcher import load_job
 from launcher.data.generated import GeneratedImages
 from launcher.data.sampler import TrainSampler, validation_requests
 from launcher.tasks.classification.task import Classification
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 
 
 def task_with(*overrides):

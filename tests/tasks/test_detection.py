@@ -17,7 +17,7 @@ from launcher.tasks.detection import yolo
 from launcher.tasks.detection.anchors import Anchors
 from launcher.tasks.detection.dataset import PADDING, UNSURE
 from launcher.tasks.detection.loss import YoloLoss, generalised_iou
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 
 DETECTION = ["task=detection", "data={root: coco, image_size: 64}", "detection.val_set=train2017"]
 BOXES = [[(90, (10, 8, 30, 20)), (3, (60, 30, 20, 30))], [], [(17, (0, 0, 50, 60), "crowd"), (17, (70, 9, 15, 15))]]

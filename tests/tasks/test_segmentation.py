@@ -11,7 +11,7 @@ from torch import nn
 
 from launcher import RequestError
 from launcher.spec.tasks.segmentation import SegmentationOptions
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.segmentation.inference import probabilities, window_starts
 from launcher.tasks.segmentation.mask_folders import IGNORED
 

@@ -11,7 +11,7 @@ from launcher.data.normalize import Normalize
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.tasks.classification.dataset import NO_LABEL
-from launcher.tasks.gallery import PredictionWriter, caption, enlarged
+from launcher.tasks.prediction_writer import PredictionWriter, caption, enlarged
 
 RIGHT, WRONG = (34, 136, 51), (204, 51, 17)
 STILLS = 4  # of a clip that is drawn

@@ -22,7 +22,7 @@ from launcher.spec.pack import Pack, is_pack, open_pack
 from launcher.tasks.classification.accuracy import Accuracy
 from launcher.tasks.classification.dataset import TrainingImages, ValidationImages
 from launcher.tasks.classification.mixup import Mixing
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
 CROPS = 5

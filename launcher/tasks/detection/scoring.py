@@ -23,7 +23,7 @@ from launcher.tasks.detection.anchors import scores_of
 from launcher.tasks.detection.coco import Annotated
 from launcher.tasks.detection.dataset import letterbox
 from launcher.tasks.detection.loss import YoloLoss
-from launcher.tasks.gallery import PredictionWriter, caption, colour_of, enlarged
+from launcher.tasks.prediction_writer import PredictionWriter, caption, colour_of, enlarged
 
 try:
     from pycocotools.coco import COCO

@@ -22,7 +22,7 @@ from launcher.tasks.detection.anchors import Anchors, Detector
 from launcher.tasks.detection.dataset import TrainingBoxes, ValidationBoxes
 from launcher.tasks.detection.loss import YoloLoss
 from launcher.tasks.detection.scoring import CocoScores
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
 

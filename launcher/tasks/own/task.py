@@ -15,8 +15,8 @@ from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
-from launcher.tasks.gallery import PredictionWriter
 from launcher.tasks.own.dataset import OwnSamples, as_given, seed_generators
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult, Task
 
 NEEDED = ("score", "dataset", "model", "loss", "scores")

@@ -15,7 +15,7 @@ from launcher.runs.metrics import OF_CLASS
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
-from launcher.tasks.gallery import PredictionWriter, caption, colour_of, enlarged
+from launcher.tasks.prediction_writer import PredictionWriter, caption, colour_of, enlarged
 from launcher.tasks.segmentation.inference import probabilities
 from launcher.tasks.segmentation.mask_folders import IGNORED, Masked
 

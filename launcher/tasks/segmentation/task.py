@@ -18,7 +18,7 @@ from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.segmentation import mask_folders
 from launcher.tasks.segmentation.dataset import TrainingMasks, ValidationMasks
 from launcher.tasks.segmentation.inference import Logits, resized

@@ -15,7 +15,7 @@ from launcher.spec.options.training import GENERATED
 from launcher.spec.tasks.video import index_folder
 from launcher.tasks.classification.accuracy import Accuracy
 from launcher.tasks.classification.task import Classification, classes_of
-from launcher.tasks.gallery import PredictionWriter
+from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult
 from launcher.tasks.video.dataset import TrainingClips, ValidationClips
 from launcher.tasks.video.generated_videos import SPEEDS, GeneratedVideos
