@@ -1,6 +1,7 @@
 """The table that ends a run that prunes or quantizes. It is of `best`, as `export` would write it."""
 
 import io
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -44,8 +45,11 @@ def compare(rank: RankContext, stop: StopRequest) -> bool:
     return True
 
 
-def _write(rank: RankContext, best: Checkpoint, model: nn.Module, score: float) -> None:
+def _write(rank: RankContext, best: Checkpoint, model: nn.Module, score: float | None) -> None:
     start = best.architecture["before"]
+    if score is None or not math.isfinite(score - start["score"]):
+        rank.reporter.notice(f"{rank.task.score} is not finite, so the models are not compared. Check the scores.")
+        return
     original = replace(rank.model_builder, widths=start["widths"])
     before, batch = _measured(original, original.plain(), None)  # what it costs does not depend on its weights
     after, _ = _measured(rank.model_builder, model, batch)

@@ -1,5 +1,6 @@
 """When checkpoints are written, and which one a run continues from."""
 
+import math
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -55,8 +56,7 @@ class Saver:
 
     def restore(self, checkpoint: Checkpoint) -> None:
         """A part that the checkpoint does not have keeps its initial state."""
-        self._best = checkpoint.parts["best"]["score"]
-        self._reporter.report(score=self._score, best_score=self._best)
+        self._set_best(checkpoint.parts["best"]["score"])
         for name, part in self._parts.items():
             if name in checkpoint.parts:
                 part.load_state_dict(checkpoint.parts[name])
@@ -68,11 +68,19 @@ class Saver:
         return overdue or (every_steps is not None and step % every_steps == 0)
 
     def note_scores(self, scores: Mapping[str, float]) -> bool:
-        """Whether they are the best so far."""
+        """Record a validation's scores, and return whether the `best` link should move to this step.
+
+        NaN never counts as the best score. Until a score is a number, the link follows the newest validation, so that
+        `eval` and `export` always have a checkpoint to read.
+        """
         if improved := self._best is None or scores[self._score] > self._best:
-            self._best = scores[self._score]
-            self._reporter.report(score=self._score, best_score=self._best)
+            self._set_best(scores[self._score])
         return improved
+
+    def _set_best(self, score: float | None) -> None:
+        # No later score would compare as higher than NaN.
+        self._best = None if score is None or math.isnan(score) else score
+        self._reporter.report(score=self._score, best_score=self._best)
 
     def save(self, step: int, best: bool = False, validation_pending: bool = False) -> None:
         """Returns once the state has been copied. It is on disk after `finish`."""
