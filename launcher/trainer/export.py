@@ -17,6 +17,7 @@ from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, seri
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.hooks import moving_average
 from launcher.spec.options.training import read_secret
+from launcher.spec.tasks import TASKS
 from launcher.tasks.task import task_named
 from launcher.trainer import rewrites
 from launcher.trainer.model_builder import ModelBuilder
@@ -57,9 +58,12 @@ def _remarks(run: RunDirectory, checkpoint: Checkpoint, is_whole: bool) -> Itera
 def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     code, built = Snapshot.of(run), checkpoint.architecture
     sys.path[:0] = [str(code.root), str(code.start)]  # a user's model, as the run had it
-    job = run.job().changed(
-        model={"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
-    )
+    # The checkpoint may be another run's, whose task and model conflict with this run's other options. So these copies
+    # are not validated, as `Job.changed` would have them. They only serve to build the model, and are never stored.
+    job = run.job()
+    model = {"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
+    task_name = built["task"] if built["task"] in TASKS else job.task
+    job = job.model_copy(update={"task": task_name, "model": job.model.model_copy(update=model)})
     task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
     model_builder = ModelBuilder(task, job.model, built.get("widths", {}), job.train.channels_last)
     return model_builder.program(model_builder.finished(moving_average.scored_weights(checkpoint.parts)))

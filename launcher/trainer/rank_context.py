@@ -16,7 +16,7 @@ from launcher.models.pruned_widths import Widths, narrow
 from launcher.models.weight_files import read_tensors, read_widths
 from launcher.models.weights import load_weights
 from launcher.runs.checkpoints import locate_weights
-from launcher.runtime.checkpoint.format import read_checkpoint
+from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.hooks import moving_average
@@ -123,11 +123,11 @@ def build_rank_context(
     reporter: Reporter,
     found: DataScan,
     stored: StoredWeights | None,
-    widths: Widths | None = None,
+    restored: Checkpoint | None = None,
 ) -> RankContext:
     """`stored` matters on rank 0 only. Without it, `model.weights` is `pretrained` or nothing.
 
-    `widths` are those of a checkpoint that is to be restored.
+    If the caller will load the checkpoint `restored`, the model gets its widths, and no initial weights are loaded.
     """
     world, device, facts = backend.world, found.device, found.facts
     with reporter.busy():
@@ -137,8 +137,9 @@ def build_rank_context(
 
     torch.manual_seed(job.train.seed)
     is_training = "train" in datasets
+    widths = restored.architecture.get("widths", {}) if restored else {}
     widths, rounded = backend.share(
-        (stored.widths, rewrites.rounded_layers(stored.tensors)) if stored else (widths or {}, [])
+        (stored.widths, rewrites.rounded_layers(stored.tensors)) if stored else (widths, [])
     )
     rounded = [] if is_training else rounded  # a new run starts from the float weights
     narrow(model := task.model(), widths)
@@ -146,7 +147,7 @@ def build_rank_context(
     rewrites.with_rounding(model, rounded)
 
     def load_initial_weights() -> None:
-        if stored is None and job.model.weights != PRETRAINED:
+        if restored or (stored is None and job.model.weights != PRETRAINED):
             return
         tensors = stored.tensors if stored else task.pretrained_weights(model)
         tensors = tensors if rounded else rewrites.without_ranges(tensors)

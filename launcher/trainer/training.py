@@ -126,8 +126,8 @@ class _Training:
         return finished
 
     def _assemble(self, restored: Checkpoint | None) -> RankContext:
-        job, built = (self.job.changed(model={"weights": None}), restored.architecture) if restored else (self.job, {})
-        known, stored = built.get("facts"), initial_weights(job, self.backend, self.reporter.notice)
+        job, known = self.job, restored.architecture.get("facts") if restored else None
+        stored = None if restored else initial_weights(job, self.backend, self.reporter.notice)
         self.found = self.found or scan_data(job, self.backend, self.reporter, self.stop, ("train", "val"), known)
         if known and known != self.found.facts:
             changed = ", ".join(name for name in known if known[name] != self.found.facts.get(name))
@@ -135,7 +135,7 @@ class _Training:
                 f"The data's {changed} are not those of the checkpoint. Put them back, or submit a new run with "
                 "model.weights=RUN."
             )
-        return build_rank_context(job, self.backend, self.reporter, self.found, stored, built.get("widths"))
+        return build_rank_context(job, self.backend, self.reporter, self.found, stored, restored)
 
     def _learner(
         self,
