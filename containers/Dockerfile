@@ -1,4 +1,4 @@
-# The built-in trainer's dependencies. Its code is not here: each run brings its own snapshot.
+# An image with the built-in trainer's dependencies. It holds no launcher code, because each run brings a snapshot.
 #
 #   python -m launcher image build docker [--cpu] [--horovod] [--base IMAGE]
 #
@@ -6,11 +6,11 @@
 ARG BASE_IMAGE=python:3.12-slim
 FROM ${BASE_IMAGE}
 
-# cuda or cpu
+# DEVICE is cuda or cpu.
 ARG DEVICE=cuda
 COPY requirements.txt install.sh build-horovod.sh /opt/launcher/
 RUN sh /opt/launcher/install.sh dependencies ${DEVICE}
 
-# yes or no
+# HOROVOD is yes or no.
 ARG HOROVOD=no
 RUN [ ${HOROVOD} = no ] || sh /opt/launcher/install.sh horovod ${DEVICE}

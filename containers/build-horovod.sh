@@ -1,9 +1,10 @@
 #!/bin/sh
 # Usage: build-horovod.sh WHEEL_DIR
-# Builds a Horovod wheel for the torch of $PYTHON (default: python3) and the MPI of mpicc, and prints its path. A wheel
-# that WHEEL_DIR already holds for them is reused. It needs g++, cmake and MPI's headers, and takes about five minutes.
+# Builds a Horovod wheel for the torch of $PYTHON (default: python3) and the MPI of mpicc, and prints the wheel's path.
+# If WHEEL_DIR already holds a wheel for that torch and MPI, the wheel is reused. The build needs g++, cmake and MPI's
+# headers, and takes about five minutes.
 #
-# With HOROVOD_GPU_OPERATIONS=NCCL it builds for GPUs, and also needs nvcc and NCCL's headers.
+# With HOROVOD_GPU_OPERATIONS=NCCL the script builds for GPUs, and also needs nvcc and NCCL's headers.
 set -eu
 [ $# = 1 ] || { echo "usage: $0 WHEEL_DIR" >&2; exit 2; }
 python=${PYTHON:-python3}
@@ -19,7 +20,8 @@ if ! ls "$wheels"/horovod-$version-*.whl 2>/dev/null; then
   scratch=$(mktemp -d)
   trap 'rm -rf "$scratch"' EXIT
 
-  # Horovod's last release is from 2023. pip unpacks it where we cannot reach, so it is edited on its way to cmake.
+  # Horovod's last release is from 2023, and needs patches. pip unpacks the source into a temporary folder of its own,
+  # so this wrapper around cmake applies the patches when the build calls it.
   cat >"$scratch/cmake" <<'WRAPPER'
 #!/bin/sh
 set -e

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: install.sh dependencies cuda|cpu
 #        install.sh horovod cuda|cpu
-# The steps of both recipes. They run as root, on any base that is Debian or Ubuntu.
+# The install steps that the Dockerfile and launcher.def share. They run as root, on any Debian or Ubuntu base image.
 set -eu
 here=$(dirname "$0")
 export DEBIAN_FRONTEND=noninteractive PIP_BREAK_SYSTEM_PACKAGES=1 PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore
@@ -15,9 +15,10 @@ debian() {
 case $1 in
   dependencies)
     python3 -m pip --version || debian python3-pip python3-dev ca-certificates
-    # Without these NCCL falls back from InfiniBand to sockets, in silence.
+    # Without these libraries, NCCL silently falls back from InfiniBand to sockets.
     [ "$2" = cpu ] || ldconfig -p | grep -q libibverbs || debian libibverbs1 ibverbs-providers librdmacm1
-    # A base's own torch is pinned, and with it what was built against it, such as apex. pip stops if it is too old.
+    # If the base image has torch, pin that version, so that packages built against it, such as apex, keep working.
+    # pip fails if the pinned torch is too old.
     if python3 -m pip list --format=freeze | grep -E '^(torch|torchvision)==' >"$here/of-the-base.txt"; then
       export PIP_CONSTRAINT="$here/of-the-base.txt ${PIP_CONSTRAINT-}"
     elif [ "$2" = cpu ]; then

@@ -1,7 +1,7 @@
 # A task of your own: a small U-Net learns to sharpen images, and is scored by PSNR. The task is in deblurring.py.
 #
-#   python -m launcher submit jobs/deblur.yaml --wait                  # on shapes that it draws itself
-#   python -m launcher submit jobs/deblur.yaml data.root=/path/to/photos      # any images below train/ and val/
+#   python -m launcher submit jobs/deblur.yaml --wait                      # trains on generated shapes
+#   python -m launcher submit jobs/deblur.yaml data.root=/path/to/photos   # trains on any images in train/ and val/
 name: deblur
 task: deblurring:Deblurring
 task_args: {blur: 1.5, width: 16}

@@ -1,4 +1,4 @@
-"""A task of your own, for deblur.yaml. It imports nothing of launcher's."""
+"""An example of a user's own task, which deblur.yaml trains. It imports nothing from launcher."""
 
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torchvision.transforms import v2
 
-Pair = tuple[Tensor, Tensor]  # blurred, and sharp
+Pair = tuple[Tensor, Tensor]  # a blurred image and its sharp original
 
 
 class Deblurring:
-    score = "psnr"  # picks the best checkpoint: higher is better
+    """Trains a U-Net to restore images after a Gaussian blur whose standard deviation is `blur` pixels."""
+
+    score = "psnr"  # This score chooses the best checkpoint, so higher must be better.
 
     def __init__(self, job: Any, blur: float = 1.5, width: int = 16) -> None:
         self.data, self.blur, self.width = job.data, blur, width
@@ -25,17 +27,17 @@ class Deblurring:
         return UNet(self.width)
 
     def loss(self, model: nn.Module, batch: Pair) -> Tensor:
-        """The mean over the batch."""
+        """Return the mean L1 loss over the batch."""
         blurred, sharp = batch
         return functional.l1_loss(model(blurred), sharp)
 
     def scores(self, model: nn.Module, batch: Pair) -> dict[str, Tensor]:
-        """A value for each sample."""
+        """Return each sample's PSNR after sharpening and, for comparison, before it."""
         blurred, sharp = batch
         return {"psnr": psnr(model(blurred).clamp(0, 1), sharp), "psnr_blurred": psnr(blurred, sharp)}
 
     def draw(self, model: nn.Module, batch: Pair) -> Tensor:
-        """Optional: a picture for each sample."""
+        """Return each sample's blurred, restored and sharp image side by side. A task may omit this method."""
         blurred, sharp = batch
         return torch.cat([blurred, model(blurred), sharp], dim=3)
 
@@ -45,7 +47,10 @@ def psnr(images: Tensor, sharp: Tensor) -> Tensor:
 
 
 class Pairs:
-    """It may draw random numbers freely: they are seeded for each sample, so a resumed run sees the same ones."""
+    """Pairs of a blurred and a sharp image, made from the photos under `root` or else from generated rectangles.
+
+    A dataset may draw random numbers freely. The trainer seeds them for each sample, so a resumed run sees the same.
+    """
 
     def __init__(self, root: str | None, split: str, size: int, blur: float) -> None:
         self.files, self.count = [], 800 if split == "train" else 40
@@ -70,7 +75,7 @@ class Pairs:
 
 
 class UNet(nn.Module):
-    """Two levels deep. It predicts what to add to its input, whose sides must be multiples of four."""
+    """A U-Net of two levels that predicts what to add to its input. The input's sides must be multiples of four."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-# Two ranks teach a ResNet-18 ten patterns. The JPEGs are generated, so this needs no data and no GPU.
+# Two ranks train a ResNet-18 to tell ten patterns apart. The JPEGs are generated, so this job needs no data and no GPU.
 #
 #   python -m launcher submit jobs/demo.yaml --wait
 name: demo

@@ -1,4 +1,4 @@
-# A published model, with a new head, on your own images: train/ and val/, each with a folder per class.
+# Fine-tunes a published model, with a new head, on your own images. Put them in train/ and val/, in a folder per class.
 #
 #   python -m launcher submit jobs/finetune.yaml data.root=/path/to/images --wait
 #   python -m launcher export finetune model.safetensors
@@ -12,5 +12,5 @@ optimizer:
   name: adamw
   lr: 2e-4
   weight_decay: 0.01
-  multipliers: {fc: 10}     # the head, by its name in this model
+  multipliers: {fc: 10}     # The new head, which this model calls fc, learns ten times as fast.
 schedule: {warmup_epochs: 0.5}

@@ -1,4 +1,4 @@
-# ResNet-50 on ImageNet with every means of speed: packed and staged data, compiling, and images that start small.
+# ResNet-50 on ImageNet with every option for speed: packed and staged data, compiling, and images that start small.
 #
 #   python -m launcher data pack /path/to/imagenet /path/to/packed --short-side 375
 #   IMAGENET_DIR=/path/to/packed python -m launcher submit jobs/imagenet-fast.yaml
@@ -10,8 +10,8 @@ name: imagenet-fast
 resources: {cpus_per_rank: 8, time: 4:00:00}
 
 data:
-  stage: auto               # to each node's own disk, if it fits
-  train_size: 192           # a crop shows things larger than validation does, so it is trained smaller
+  stage: auto               # Copy the pack to each node's own disk, if it fits.
+  train_size: 192           # Random crops show objects larger than validation does, so training uses a smaller size.
   grow_from: 128
 
 train:

@@ -1,7 +1,7 @@
 # ResNet-50 in 37 epochs with LARS, in the manner of MLPerf Training.
 #
-# MLPerf's target is 75.9% top-1. Its LARS applies the rate before the momentum, and this one after. This file's score
-# has not been measured.
+# MLPerf's target is 75.9% top-1. MLPerf's LARS applies the learning rate before the momentum, whereas the LARS used
+# here applies it afterwards. This file's score has not been measured.
 extends: imagenet.yaml
 name: imagenet-lars
 

@@ -1,6 +1,6 @@
-# ResNet-50 by torchvision's second recipe. It takes days, and continues by itself after each time limit.
+# ResNet-50 with torchvision's second recipe. The run takes days, and continues by itself after each time limit.
 #
-# torchvision publishes 80.858% top-1. That has not been reproduced with this file.
+# torchvision publishes 80.858% top-1. That score has not been reproduced with this file.
 extends: imagenet.yaml
 name: imagenet-modern
 
@@ -11,7 +11,7 @@ train:
   batch_size: 1024
   micro_batch_size: 128
   label_smoothing: 0.1
-  ema: 0.99891              # torchvision's 0.99998, after it has adjusted that for the batch and the epochs
+  ema: 0.99891              # torchvision gives 0.99998, but adjusts it for the batch and the epochs to this value.
   ema_every: 32
   validate_every: 5
 optimizer: {lr: 0.5, weight_decay: 2e-5, no_decay: [norms]}

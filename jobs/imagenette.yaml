@@ -1,4 +1,4 @@
-# ResNet-18 from scratch on Imagenette, fast.ai's ten classes of ImageNet. One GPU is enough, or a patient CPU.
+# ResNet-18 from scratch on Imagenette, fast.ai's ten classes of ImageNet. One GPU is enough. A CPU works, slowly.
 #
 #   python -m launcher data fetch imagenette-320 data/imagenette
 #   python -m launcher submit jobs/imagenette.yaml --wait

@@ -2,14 +2,14 @@
 #
 #   KINETICS_DIR=/path/to/kinetics python -m launcher submit jobs/kinetics.yaml
 #
-# torchvision publishes 67.463% top-1 for this model. That has not been reproduced with this file.
+# torchvision publishes 67.463% top-1 for this model. That score has not been reproduced with this file.
 name: kinetics
 task: video
 
 resources: {nodes: 1, gpus_per_node: 8, time: 24:00:00}
 data:
   root: ${KINETICS_DIR}
-  image_size: 112           # cropped from 128 x 171
+  image_size: 112           # Frames are scaled to 128 x 171, and then cropped to this size.
 video: {frames: 16, frame_rate: 15, train_clips: 5, val_clips: 5}
 model: {name: r2plus1d_18}
 train: {epochs: 45, batch_size: 192, micro_batch_size: 24}

@@ -1,4 +1,4 @@
-# Your own program in place of the built-in trainer. It runs once per rank, with the variables that torchrun sets.
+# Runs your own program in place of the built-in trainer, once per rank and with the variables that torchrun sets.
 #
 #   python -m launcher submit jobs/own-script.yaml params.lr=0.05 --wait
 name: own-script

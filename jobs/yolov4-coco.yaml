@@ -2,7 +2,7 @@
 #
 #   python -m launcher submit jobs/yolov4-coco.yaml model.weights=pretrained
 #
-# The published AP is 44.2. That has not been reproduced with this file.
+# The published AP is 44.2. That score has not been reproduced with this file.
 extends: yolov3-coco.yaml
 name: yolov4-coco
 

@@ -1,10 +1,11 @@
 #!/bin/bash
-# Runs a job in Apptainer: in its container.image, or else in ./launcher.sif.
+# Runs a job in Apptainer. The image is the job's container.image, or else ./launcher.sif.
 #
 #   sbatch [--nodes=4 --gpus-per-node=8 ...] slurm/apptainer.sbatch JOB [KEY=VALUE...] [--run-dir DIR]
 #
-# This header decides the allocation. The job uses all its nodes, and on each the GPUs and ranks that the job file asks
-# for, as far as they are there. Submit from the environment that has the launcher.
+# The #SBATCH lines below, or your flags, decide the allocation. The job uses all nodes of the allocation. On each node
+# it uses the GPUs and ranks that the job file asks for, or fewer if the allocation has fewer GPUs. Submit from the
+# Python environment in which launcher is installed.
 #SBATCH --job-name=launcher
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=1
@@ -16,6 +17,7 @@
 #SBATCH --signal=B:USR2@150
 #SBATCH --requeue
 
+# Ignore the time limit's warning until the supervisor listens for it. Otherwise the warning would kill the job.
 trap '' USR2
 # module load apptainer
 exec "${PYTHON:-python3}" -m launcher run "${1:?give a job file}" container.runtime=apptainer "${@:2}"

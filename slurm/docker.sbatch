@@ -1,10 +1,11 @@
 #!/bin/bash
-# Runs a job in Docker: in its container.image, or else in launcher:latest, which each node must have.
+# Runs a job in Docker. The image is the job's container.image, or else launcher:latest, which each node must have.
 #
 #   sbatch [--nodes=4 --gpus-per-node=8 ...] slurm/docker.sbatch JOB [KEY=VALUE...] [--run-dir DIR]
 #
-# This header decides the allocation. The job uses all its nodes, and on each the GPUs and ranks that the job file asks
-# for, as far as they are there. Submit from the environment that has the launcher.
+# The #SBATCH lines below, or your flags, decide the allocation. The job uses all nodes of the allocation. On each node
+# it uses the GPUs and ranks that the job file asks for, or fewer if the allocation has fewer GPUs. Submit from the
+# Python environment in which launcher is installed.
 #SBATCH --job-name=launcher
 #SBATCH --nodes=2
 #SBATCH --gpus-per-node=1
@@ -16,5 +17,6 @@
 #SBATCH --signal=B:USR2@150
 #SBATCH --requeue
 
+# Ignore the time limit's warning until the supervisor listens for it. Otherwise the warning would kill the job.
 trap '' USR2
 exec "${PYTHON:-python3}" -m launcher run "${1:?give a job file}" container.runtime=docker "${@:2}"

@@ -1,19 +1,21 @@
 #!/usr/bin/env bash
-# A real multi-node Slurm on one machine. Every host has its own network, host name and processes;
-# they share the file system and have no route to anything but each other. Needs root and Debian's
-# slurm-wlm, munge and iproute2 (with ACCT=1, for sacct: slurmdbd and mariadb-server).
+# Runs a real multi-node Slurm cluster on one machine. Every host has its own network, host name and processes.
+# The hosts share the file system, and can reach only each other. The script needs root, and Debian's slurm-wlm, munge
+# and iproute2. With ACCT=1 the cluster also has sacct, which needs slurmdbd and mariadb-server.
 #
-#   testbed.sh up DIR [NODES]   start a head and node1..nodeN (default 2), 4 stand-in GPUs each
-#   DIR/on head sbatch ...            run a command on a host
-#   testbed.sh cut DIR node2    pull that host's plug
-#   testbed.sh down DIR
+#   testbed.sh up DIR [NODES]   start the hosts head and node1..nodeN (default 2), with 4 fake GPUs on each node
+#   DIR/on head sbatch ...      run a command on a host
+#   testbed.sh cut DIR node2    kill a host at once, as a power cut would
+#   testbed.sh down DIR         stop all hosts
 set -euo pipefail
 usage() { echo "usage: $0 up DIR [NODES] | cut DIR HOST | down DIR" >&2; exit 2; }
 [ $# -ge 2 ] || usage
 verb=$1
 dir=$(realpath -m "$2")
 
-boot() {  # HOST: an empty host whose first process only reaps; DIR/HOST.pid names it
+# Usage: boot HOST
+# Starts a host that runs only munged. The host's first process just reaps orphans, and its pid goes in DIR/HOST.pid.
+boot() {
   setsid unshare --net --uts --ipc --pid --fork --kill-child --mount-proc bash -c "
     hostname $1
     mount --bind '$dir/hosts' /etc/hosts
@@ -71,7 +73,7 @@ MailProg=/bin/true
 PreemptType=preempt/partition_prio
 PreemptMode=REQUEUE
 SlurmctldParameters=preempt_send_user_signal
-# The rest only shortens waits: without cred_expire a requeued job is held for 120 s.
+# The next five settings only shorten waits. For example, without cred_expire a requeued job is held for 120 s.
 SchedulerParameters=batch_sched_delay=0,sched_interval=1
 AuthInfo=cred_expire=5
 KillWait=5
