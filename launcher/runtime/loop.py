@@ -94,7 +94,7 @@ def train(
             learner.precision.check()
             times.update()
             losses, since = [], time.perf_counter()
-        reporter.progress(step, force=validating or stopping)
+        reporter.heartbeat.complete_step(step, force=validating or stopping)
 
         if handing_over and not stopping:
             break

@@ -67,7 +67,7 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
 def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) -> tuple[int, str | None]:
     """The exit status, and for a failure its reason."""
     first = backend.world.is_rank_zero
-    reporter = Reporter(submission, attempt, writes=first)
+    reporter = Reporter(job, submission, attempt, writes=first)
     try:
         finished = False
         with contextlib.closing(reporter), contextlib.suppress(Stopped):

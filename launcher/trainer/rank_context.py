@@ -22,6 +22,7 @@ from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.hooks import moving_average
 from launcher.runtime.precision import Precision, choose_precision
 from launcher.runtime.reporter import Reporter
+from launcher.runtime.sinks.log import print_with_time
 from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.options.training import PRETRAINED, Model, read_secret
@@ -177,7 +178,7 @@ def build_rank_context(
     chosen = choose_precision(asked, device, backend, reporter.notice)
     precision = Precision(chosen, model, device, job.train.loss_scale)
     feed = BatchFeed(job.data, job.task_spec.reads_packs, device, backend, reporter)
-    reporter.say(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
+    print_with_time(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
     model_builder = ModelBuilder(task, job.model, widths, job.train.channels_last)
     return RankContext(
         job, backend, reporter, device, task, facts, datasets, feed, model.train(), precision, model_builder

@@ -1,0 +1,81 @@
+"""How a rank shows that it has not hung, and how far it is. No torch is imported, so any framework can use this."""
+
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from launcher.runs import files
+from launcher.script import dump_stacks_unless_called_again
+
+BEAT_INTERVAL_SECONDS = 0.5
+MAX_BUSY_SECONDS = 3600  # A `busy` block that lasts longer no longer counts as progress.
+
+
+class Heartbeat:
+    """Rewrites the attempt's progress.json, which the supervisor watches for hangs and `status` and `ls` read.
+
+    Every rank has a heartbeat, so that a hung rank prints its stacks. Only rank 0 is given `progress_file`.
+    """
+
+    def __init__(self, progress_file: Path | None) -> None:
+        self._progress_file = progress_file
+        self._progress: dict[str, Any] = {"starting": True}
+        self._first_step_and_time: tuple[int, float] | None = None
+        self._next_beat_time = 0.0
+        self._busy_since: list[float] = []  # When each of the nested `busy` blocks began.
+        self._lock = threading.Lock()
+        threading.Thread(target=self._beat_while_busy, name="heartbeat", daemon=True).start()
+        self.beat()
+
+    @property
+    def step(self) -> int:
+        """The number of training steps that the run has completed."""
+        return self._progress.get("step", 0)
+
+    def begin(self, step: int, total_steps: int) -> None:
+        """Record that training starts or continues with `step` of its `total_steps` completed."""
+        self._progress = {"first_step": step} | self._progress | {"step": step, "total_steps": total_steps}
+        self.beat(force=True)
+
+    def complete_step(self, step: int, force: bool = False) -> None:
+        """Record that `step` steps are complete, update the mean time per step, and call `beat` with `force`."""
+        force = self._progress.pop("starting", False) or force
+        self._progress["step"] = step
+        # The mean leaves out the first step, which may have compiled. It includes validating and saving, which recur.
+        first_step, first_time = self._first_step_and_time = self._first_step_and_time or (step, time.monotonic())
+        if step > first_step:
+            self._progress["seconds_per_step"] = round((time.monotonic() - first_time) / (step - first_step), 6)
+        self.beat(force)
+
+    def report(self, **fields: Any) -> None:
+        """Set fields of progress.json, for `status` and `ls` to show. The next beat writes them."""
+        with self._lock:
+            self._progress |= fields
+
+    def beat(self, force: bool = False) -> None:
+        """Tell the supervisor that the run has not hung. Unless `force` is set, calls that come too soon do nothing."""
+        with self._lock:
+            if force or time.monotonic() >= self._next_beat_time:
+                self._next_beat_time = time.monotonic() + BEAT_INTERVAL_SECONDS
+                dump_stacks_unless_called_again("starting" in self._progress)
+                if self._progress_file:
+                    files.replace_records(self._progress_file, [self._progress | {"time": time.time()}], durable=False)
+
+    @contextmanager
+    def busy(self) -> Iterator[None]:
+        """Keep beating during long work that has no steps to count, such as compiling or waiting for the disk."""
+        self._busy_since.append(time.monotonic())
+        try:
+            yield
+        finally:
+            self._busy_since.pop()
+
+    def _beat_while_busy(self) -> None:
+        while True:
+            time.sleep(BEAT_INTERVAL_SECONDS)
+            if any(time.monotonic() - began < MAX_BUSY_SECONDS for began in self._busy_since[-1:]):
+                with suppress(OSError):  # The main thread's next beat raises the same error.
+                    self.beat()
