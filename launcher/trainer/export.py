@@ -29,7 +29,7 @@ def export_model(run: RunDirectory, source: Path, out: Path) -> None:
     if suffix == ".pt2":
         content = _program(run, checkpoint)
     else:
-        weights = rewrites.without_ranges(moving_average.scored_weights(checkpoint.parts))
+        weights = rewrites.without_int8_ranges(moving_average.scored_weights(checkpoint.parts))
         tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
         notes = {pruned_widths.METADATA: json.dumps(widths)} if widths else {}
         content = serialized(tensors, notes) if suffix == ".safetensors" else file_content(tensors, suffix)
@@ -51,7 +51,7 @@ def _remarks(run: RunDirectory, checkpoint: Checkpoint, is_whole: bool) -> Itera
     if checkpoint.architecture.get("widths"):
         yield "These weights need a model with fewer channels, which a .pt2 file would hold too."
         yield "As model.weights of another job, give the run or a .safetensors file: only those say how many."
-    if rewrites.rounded_layers(checkpoint.parts["model"]):
+    if rewrites.quantized_layers(checkpoint.parts["model"]):
         yield "These are the float weights. A .pt2 file would hold the int8 model."
 
 

@@ -36,7 +36,7 @@ class BatchFeed(Hook):
                 self._news |= {name: why for name, why in unreadable.items() if name not in self._known}
                 yield tensors
 
-    def remedy(self) -> str:
+    def speed_advice(self) -> str:
         """What would feed the ranks faster."""
         data, cpus, root = self._data, self._backend.world.cpus, Path(str(self._data.root))
         ways = [f"raise resources.cpus_per_rank (a rank has {cpus}, and {self.workers} loader workers)"]

@@ -27,17 +27,17 @@ class ModelBuilder:
             narrow(model := self.task.model(), self.widths)
         model = rewrites.for_inference(model, self.options)
         if weights is not None:
-            load_weights(model, rewrites.without_ranges(weights), Model(), self.task.outputs, print)
+            load_weights(model, rewrites.without_int8_ranges(weights), Model(), self.task.outputs, print)
         return model.eval()
 
     def finished(self, weights: Mapping[str, Any]) -> nn.Module:
         """In int8, if the weights were trained for it."""
         model = self.plain(weights)
-        if layers := rewrites.rounded_layers(weights):
+        if layers := rewrites.quantized_layers(weights):
             from launcher.compress import channel_tracer, int8
 
             norm_after = channel_tracer.trace_channels(model, self.task.example_input()).norm_after
-            rewrites.with_rounding(model.eval(), layers)
+            rewrites.add_fake_quantization(model.eval(), layers)
             load_weights(model, weights, Model(), self.task.outputs, print)
             int8.convert(model, norm_after, self.channels_last)
         return model.eval()

@@ -19,14 +19,14 @@ from launcher.trainer.rank_context import RankContext
 T = TypeVar("T")
 
 
-def optimizer_for(rank: RankContext, batch_size: int) -> torch.optim.Optimizer:
+def make_optimizer(rank: RankContext, batch_size: int) -> torch.optim.Optimizer:
     options = rank.job.optimizer
     scaled = options.model_copy(update={"lr": options.peak_rate(batch_size)})
     no_decay = matching_any(rank.model, options.no_decay, "optimizer.no_decay")
-    return build_optimizer(rank.precision.parameters, scaled, multipliers_of(rank), no_decay)
+    return build_optimizer(rank.precision.parameters, scaled, lr_multipliers(rank), no_decay)
 
 
-def multipliers_of(rank: RankContext) -> dict[str, float]:
+def lr_multipliers(rank: RankContext) -> dict[str, float]:
     return _by_parameter(rank, rank.job.optimizer.multipliers, "optimizer.multipliers")
 
 

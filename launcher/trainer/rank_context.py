@@ -1,6 +1,6 @@
 """The parts that training and evaluation share, put together in order: data, model, weights, rewrites, precision."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from launcher.data.loader import Dataset
-from launcher.data.sampler import evenly_spaced, validation_requests
+from launcher.data.sampler import TrainSampler, evenly_spaced, validation_requests
 from launcher.errors import RequestError
 from launcher.models.pruned_widths import Widths, narrow
 from launcher.models.weight_files import read_tensors, read_widths
@@ -20,6 +20,7 @@ from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.hooks import moving_average
+from launcher.runtime.learner import Batch
 from launcher.runtime.precision import Precision, choose_precision
 from launcher.runtime.reporter import Reporter
 from launcher.runtime.sinks.log import print_with_time
@@ -43,7 +44,7 @@ class StoredWeights:
     widths: Widths = field(default_factory=dict)
 
 
-def initial_weights(job: Job, backend: Backend, notice: Callable[[str], None]) -> StoredWeights | None:
+def read_initial_weights(job: Job, backend: Backend, notice: Callable[[str], None]) -> StoredWeights | None:
     """On rank 0, the weights that are in a file or a run. The others get them when the model is broadcast."""
     found: list[StoredWeights] = []
     if job.model.weights not in (None, PRETRAINED):
@@ -80,6 +81,10 @@ class RankContext:
     model: nn.Module
     precision: Precision
     model_builder: ModelBuilder
+
+    def training_batches(self, sampler: TrainSampler, steps: range) -> Generator[Batch, None, None]:
+        """Yield this rank's micro-batches for `steps`. Close the generator to end its loader workers."""
+        return self.feed.batches(self.datasets["train"], sampler.batch_requests(steps), sampler.room)
 
     def validate(self, stop: StopRequest) -> dict[str, float] | None:
         """The scores, or None if the ranks agreed to stop first."""
@@ -140,18 +145,18 @@ def build_rank_context(
     is_training = "train" in datasets
     widths = restored.architecture.get("widths", {}) if restored else {}
     widths, rounded = backend.share(
-        (stored.widths, rewrites.rounded_layers(stored.tensors)) if stored else (widths, [])
+        (stored.widths, rewrites.quantized_layers(stored.tensors)) if stored else (widths, [])
     )
     rounded = [] if is_training else rounded  # a new run starts from the float weights
     narrow(model := task.model(), widths)
     model = rewrites.initialised(model, job.model)
-    rewrites.with_rounding(model, rounded)
+    rewrites.add_fake_quantization(model, rounded)
 
     def load_initial_weights() -> None:
         if restored or (stored is None and job.model.weights != PRETRAINED):
             return
         tensors = stored.tensors if stored else task.pretrained_weights(model)
-        tensors = tensors if rounded else rewrites.without_ranges(tensors)
+        tensors = tensors if rounded else rewrites.without_int8_ranges(tensors)
         if other := load_weights(model, tensors, job.model, task.outputs, reporter.notice, task.heads):
             sizes = f"{other} outputs, but the data has {len(facts['classes'])} classes"
             if not is_training:

@@ -44,15 +44,15 @@ def for_training(model: nn.Module, job: Job, outputs: int, backend: Backend) -> 
     return model
 
 
-def rounded_layers(weights: Mapping[str, Any]) -> list[str]:
+def quantized_layers(weights: Mapping[str, Any]) -> list[str]:
     return sorted(name.removesuffix(RANGE) for name in weights if name.endswith(RANGE))
 
 
-def without_ranges(weights: Mapping[str, Any]) -> dict[str, Any]:
+def without_int8_ranges(weights: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in weights.items() if not name.endswith(RANGE)}
 
 
-def with_rounding(model: nn.Module, layers: list[str]) -> None:
+def add_fake_quantization(model: nn.Module, layers: list[str]) -> None:
     if layers:
         from launcher.compress.quantization import prepare  # imports torchao
 
