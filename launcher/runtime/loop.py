@@ -17,21 +17,21 @@ from launcher.runtime.time_report import TimeReport
 
 @dataclass(frozen=True)
 class StepPlan:
-    """Steps are counted as they are completed."""
+    """Which steps one call of the loop runs, and when it logs and validates. A step number counts completed steps."""
 
-    start: int
-    end: int
+    start: int  # The number of steps that were completed before this call.
+    end: int  # The run's last step.
     steps_per_epoch: int
     batch_size: int
     log_every: int
-    validation_pending: bool = False  # an earlier attempt was stopped in the validation of `start`
-    validate_every: int = 1  # epochs
-    ends_phase: Callable[[int], bool] = lambda step: False  # to another call of the loop, which validates and saves
+    validation_pending: bool = False  # Whether the validation of step `start` has yet to be done.
+    validate_every: int = 1  # In epochs.
+    ends_phase: Callable[[int], bool] = lambda step: False  # Whether the next phase takes over after a step.
 
-    def validates(self, step: int) -> bool:
+    def validates_after(self, step: int) -> bool:
         return step % (self.validate_every * self.steps_per_epoch) == 0 or step == self.end
 
-    def logs(self, step: int) -> bool:
+    def logs_after(self, step: int) -> bool:
         return step % self.log_every == 0 or step % self.steps_per_epoch == 0 or step in (self.start + 1, self.end)
 
 
@@ -45,11 +45,15 @@ def train(
     stop: StopRequest,
     times: TimeReport,
 ) -> bool:
-    """Returns whether the course was finished. Its last step has been given to `saver`, unless it hands over."""
+    """Run the planned steps, with their logging, validations and checkpoints. Return False if the ranks were stopped.
 
+    `validate` returns the scores, or None if it was stopped. The last step that ran has been given to `saver`, unless
+    it ended the phase, in which case the next phase validates and saves it.
+    """
     backend, watch = learner.backend, learner.watch
 
     def validate_and_save(step: int, save: bool) -> bool:
+        """Validate, then save if `save` is set or the score is the best. If stopped, save and return False."""
         scores = validate(stop)
         watch.lap("validation")
         if scores is None:
@@ -67,42 +71,42 @@ def train(
     divergence = Divergence()
     if step_plan.start < step_plan.end:
         watch.read()
-        first = next(batches)
-        learner.rehearse(first)
+        first_batch = next(batches)
+        learner.rehearse(first_batch)
         watch.lap("startup")
         watch.read(as_use="startup")
-        batches = chain([first], batches)
-    since = time.perf_counter()
+        batches = chain([first_batch], batches)
+    logged_at = time.perf_counter()
     for step in range(step_plan.start + 1, step_plan.end + 1):
         losses.append(learner.learn(step - 1, batches))
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
         watch.lap("communication")
         handing_over = step_plan.ends_phase(step)
-        validating = step_plan.validates(step) and not handing_over
-        if stopping or handing_over or step_plan.logs(step):
-            means = backend.sum(torch.stack(losses)).tolist()
-            speed = len(losses) * step_plan.batch_size / (time.perf_counter() - since)
+        validating = step_plan.validates_after(step) and not handing_over
+        if stopping or handing_over or step_plan.logs_after(step):
+            step_losses = backend.sum(torch.stack(losses)).tolist()
+            speed = len(losses) * step_plan.batch_size / (time.perf_counter() - logged_at)
             values = {
-                "loss": sum(means) / len(means),
+                "loss": sum(step_losses) / len(step_losses),
                 "lr": learner.optimizer.param_groups[0]["lr"],
                 "samples_per_second": speed,
             }
             for hook in learner.hooks:
                 values |= hook.figures()
             reporter.metrics("train", step, step / step_plan.steps_per_epoch, values)
-            divergence.note(means)
+            divergence.note(step_losses)
             learner.precision.check()
             times.update()
-            losses, since = [], time.perf_counter()
+            losses, logged_at = [], time.perf_counter()
         reporter.heartbeat.complete_step(step, force=validating or stopping)
 
         if handing_over and not stopping:
             break
-        paused = time.perf_counter()
+        paused_at = time.perf_counter()
         if stopping or (save_due and not validating):
             saver.save(step, validation_pending=validating)
             watch.lap("checkpoint")
         if stopping or (validating and not validate_and_save(step, save=save_due or step == step_plan.end)):
             return False
-        since += time.perf_counter() - paused
+        logged_at += time.perf_counter() - paused_at  # The logged speed leaves out validating and saving.
     return True

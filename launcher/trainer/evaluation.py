@@ -1,4 +1,4 @@
-"""A run whose whole work is one validation."""
+"""What a rank does for `launcher eval`: one validation of stored weights."""
 
 import gc
 
@@ -11,13 +11,13 @@ from launcher.trainer.rank_context import build_rank_context, read_initial_weigh
 
 
 def evaluate(job: Job, backend: Backend, reporter: Reporter, stop: StopRequest) -> bool:
-    """Returns whether it was finished."""
-    job = job.changed(model={"new_head": False})
-    stored = read_initial_weights(job, backend, reporter.notice)
-    found = scan_data(job, backend, reporter, stop, ("val",), stored.facts if stored else None)
-    rank = build_rank_context(job, backend, reporter, found, stored)
+    """Score `model.weights` on the validation set and report the metrics. Return False if stopped before the end."""
+    job = job.changed(model={"new_head": False})  # The stored head is part of what is scored.
+    weights = read_initial_weights(job, backend, reporter.notice)
+    scan = scan_data(job, backend, reporter, stop, ("val",), weights.facts if weights else None)
+    rank = build_rank_context(job, backend, reporter, scan, weights)
     gc.enable()
-    position = stored.position if stored else {}
+    position = weights.position if weights else {}
     if scores := rank.validate(stop):
         reporter.metrics("val", position.get("step", 0), position.get("epoch", 0.0), scores)
     return scores is not None

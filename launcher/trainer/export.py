@@ -1,4 +1,4 @@
-"""A checkpoint's model, as a file that needs nothing of ours."""
+"""`launcher export`: writing a checkpoint's model to a file that can be used without launcher."""
 
 import json
 import sys
@@ -24,46 +24,49 @@ from launcher.trainer.model_builder import ModelBuilder
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
+    """Write the checkpoint folder `source` to `out`: the whole model if `out` ends in .pt2, or else its weights."""
     checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", moving_average.PART])
     suffix, widths = out.suffix.lower(), checkpoint.architecture.get("widths")
     if suffix == ".pt2":
-        content = _program(run, checkpoint)
+        content = _exported_program(run, checkpoint)
     else:
         weights = rewrites.without_int8_ranges(moving_average.scored_weights(checkpoint.parts))
         tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
-        notes = {pruned_widths.METADATA: json.dumps(widths)} if widths else {}
-        content = serialized(tensors, notes) if suffix == ".safetensors" else file_content(tensors, suffix)
+        metadata = {pruned_widths.METADATA: json.dumps(widths)} if widths else {}
+        content = serialized(tensors, metadata) if suffix == ".safetensors" else file_content(tensors, suffix)
     out.parent.mkdir(parents=True, exist_ok=True)
     files.replace_file(out, content)
-    for line in _remarks(run, checkpoint, is_whole=suffix == ".pt2"):
+    for line in _export_notes(run, checkpoint, is_program=suffix == ".pt2"):
         print(line, file=sys.stderr)
 
 
-def _remarks(run: RunDirectory, checkpoint: Checkpoint, is_whole: bool) -> Iterator[str]:
+def _export_notes(run: RunDirectory, checkpoint: Checkpoint, is_program: bool) -> Iterator[str]:
+    """Yield the lines that tell the user about the exported file. `is_program` is true for a .pt2 file."""
     if checkpoint.phase == PRUNING:
         yield "This checkpoint is from before the trim, so the model is no smaller yet. Let the run finish."
-    if is_whole:
+    if is_program:
         if files.read_record(run.compression).get("step") == checkpoint.position["step"]:
             yield from compression.as_lines(compression.comparison(run))
         return
     if checkpoint.architecture.get("inplace_abn"):
-        yield "These weights need a model with InPlace-ABN. A .pt2 file would hold that too."
+        yield "These weights need a model with InPlace-ABN. Export to a .pt2 file to include that model."
     if checkpoint.architecture.get("widths"):
-        yield "These weights need a model with fewer channels, which a .pt2 file would hold too."
-        yield "As model.weights of another job, give the run or a .safetensors file: only those say how many."
+        yield "These weights need a model with fewer channels. Export to a .pt2 file to include that model."
+        yield "For another job's model.weights, use the run or a .safetensors file: only they record the widths."
     if rewrites.quantized_layers(checkpoint.parts["model"]):
-        yield "These are the float weights. A .pt2 file would hold the int8 model."
+        yield "These are the float weights. Export to a .pt2 file to get the int8 model."
 
 
-def _program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
-    code, built = Snapshot.of(run), checkpoint.architecture
-    sys.path[:0] = [str(code.root), str(code.start)]  # a user's model, as the run had it
-    # The checkpoint may be another run's, whose task and model conflict with this run's other options. So these copies
-    # are not validated, as `Job.changed` would have them. They only serve to build the model, and are never stored.
+def _exported_program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
+    """Rebuild the checkpoint's model on the CPU, and return it as the content of a .pt2 file."""
+    snapshot, stored = Snapshot.of(run), checkpoint.architecture
+    sys.path[:0] = [str(snapshot.root), str(snapshot.start)]  # A user's model is imported from the run's snapshot.
+    # The checkpoint may be another run's, whose task and model conflict with this run's other options. `Job.changed`
+    # would refuse that, so the job is copied without validation. The copy only builds the model, and is never stored.
     job = run.job()
-    model = {"name": built["model"], "args": built["args"], "inplace_abn": built.get("inplace_abn", False)}
-    task_name = built["task"] if built["task"] in TASKS else job.task
+    model = {"name": stored["model"], "args": stored["args"], "inplace_abn": stored.get("inplace_abn", False)}
+    task_name = stored["task"] if stored["task"] in TASKS else job.task
     job = job.model_copy(update={"task": task_name, "model": job.model.model_copy(update=model)})
-    task = task_named(built["task"])(job, built["facts"], torch.device("cpu"))
-    model_builder = ModelBuilder(task, job.model, built.get("widths", {}), job.train.channels_last)
+    task = task_named(stored["task"])(job, stored["facts"], torch.device("cpu"))
+    model_builder = ModelBuilder(task, job.model, stored.get("widths", {}), job.train.channels_last)
     return model_builder.program(model_builder.finished(moving_average.scored_weights(checkpoint.parts)))

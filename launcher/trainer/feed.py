@@ -1,4 +1,4 @@
-"""A rank's batches, and the count of the files that could not be read."""
+"""Loading a rank's batches, and counting the files that could not be read."""
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
@@ -13,58 +13,66 @@ from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.learner import Batch
 from launcher.runtime.reporter import Reporter
-from launcher.spec.options.training import GENERATED, Data
+from launcher.spec.job import Job
+from launcher.spec.options.training import GENERATED
 from launcher.spec.pack import MANIFEST, read_manifest
 
 
 class BatchFeed(Hook):
-    def __init__(self, data: Data, packs: bool, device: torch.device, backend: Backend, reporter: Reporter) -> None:
-        """`packs`: the task can read packed data."""
+    """Loads batches for training and validation. As a hook, it enforces `data.max_unreadable` at every step."""
+
+    def __init__(self, job: Job, device: torch.device, backend: Backend, reporter: Reporter) -> None:
+        self._data = data = job.data
         self.workers = auto_workers(backend.world.cpus, device) if data.workers == "auto" else data.workers
-        self._limit, self._device, self._backend, self._reporter = data.max_unreadable, device, backend, reporter
-        self._data, self._packs = data, packs
+        self._device, self._backend, self._reporter = device, backend, reporter
+        self._reads_packs = job.task_spec.reads_packs
         if data.decode == "gpu" and device.type != "cuda":
-            reporter.notice("data.decode is gpu, but there is none. The CPU decodes.")
-        self._known: set[str] = set()
-        self._news: dict[str, str] = {}
+            reporter.notice("data.decode is gpu, but the ranks have no GPU. Images are decoded on the CPU.")
+        self._counted: set[str] = set()  # The unreadable files that all ranks know of.
+        self._uncounted: dict[str, str] = {}  # Unreadable files that this rank has not yet shared, with reasons.
 
     def batches(
-        self, dataset: Dataset, batch_requests: Iterable[BatchRequest], room: int
+        self, dataset: Dataset, batch_requests: Iterable[BatchRequest], max_batch_bytes: int
     ) -> Generator[Batch, None, None]:
-        with closing(load(dataset, batch_requests, room, self.workers, self._device)) as loaded:
+        """Yield a batch on the device for each request. `max_batch_bytes` is the size of the largest one's images."""
+        with closing(load(dataset, batch_requests, max_batch_bytes, self.workers, self._device)) as loaded:
             for tensors, unreadable in loaded:
-                self._news |= {name: why for name, why in unreadable.items() if name not in self._known}
+                self._uncounted |= {name: reason for name, reason in unreadable.items() if name not in self._counted}
                 yield tensors
 
     def speed_advice(self) -> str:
-        """What would feed the ranks faster."""
+        """Return a sentence that tells the user which settings would load the data faster."""
         data, cpus, root = self._data, self._backend.world.cpus, Path(str(self._data.root))
-        ways = [f"raise resources.cpus_per_rank (a rank has {cpus}, and {self.workers} loader workers)"]
+        remedies = [f"raise resources.cpus_per_rank (a rank has {cpus}, and {self.workers} loader workers)"]
         if self.workers < cpus - 1:
-            ways.insert(0, f"set data.workers={min(cpus - 1, 2 * self.workers + 1)}")
-        if self._packs and data.root != GENERATED and self._backend.world.is_rank_zero:
+            remedies.insert(0, f"set data.workers={min(cpus - 1, 2 * self.workers + 1)}")
+        if self._reads_packs and data.root != GENERATED and self._backend.world.is_rank_zero:
             packed = (root / MANIFEST).exists()
             if not packed or read_manifest(root / MANIFEST).encoding.kind == "original":
-                ways.insert(0, "use `launcher data pack SRC DEST --short-side 375`")
+                remedies.insert(0, "use `launcher data pack SRC DEST --short-side 375`")
             if packed and not data.stage:
-                ways.insert(0, "set data.stage=auto")
-        return f"To feed it faster: {'; or '.join(ways)}."
+                remedies.insert(0, "set data.stage=auto")
+        return f"To load data faster: {'; or '.join(remedies)}."
 
     def before_update(self, step: int) -> None:
         self.count_unreadable()
 
     def count_unreadable(self) -> int:
-        """Over all ranks, each file once. Raises past the limit."""
-        if self._backend.any([bool(self._news)])[0]:
-            news = {name: why for found in self._backend.gather(self._news) for name, why in found.items()}
-            for name, why in sorted(news.items()):
-                self._known.add(name)
-                count = f"{len(self._known)} so far, of {self._limit} allowed"
-                self._reporter.notice(f"{name} is unreadable ({why}), and was replaced: {count}.")
-                if len(self._known) > self._limit:
+        """Return how many different files the ranks could not read, and announce the new ones. Call it on every rank.
+
+        Raise `UnrecoverableError` if there are more than `data.max_unreadable`.
+        """
+        limit = self._data.max_unreadable
+        if self._backend.any([bool(self._uncounted)])[0]:
+            by_rank = self._backend.gather(self._uncounted)
+            for name, reason in sorted({name: why for files in by_rank for name, why in files.items()}.items()):
+                self._counted.add(name)
+                count = f"{len(self._counted)} so far, of {limit} allowed"
+                self._reporter.notice(f"{name} is unreadable ({reason}), and was replaced: {count}.")
+                if len(self._counted) > limit:
                     raise UnrecoverableError(
-                        f"More than {self._limit} files are unreadable; the last is {name} ({why}). "
+                        f"More than {limit} files are unreadable; the last is {name} ({reason}). "
                         "Repair or remove them, or resume with a higher data.max_unreadable."
                     )
-            self._news = {}
-        return len(self._known)
+            self._uncounted = {}
+        return len(self._counted)

@@ -1,4 +1,4 @@
-"""A checkpoint's model by itself: on the CPU, in fp32, with no data and no other ranks."""
+"""Building standalone copies of a job's model, to trace, measure or export."""
 
 import io
 from collections.abc import Mapping
@@ -17,21 +17,24 @@ from launcher.trainer import rewrites
 
 @dataclass(frozen=True)
 class ModelBuilder:
+    """Builds the task's model on the CPU, in eval mode, with no need for data or for other ranks."""
+
     task: Task
     options: Model
-    widths: Widths
+    widths: Widths  # The sizes of the layers that pruning has narrowed.
     channels_last: bool = True
 
     def plain(self, weights: Mapping[str, Any] | None = None) -> nn.Module:
+        """Return a new fp32 model with `weights`, or with random ones. torch's CPU generator is left as it was."""
         with torch.random.fork_rng(devices=[]):
             narrow(model := self.task.model(), self.widths)
-        model = rewrites.for_inference(model, self.options)
+        model = rewrites.apply_inplace_abn(model, self.options)
         if weights is not None:
             load_weights(model, rewrites.without_int8_ranges(weights), Model(), self.task.outputs, print)
         return model.eval()
 
     def finished(self, weights: Mapping[str, Any]) -> nn.Module:
-        """In int8, if the weights were trained for it."""
+        """Return the model to deploy with `weights`: int8 if they come from quantization-aware training, else fp32."""
         model = self.plain(weights)
         if layers := rewrites.quantized_layers(weights):
             from launcher.compress import channel_tracer, int8
@@ -43,9 +46,9 @@ class ModelBuilder:
         return model.eval()
 
     def program(self, model: nn.Module) -> bytes:
-        """The content of a .pt2 file, for any batch size."""
+        """Export `model` with the task's post-processing, and return a .pt2 file's content. Any batch size works."""
         example = self.task.example_input()
-        free = dict.fromkeys([0, *range(2, example.dim())] if self.task.any_size else [0], torch.export.Dim.AUTO)
-        program = torch.export.export(self.task.deployed(model).eval(), (example,), dynamic_shapes=[free])
+        dynamic = dict.fromkeys([0, *range(2, example.dim())] if self.task.any_size else [0], torch.export.Dim.AUTO)
+        program = torch.export.export(self.task.deployed(model).eval(), (example,), dynamic_shapes=[dynamic])
         torch.export.save(program, content := io.BytesIO())
         return content.getvalue()

@@ -1,4 +1,4 @@
-"""The parts that training and evaluation share, put together in order: data, model, weights, rewrites, precision."""
+"""What training and evaluation both need on a rank: the task, its data, the model with its weights, the precision."""
 
 from collections.abc import Callable, Generator
 from contextlib import closing
@@ -34,42 +34,48 @@ from launcher.trainer.data_scan import DataScan
 from launcher.trainer.feed import BatchFeed
 from launcher.trainer.model_builder import ModelBuilder
 
+MAX_VAL_BATCH = 256
+
 
 @dataclass(frozen=True)
 class StoredWeights:
+    """What `model.weights` holds. A file gives only tensors and widths; a checkpoint gives all the fields."""
+
     tensors: dict[str, Any]
     facts: DataFacts | None = None
     position: dict[str, Any] = field(default_factory=dict)
-    inplace_abn: bool | None = None  # a file does not say
+    inplace_abn: bool | None = None  # Whether the weights were trained with InPlace-ABN, or None if unknown.
     widths: Widths = field(default_factory=dict)
 
 
 def read_initial_weights(job: Job, backend: Backend, notice: Callable[[str], None]) -> StoredWeights | None:
-    """On rank 0, the weights that are in a file or a run. The others get them when the model is broadcast."""
-    found: list[StoredWeights] = []
+    """Read the file, checkpoint or run that `model.weights` names. Return None if that is unset or `pretrained`.
+
+    Every rank calls this, but only rank 0 reads and gets a result. The others get the weights when they are broadcast.
+    """
+    result: list[StoredWeights] = []  # Returning the weights from the lambda would pickle them to every rank.
     if job.model.weights not in (None, PRETRAINED):
-        run_on_rank_zero(backend, lambda: found.append(_read(job.model, read_secret(job.checkpoint), notice)))
-    return found[0] if found else None
+        run_on_rank_zero(backend, lambda: result.append(_read_weights(job.model, read_secret(job.checkpoint), notice)))
+    return result[0] if result else None
 
 
-def _read(options: Model, secret: bytes | None, notice: Callable[[str], None]) -> StoredWeights:
+def _read_weights(options: Model, secret: bytes | None, notice: Callable[[str], None]) -> StoredWeights:
+    """Read `options.weights` on this rank. `secret` is the key of an encrypted checkpoint."""
     path = locate_weights(Path(str(options.weights)))
     if not path.is_dir():
         return StoredWeights(read_tensors(path, options.strip_prefix), widths=read_widths(path))
     checkpoint = read_checkpoint(path, secret, only=["model", moving_average.PART])
     if checkpoint.phase == PRUNING:
-        notice(f"{path} is from before its run's trim, so the model is no smaller yet.")
-    built, tensors = checkpoint.architecture, moving_average.scored_weights(checkpoint.parts)
-    return StoredWeights(
-        tensors, built["facts"], checkpoint.position, built.get("inplace_abn", False), built.get("widths", {})
-    )
-
-
-MAX_VAL_BATCH = 256
+        notice(f"{path} was saved while its run was still pruning, so the model is no smaller yet.")
+    architecture, tensors = checkpoint.architecture, moving_average.scored_weights(checkpoint.parts)
+    inplace_abn, widths = architecture.get("inplace_abn", False), architecture.get("widths", {})
+    return StoredWeights(tensors, architecture["facts"], checkpoint.position, inplace_abn, widths)
 
 
 @dataclass(frozen=True)
 class RankContext:
+    """One rank's model, and everything that is needed to train or validate it. `build_rank_context` makes one."""
+
     job: Job
     backend: Backend
     reporter: Reporter
@@ -87,21 +93,21 @@ class RankContext:
         return self.feed.batches(self.datasets["train"], sampler.batch_requests(steps), sampler.room)
 
     def validate(self, stop: StopRequest) -> dict[str, float] | None:
-        """The scores, or None if the ranks agreed to stop first."""
+        """Score the model on the validation set, together with the other ranks. Return None if they agree to stop."""
         world, data, train = self.backend.world, self.job.data, self.job.train
-        # No larger than a training pass, which is known to fit in memory.
+        # A validation batch is no larger than a training micro-batch, which is known to fit in memory.
         batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
         dataset = self.datasets["val"]
         batch, views = min(max(1, batch // dataset.views), dataset.most or batch), dataset.views
         batch_requests = validation_requests(
             len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size, views
         )
-        self.backend.broadcast(self.model.buffers())  # rank 0's are the ones that a checkpoint holds
+        self.backend.broadcast(self.model.buffers())  # Checkpoints hold rank 0's buffers, so those are scored.
         evaluator = self.task.evaluator(dataset, self._prediction_writer())
         self.model.eval()
-        fed = self.feed.batches(dataset, batch_requests, batch * views * data.image_size**2 * 3)
-        with torch.no_grad(), self.precision.autocast(), closing(fed) as batches:
-            # Ranks can differ by a batch, so they go on until none has one.
+        loading = self.feed.batches(dataset, batch_requests, batch * views * data.image_size**2 * 3)
+        with torch.no_grad(), self.precision.autocast(), closing(loading) as batches:
+            # Some ranks may have one batch more than others, so all keep looping until no rank has a batch left.
             while True:
                 tensors = next(batches, None)
                 stopping, more = self.backend.any([stop.is_set(), tensors is not None])
@@ -118,6 +124,7 @@ class RankContext:
             return evaluator.result(self.backend) | ({"unreadable": unreadable} if unreadable else {})
 
     def _prediction_writer(self) -> PredictionWriter:
+        """Return the writer of predictions for `train.draw` samples, spread evenly over those that are scored."""
         count, scored = self.job.train.draw, evenly_spaced(len(self.datasets["val"]), self.job.data.max_val_samples)
         chosen = scored if count == "all" else scored[evenly_spaced(len(scored), count)][:count]
         return PredictionWriter(self.reporter.run.predictions, set(chosen.tolist()), whole=count == "all")
@@ -127,67 +134,65 @@ def build_rank_context(
     job: Job,
     backend: Backend,
     reporter: Reporter,
-    found: DataScan,
+    scan: DataScan,
     stored: StoredWeights | None,
     restored: Checkpoint | None = None,
 ) -> RankContext:
-    """`stored` matters on rank 0 only. Without it, `model.weights` is `pretrained` or nothing.
+    """Build the task, its datasets and the model, and give every rank the same initial weights.
 
+    The model is prepared for training if `scan` has a "train" split, and for evaluation otherwise.
+    `stored` holds the weights to start from, on rank 0 only. Without them, the weights are pretrained or random.
     If the caller will load the checkpoint `restored`, the model gets its widths, and no initial weights are loaded.
     """
-    world, device, facts = backend.world, found.device, found.facts
+    world, device, facts = backend.world, scan.device, scan.facts
     with reporter.busy():
         task = task_named(job.task)(job, facts, device)
     with reporter.busy():
-        datasets = {split: task.dataset(split, source) for split, source in found.sources.items()}
+        datasets = {split: task.dataset(split, source) for split, source in scan.sources.items()}
 
     torch.manual_seed(job.train.seed)
     is_training = "train" in datasets
     widths = restored.architecture.get("widths", {}) if restored else {}
-    widths, rounded = backend.share(
+    widths, quantized = backend.share(
         (stored.widths, rewrites.quantized_layers(stored.tensors)) if stored else (widths, [])
     )
-    rounded = [] if is_training else rounded  # a new run starts from the float weights
+    quantized = [] if is_training else quantized  # A new run starts from the float weights.
     narrow(model := task.model(), widths)
-    model = rewrites.initialised(model, job.model)
-    rewrites.add_fake_quantization(model, rounded)
+    rewrites.initialise_weights(model, job.model)
+    rewrites.add_fake_quantization(model, quantized)
 
     def load_initial_weights() -> None:
         if restored or (stored is None and job.model.weights != PRETRAINED):
             return
         tensors = stored.tensors if stored else task.pretrained_weights(model)
-        tensors = tensors if rounded else rewrites.without_int8_ranges(tensors)
-        if other := load_weights(model, tensors, job.model, task.outputs, reporter.notice, task.heads):
-            sizes = f"{other} outputs, but the data has {len(facts['classes'])} classes"
+        tensors = tensors if quantized else rewrites.without_int8_ranges(tensors)
+        if stored_outputs := load_weights(model, tensors, job.model, task.outputs, reporter.notice, task.heads):
+            sizes = f"{stored_outputs} outputs, but the data has {len(facts['classes'])} classes"
             if not is_training:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")
             reporter.notice(f"The weights have {sizes}, so the head starts afresh.")
-        known_to_differ = stored.inplace_abn == (not job.model.inplace_abn) if stored else job.model.inplace_abn
-        if known_to_differ:
-            reporter.notice(
-                "These weights were trained with another model.inplace_abn, so they compute something else."
-            )
+        # Pretrained weights were trained without InPlace-ABN. A file does not say, so it gets no notice.
+        abn_differs = stored.inplace_abn == (not job.model.inplace_abn) if stored else job.model.inplace_abn
+        if abn_differs:
+            reporter.notice("The weights were trained with another model.inplace_abn, so they compute something else.")
 
     run_on_rank_zero(backend, load_initial_weights)
-    model = (
-        rewrites.for_training(model, job, task.outputs, backend)
-        if is_training
-        else rewrites.for_inference(model, job.model)
-    )
+    model = rewrites.apply_inplace_abn(model, job.model)
+    if is_training:
+        rewrites.prepare_for_training(model, job, task.outputs, backend)
     model.to(device)
     backend.broadcast([*model.parameters(), *model.buffers()])
     if job.train.channels_last:
         _to_channels_last(model)
 
-    asked = "fp32" if rounded or job.compress.method == "qat" else job.train.precision
-    chosen = choose_precision(asked, device, backend, reporter.notice)
-    precision = Precision(chosen, model, device, job.train.loss_scale)
-    feed = BatchFeed(job.data, job.task_spec.reads_packs, device, backend, reporter)
-    print_with_time(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
-    model_builder = ModelBuilder(task, job.model, widths, job.train.channels_last)
-    return RankContext(
-        job, backend, reporter, device, task, facts, datasets, feed, model.train(), precision, model_builder
+    asked = "fp32" if quantized or job.compress.method == "qat" else job.train.precision
+    precision = Precision(
+        choose_precision(asked, device, backend, reporter.notice), model, device, job.train.loss_scale
     )
+    feed = BatchFeed(job, device, backend, reporter)
+    print_with_time(f"rank {world.rank} of {world.size} on {device}, with {feed.workers} loader workers")
+    builder = ModelBuilder(task, job.model, widths, job.train.channels_last)
+    return RankContext(job, backend, reporter, device, task, facts, datasets, feed, model.train(), precision, builder)
 
 
 def _to_channels_last(model: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""When checkpoints are written, and which one a run continues from."""
+"""Deciding when to write a checkpoint, which one is the best, and which one a run continues from."""
 
 import math
 import time
@@ -22,11 +22,16 @@ from launcher.runtime.reporter import Reporter
 from launcher.spec.options import training
 from launcher.spec.options.training import read_secret
 
-TRAINING, PRUNING = "train", "prune"  # phases
+TRAINING, PRUNING = "train", "prune"  # The names of phases, as checkpoints store them.
 
 
 class Saver:
-    """Every rank has one. Only the first is given the `attempt`, and writes."""
+    """Writes the checkpoints of one phase in the background, and keeps track of the best validation score.
+
+    Every rank has a saver, but only rank 0 is given the `attempt`, and only rank 0 writes. `parts` holds the objects
+    whose state is saved, by name. `phase` and `architecture` are stored as they are. `score` names the metric that
+    picks the best checkpoint, for which higher is better.
+    """
 
     def __init__(
         self,
@@ -40,28 +45,25 @@ class Saver:
         reporter: Reporter,
     ) -> None:
         self._parts, self._phase, self._architecture, self._score = parts, phase, architecture, score
-        self._steps_per_epoch, self._options, self._attempt, self._reporter = (
-            steps_per_epoch,
-            options,
-            attempt,
-            reporter,
-        )
+        self._steps_per_epoch, self._options = steps_per_epoch, options
+        self._attempt, self._reporter = attempt, reporter
         self._best: float | None = None
         self._saved_at = time.monotonic()
         self._writer = BackgroundWriter()
         secret = read_secret(options) if attempt else None
         self._cipher = Cipher.derive(secret) if secret else None
         if self._cipher:
-            self._cipher.encrypt(b"", "")  # a missing library is better found now than at the first save
+            self._cipher.encrypt(b"", "")  # This finds a missing library now, and not at the first save.
 
     def restore(self, checkpoint: Checkpoint) -> None:
-        """A part that the checkpoint does not have keeps its initial state."""
+        """Load the best score and each part's state from `checkpoint`. A part that it lacks keeps its initial state."""
         self._set_best(checkpoint.parts["best"]["score"])
         for name, part in self._parts.items():
             if name in checkpoint.parts:
                 part.load_state_dict(checkpoint.parts[name])
 
     def is_due(self, step: int) -> bool:
+        """Return whether a periodic checkpoint is due after `step`. Raise the error of a background write, if any."""
         self._writer.check()
         every, every_steps = self._options.every, self._options.every_steps
         overdue = self._attempt is not None and every is not None and time.monotonic() - self._saved_at >= every
@@ -83,7 +85,10 @@ class Saver:
         self._reporter.report(score=self._score, best_score=self._best)
 
     def save(self, step: int, best: bool = False, validation_pending: bool = False) -> None:
-        """Returns once the state has been copied. It is on disk after `finish`."""
+        """Copy the parts' state, and start writing it in the background. The checkpoint is on disk after `finish`.
+
+        `best` moves the `best` link to this checkpoint. `validation_pending` makes a resumed run validate first.
+        """
         if (attempt := self._attempt) is None:
             return
         position = {"step": step, "epoch": step / self._steps_per_epoch, "steps_per_epoch": self._steps_per_epoch}
@@ -101,12 +106,16 @@ class Saver:
         self._saved_at = time.monotonic()
 
     def finish(self) -> None:
+        """Wait until the checkpoint that is being written, if any, is on disk."""
         with self._reporter.busy():
             self._writer.wait()
 
 
 def latest_valid_checkpoint(attempt: Attempt, options: training.Checkpoint, reporter: Reporter) -> Checkpoint | None:
-    """The checkpoint to continue from: `latest`, or if that is damaged, the one before."""
+    """Return the checkpoint to continue from: `latest`, or if that is damaged, the newest undamaged one before it.
+
+    Return None if the run has no checkpoint. Checkpoints that an earlier attempt left half-written are removed.
+    """
     run = attempt.run
     checkpoints.remove_partial(attempt)
     latest, folders = (run.checkpoints / "latest").resolve().name, checkpoints.oldest_first(run)
@@ -117,7 +126,7 @@ def latest_valid_checkpoint(attempt: Attempt, options: training.Checkpoint, repo
             with reporter.busy():
                 return read_checkpoint(folder, read_secret(options))
         except DamagedCheckpoint as error:
-            reporter.notice(f"{error} Trying the one before.")
+            reporter.notice(f"{error} Trying the previous checkpoint.")
     if folders:
         raise RequestError(f"Every checkpoint in {run.checkpoints} is damaged. To start over, move them away.")
     return None
