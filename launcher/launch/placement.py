@@ -60,6 +60,8 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
             changes["gpu_type"] = None
         elif asked.ranks_per_node and asked.ranks_per_node > gpus:
             changes["ranks_per_node"] = gpus
+    if job.slurm.options and not allocation.gpus_per_node:
+        job = job.changed(slurm={"options": _without_gpu_gres(job.slurm.options)})
     local_ranks = job.changed(resources=changes).resources.local_ranks
     if asked.cpus_per_rank:
         changes["cpus_per_rank"] = min(asked.cpus_per_rank, max(1, allocation.cpus_per_node // local_ranks))
@@ -76,6 +78,15 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
     if job.launch.via == "srun" and not allocation.job_id:
         notices.append("This is no Slurm allocation, so the ranks are started without srun.")
     return fitted, notices
+
+
+def _without_gpu_gres(options: dict[str, str]) -> dict[str, str]:
+    """Return the sbatch `options` with the GPUs taken out of `gres`: a job that uses none may not ask for any."""
+    kept = {
+        name: ",".join(item for item in value.split(",") if "gpu" not in item) if name.lower() == "gres" else value
+        for name, value in options.items()
+    }
+    return {name: value for name, value in kept.items() if value}
 
 
 def _check_gpus_suffice(job: Job) -> None:

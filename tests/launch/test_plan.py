@@ -14,6 +14,7 @@ from launcher.launch.plan import plan
 from launcher.launch.schedulers.slurm import sbatch
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Snapshot
+from launcher.spec.parse.dump import dump_job
 
 
 def job_with(*overrides):
@@ -79,3 +80,10 @@ def test_a_cluster_job_runs_here_only_when_asked_to(override):
         place(job, laptop, local=False)
     fitted, _ = place(job, laptop, local=True)
     assert (fitted.launch.executor, fitted.resources.nodes, fitted.setup) == ("local", 1, [])
+
+
+@pytest.mark.parametrize(("gres", "left"), [("gpu:2", {}), ("gpu:h100:2,scratch:10", {"gres": "scratch:10"})])
+def test_a_job_fitted_to_a_machine_without_gpus_loads_again(gres, left):
+    job = job_with("resources.gpus_per_node=2", f"slurm.options.gres={gres}")
+    Path("stored.yaml").write_text(dump_job(place(job, Machine(False, 0, 2), local=True)[0]))
+    assert load_job("stored.yaml").slurm.options == left
