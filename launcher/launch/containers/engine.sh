@@ -40,9 +40,10 @@ if [ "$engine" = podman ]; then
 fi
 
 # Without these, NCCL falls back to sockets in silence.
-if [ -d /dev/infiniband ]; then
+infiniband=${LAUNCHER_TEST_INFINIBAND:-/dev/infiniband}
+if [ -d "$infiniband" ]; then
   [ "$engine" = docker ] && locked=-1 || locked=$(limit 'locked memory')
-  set -- --device=/dev/infiniband --cap-add=IPC_LOCK "--ulimit=memlock=$locked" "$@"
+  set -- "--device=$infiniband" --cap-add=IPC_LOCK "--ulimit=memlock=$locked" "$@"
 fi
 
 if [ "$mode" = gpu ] && command -v nvidia-smi >/dev/null; then

@@ -1,0 +1,53 @@
+"""The flags that engine.sh gives Docker and Podman for hardware that tests/cluster does not have."""
+
+import resource
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from driving import PROJECT
+
+ENGINE = '[ "$1" != run ] || printf "%s\\n" "$@"'
+NVIDIA_SMI = "case $* in *--id=2,3) echo GPU-c; echo GPU-d ;; *) echo GPU-a; echo GPU-b; echo GPU-c; echo GPU-d ;; esac"
+
+
+def run_engine_script(engine, mode, nvidia_smi=True, **variables):
+    """Run engine.sh with a stub engine, which prints its arguments, and with nothing else of the host on PATH."""
+    (programs := Path("bin").absolute()).mkdir()
+    for name in ("awk", "cat", "id", "mkfifo", "mktemp", "paste", "rm", "uname"):
+        (programs / name).symlink_to(shutil.which(name))
+    for name, source in ({engine: ENGINE} | ({"nvidia-smi": NVIDIA_SMI} if nvidia_smi else {})).items():
+        (programs / name).write_text(f"#!/bin/sh\n{source}\n")
+        (programs / name).chmod(0o755)
+    env = {"PATH": str(programs), "LAUNCHER_RANK_TAG": "tag", "LAUNCHER_TEST_INFINIBAND": "absent"} | variables
+    argv = ["/bin/sh", PROJECT / "launcher/launch/containers/engine.sh", engine, mode, "image", "image", "true"]
+    return subprocess.run(argv, env=env, capture_output=True, text=True)
+
+
+def hardware_flags(done):
+    assert done.returncode == 0, done.stderr
+    return {
+        flag for flag in done.stdout.split() if flag.startswith(("--gpus", "--device", "--cap", "--ulimit=memlock"))
+    }
+
+
+@pytest.mark.parametrize(
+    ("engine", "mode", "visible", "flags"),
+    [
+        ("docker", "gpu", "2,3", {'--gpus="device=GPU-c,GPU-d"'}),
+        ("docker", "gpu", "", {'--gpus="device=GPU-a,GPU-b,GPU-c,GPU-d"'}),
+        ("podman", "gpu", "2,3", {"--device=nvidia.com/gpu=GPU-c", "--device=nvidia.com/gpu=GPU-d"}),
+        ("docker", "cpu", "2,3", set()),
+    ],
+)
+def test_a_container_gets_the_gpus_of_its_job_by_uuid(engine, mode, visible, flags):
+    assert hardware_flags(run_engine_script(engine, mode, CUDA_VISIBLE_DEVICES=visible)) == flags
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_a_container_gets_the_infiniband_devices_and_may_lock_memory(engine):
+    Path("infiniband").mkdir()
+    locked = -1 if engine == "docker" else resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
+    flags = hardware_flags(run_engine_script(engine, "cpu", LAUNCHER_TEST_INFINIBAND="infiniband"))
+    assert flags == {"--device=infiniband", "--cap-add=IPC_LOCK", f"--ulimit=memlock={locked}"}
