@@ -51,3 +51,9 @@ def test_a_container_gets_the_infiniband_devices_and_may_lock_memory(engine):
     locked = -1 if engine == "docker" else resource.getrlimit(resource.RLIMIT_MEMLOCK)[1]
     flags = hardware_flags(run_engine_script(engine, "cpu", LAUNCHER_TEST_INFINIBAND="infiniband"))
     assert flags == {"--device=infiniband", "--cap-add=IPC_LOCK", f"--ulimit=memlock={locked}"}
+
+
+@pytest.mark.parametrize("engine", ["docker", "podman"])
+def test_a_container_never_starts_without_the_gpus_that_its_job_asks_for(engine):
+    done = run_engine_script(engine, "gpu", nvidia_smi=False)
+    assert (done.returncode, done.stdout) == (1, "") and "nvidia-smi is not on PATH" in done.stderr

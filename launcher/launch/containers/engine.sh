@@ -46,7 +46,11 @@ if [ -d "$infiniband" ]; then
   set -- "--device=$infiniband" --cap-add=IPC_LOCK "--ulimit=memlock=$locked" "$@"
 fi
 
-if [ "$mode" = gpu ] && command -v nvidia-smi >/dev/null; then
+if [ "$mode" = gpu ]; then
+  if ! command -v nvidia-smi >/dev/null; then
+    echo "$engine cannot be given the job's GPUs, because nvidia-smi is not on PATH. Add it in setup." >&2
+    exit 1
+  fi
   # By UUID: the daemon is outside the job's cgroup, where the same numbers mean other people's GPUs.
   gpus=$(nvidia-smi --query-gpu=uuid --format=csv,noheader ${CUDA_VISIBLE_DEVICES:+"--id=$CUDA_VISIBLE_DEVICES"})
   if [ "$engine" = docker ]; then
