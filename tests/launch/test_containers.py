@@ -5,8 +5,10 @@ from pathlib import Path
 import pytest
 from driving import launcher, write_job
 
-from launcher import load_job
+from launcher import RequestError, load_job
 from launcher.launch.containers.pyxis import enroot_address
+from launcher.spec.options.container import Mount
+from launcher.spec.parse.dump import dump_job
 
 
 def dry_run(*overrides, status=0):
@@ -53,3 +55,19 @@ def test_an_image_is_a_path_only_where_the_runtime_takes_files(tmp_path):
         "mine",
         [f"{tmp_path}/a:{tmp_path}/a:rw", f"{tmp_path}/jobs/b:/c:ro"],
     )
+
+
+@pytest.mark.parametrize("typed", ["data", "data:ro", "data:/in", {"source": "data", "target": "/i:n", "Mode": "RO"}])
+def test_a_mount_below_a_folder_with_a_colon_keeps_its_three_fields(typed, tmp_path):
+    job = load_job(write_job("12:30/job.yaml", container={"image": "a.sif", "mounts": [typed]}))
+    Path("stored.yaml").write_text(dump_job(job))
+    source = f"{tmp_path}/12:30/data"
+    target = "/i:n" if isinstance(typed, dict) else "/in" if "/in" in typed else source
+    assert load_job("stored.yaml").container.parsed_mounts == [Mount(source, target, "ro" in str(typed).lower())]
+    assert f"source={source},destination={target}" in launcher("submit", "stored.yaml", "--dry-run").stdout
+
+
+@pytest.mark.parametrize("typed", ["a:b", "a:/b:/c", {"target": "/a"}, {"source": "a", "to": "/b"}, ["a"]])
+def test_a_malformed_mount_is_refused_with_its_forms(typed):
+    with pytest.raises(RequestError, match=r"job.yaml:\d+: container.mounts.0 is .*SOURCE:/TARGET:ro"):
+        load_job(write_job("job.yaml", container={"image": "a.sif", "mounts": [typed]}))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 from launcher.launch.checks.findings import Finding
 from launcher.launch.checks.preflight import script_of
-from launcher.launch.containers.mounts import Mount
 from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runs.files import Record
@@ -41,7 +40,7 @@ def as_probe(job: Job) -> Job:
 def probe_arguments(job: Job) -> list[str]:
     """For the ranks' Python, in place of the job's own program."""
     modules = [*job.own_modules, *(job.task_spec.extra or ())[:1], *["torchao"] * (job.compress.method == "qat")]
-    data = [Mount.parse(mount).target for mount in job.container.mounts if _has_files(Mount.parse(mount).source)]
+    data = [mount.target for mount in job.container.parsed_mounts if _has_files(mount.source)]
     request = {
         "modules": [] if job.command else ["launcher.trainer.training", *modules],
         "script": python_file_of(job),

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.containers import RUNTIMES
-from launcher.launch.containers.mounts import Mount
 from launcher.launch.supervisor.starters import srun_mpi, starter_for
 from launcher.runs.checkpoints import locate_weights
 from launcher.runs.snapshot import checkout_of
@@ -75,7 +74,7 @@ def of_runtime(job: Job) -> Iterator[str]:
 
 
 def of_mounts(job: Job) -> Iterator[str]:
-    for mount in map(Mount.parse, job.container.mounts):
+    for mount in job.container.parsed_mounts:
         if not job.setup and not Path(mount.source).exists():
             yield f"container.mounts: {mount.source} does not exist. If only the nodes have it, `mkdir -p` it in setup."
 

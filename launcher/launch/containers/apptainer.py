@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
+from launcher.launch.containers.mounts import mount_flag
 from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 from launcher.spec.options.container import ADDRESS
 
@@ -39,7 +40,7 @@ class Apptainer:
             # Root is mostly root of an enclosing container, without the privileges that root's usual mode needs.
             *["--userns"] * (os.getuid() == 0),
             f"--pwd={request.cwd}",
-            *(mount.flag for mount in request.mounts),
+            *map(mount_flag, request.mounts),
         ]
         return ContainerLaunch(
             [

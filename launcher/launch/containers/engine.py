@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import RequestError
+from launcher.launch.containers.mounts import mount_flag
 from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 
 SCRIPT = Path(__file__).with_name("engine.sh")
@@ -39,7 +40,7 @@ class Engine:
             *("--network=host", "--ipc=host", "--pid=host", "--uts=host"),
             *self._as_the_user(),
             f"--workdir={request.cwd}",
-            *(mount.flag for mount in request.mounts),
+            *map(mount_flag, request.mounts),
         ]
         script = request.scripts / "containers" / SCRIPT.name
         # Not the image's entry point, which may be a server or a shell.

@@ -3,33 +3,21 @@
 import csv
 import io
 import os
-from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.runs.directory import RunDirectory
 from launcher.runs.snapshot import ABOUT, checkout_of
 from launcher.spec.job import Job
+from launcher.spec.options.container import Mount
 
 MAX_LINKS = 40
 
 
-@dataclass(frozen=True)
-class Mount:
-    source: str
-    target: str
-    read_only: bool = False
-
-    @classmethod
-    def parse(cls, text: str) -> "Mount":
-        source, target, mode = text.rsplit(":", 2)
-        return cls(source, target, mode == "ro")
-
-    @property
-    def flag(self) -> str:
-        """For Apptainer, Docker and Podman alike. Being CSV, it takes colons and commas, as --bind cannot."""
-        row = ["type=bind", f"source={self.source}", f"destination={self.target}", *["ro"] * self.read_only]
-        csv.writer(text := io.StringIO(), lineterminator="").writerow(row)
-        return f"--mount={text.getvalue()}"
+def mount_flag(mount: Mount) -> str:
+    """Return the `--mount` flag for Apptainer, Docker or Podman. As CSV it takes colons and commas, unlike `--bind`."""
+    row = ["type=bind", f"source={mount.source}", f"destination={mount.target}", *["ro"] * mount.read_only]
+    csv.writer(text := io.StringIO(), lineterminator="").writerow(row)
+    return f"--mount={text.getvalue()}"
 
 
 def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
@@ -57,7 +45,7 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
         read += [path for path in named if path.is_absolute() and (path.exists() or str(path) == job.data.root)]
         data_folders = job.task_spec.data_folders(job)
         read += [link for path in named[:1] for name in data_folders if (link := path / name).is_symlink()]
-    mounts = [Mount.parse(text) for text in job.container.mounts]
+    mounts = job.container.parsed_mounts
     for read_only, paths in ((False, written), (True, read)):
         for needed in sorted(map(Path.absolute, paths)):
             _make_visible(needed, read_only, mounts)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
-from launcher.launch.containers.mounts import Mount
+from launcher.spec.options.container import Mount
 
 
 @dataclass(frozen=True)
