@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from driving import eventually, script_job, submit, why
+from driving import eventually, processes_of, script_job, submit, why
 from testbed import running_testbed
 
 SCRIPT = """
@@ -93,16 +93,35 @@ def test_a_failing_setup_line_and_a_missing_program(cluster):
     assert why("run", before=cluster.head)["cause"] == "missing_program"
 
 
-def test_a_time_limit_and_a_killed_supervisor(cluster):
-    job = script_job("time.sleep(600)")
-    limited, killed = cluster.submit(job), cluster.submit(job)
-    eventually(lambda: cluster.status(limited)["attempts"] and cluster.status(killed)["attempts"])
-    cluster.shell("scontrol", "update", f"JobId={cluster.status(limited)['job_id']}", "EndTime=now+1")
-    cluster.shell("scancel", "--batch", "--signal=KILL", cluster.status(killed)["job_id"])
-    eventually(lambda: cluster.status(limited)["state"] == "failed")
-    assert why(limited, before=cluster.head)["cause"] == "time_limit"
-    assert cluster.status(killed)["state"] in ("failed", "cancelled")
-    assert why(killed, before=cluster.head)["cause"] in ("unknown", "cancelled")
+def started_sleeper(cluster):
+    """Submit a job that sleeps, and return its run and its Slurm job id once its ranks have been started."""
+    run = cluster.submit(script_job("time.sleep(600)"))
+    eventually(lambda: cluster.status(run)["attempts"])
+    return run, cluster.status(run)["job_id"]
+
+
+def outcome(cluster, run):
+    eventually(lambda: cluster.status(run)["state"] not in ("pending", "running"))
+    return cluster.status(run)["state"], why(run, before=cluster.head)["cause"]
+
+
+def test_a_time_limit(cluster):
+    run, job_id = started_sleeper(cluster)
+    cluster.shell("scontrol", "update", f"JobId={job_id}", "EndTime=now+1")
+    assert outcome(cluster, run) == ("failed", "time_limit")
+
+
+def test_a_job_that_scancel_kills_is_cancelled(cluster):
+    run, job_id = started_sleeper(cluster)
+    cluster.shell("scancel", "--signal=KILL", job_id)
+    assert outcome(cluster, run) == ("cancelled", "cancelled")
+
+
+def test_a_supervisor_that_is_killed_on_its_node_fails_the_run(cluster):
+    run, _ = started_sleeper(cluster)
+    [supervisor] = [process for process in processes_of(run) if process.cmdline()[1:4] == ["-m", "launcher", "run"]]
+    supervisor.kill()
+    assert outcome(cluster, run) == ("failed", "unknown")
 
 
 def test_a_lost_node():
