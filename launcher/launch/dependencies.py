@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.runs.lookup import find_runs
 from launcher.runs.state import ACTIVE, Status
-from launcher.spec.job import Job
 
 
 @dataclass(frozen=True)
@@ -36,12 +34,3 @@ class Dependencies:
             if status.job_id is None:
                 raise RequestError(f"--after: Slurm cannot wait for {status.path}, a local run. Add --local, or wait.")
         return [str(status.job_id) for status in self.runs]
-
-    def checkable(self, job: Job) -> Job:
-        """The job without the inputs that those runs have yet to write."""
-
-        def is_coming(path: str | None) -> bool:
-            return any(path and Path(path).resolve().is_relative_to(folder) for folder in self.paths)
-
-        job = job.changed(model={"weights": None}) if is_coming(job.model.weights) else job
-        return job.changed(data={"node_local": True}) if is_coming(job.data.root) else job

@@ -7,9 +7,7 @@ from typing import Any
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation, Machine
 from launcher.launch.containers import RUNTIMES
-from launcher.spec.conflicts import too_few_samples
 from launcher.spec.job import Job
-from launcher.spec.options.container import Container
 
 
 def cluster_needs(job: Job) -> str | None:
@@ -40,7 +38,7 @@ def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
     fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
     runtime = job.container.runtime
     if local and runtime and (runtime == "pyxis" or not RUNTIMES[runtime].is_installed()):
-        job = fitted = fitted.changed(container=Container())
+        job = fitted = fitted.changed(container=None)
         notices.append(f"{runtime} cannot be used here, so the job runs without its container.")
     if local and job.setup_lines:
         fitted = fitted.changed(setup=[], modules=[])
@@ -62,13 +60,11 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
             changes["ranks_per_node"] = gpus
     if job.slurm.options and not allocation.gpus_per_node:
         job = job.changed(slurm={"options": _without_gpu_gres(job.slurm.options)})
-    local_ranks = job.changed(resources=changes).resources.local_ranks
     if asked.cpus_per_rank:
+        local_ranks = job.changed(resources=changes).resources.local_ranks
         changes["cpus_per_rank"] = min(asked.cpus_per_rank, max(1, allocation.cpus_per_node // local_ranks))
     fitted = job.changed(resources=changes)
     _check_gpus_suffice(fitted)
-    if not job.command and job.train.batch_size < fitted.resources.ranks:
-        raise RequestError(f"train.batch_size {too_few_samples(job.train.batch_size, fitted.resources.ranks)}")
     changed = [f"{key} {getattr(asked, key)} -> {new}" for key, new in changes.items() if getattr(asked, key) != new]
     where = "this allocation" if allocation.job_id else "this machine"
     cpu = " There is no GPU, so it runs on the CPU." if asked.gpus_per_node and not allocation.gpus_per_node else ""

@@ -50,13 +50,17 @@ def executor_of(job: Job) -> Executor:
 
 
 def check_before_submit(
-    jobs: Sequence[Job], more: Iterable[findings.Finding] = (), purpose: str = "train", fresh: bool = True
+    jobs: Sequence[Job],
+    after: Dependencies,
+    more: Iterable[findings.Finding] = (),
+    purpose: str = "train",
+    fresh: bool = True,
 ) -> list[str]:
     """The quick checks, with all their problems in one refusal; then the image. Returns warnings."""
     splits = ("val",) if purpose == "eval" else ("train", "val")
     requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}
     found = [*(finding for job in requests.values() for finding in findings.of_slurm(job, for_real_next=True)), *more]
-    problems = [problem for job in jobs for problem in problems_with(job, splits, fresh)]
+    problems = [problem for job in jobs for problem in problems_with(job, splits, fresh, after.paths)]
     raise_if_problems(
         list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"]))
     )
@@ -74,7 +78,7 @@ def submit_new(
     after: Dependencies = NOW,
 ) -> Submission:
     """`job` has been placed, and `notices` say what that changed."""
-    notices = notices + check_before_submit([after.checkable(job)], findings.of_room(job, run_dir), purpose)
+    notices = notices + check_before_submit([job], after, findings.of_room(job, run_dir), purpose)
     with new_run(job, notices, run_dir, after, purpose, code_of) as planned:
         executor_of(job).start(planned, after)
     return planned[1]
@@ -118,9 +122,7 @@ def resumed_run(
     job, notices = place(given, Machine.here(given), local=False)
     # A command's files are in the snapshot, whatever has become of the originals.
     as_it_runs = job if update_code else job.changed(workdir=str(Snapshot.of(run).start))
-    notices += check_before_submit(
-        [after.checkable(as_it_runs)], purpose=run.about()["purpose"], fresh=not has_checkpoint
-    )
+    notices += check_before_submit([as_it_runs], after, purpose=run.about()["purpose"], fresh=not has_checkpoint)
     submission.claim(Owner.process(os.getpid()))
     before = run.job_file.read_bytes()
     try:

@@ -34,7 +34,7 @@ def submit_sweep(
 ) -> Sweep:
     first = members[0].job
     _require_one_executor(member.job for member in members)
-    warnings = check_before_submit([after.checkable(member.job) for member in members], findings.of_room(first, folder))
+    warnings = check_before_submit([member.job for member in members], after, findings.of_room(first, folder))
     sweep = create_sweep(first, folder, [member.settings for member in members], at_once)
     try:
         with ExitStack() as stack:

@@ -1,7 +1,15 @@
-"""What may change between the attempts of one run."""
+"""Changing a job: the one way to do it, and which changes a run that has already started can take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
 
 from launcher.errors import RequestError
+from launcher.spec.conflicts import conflicts
 from launcher.spec.job import Job
+from launcher.spec.parse.keys import SECTIONS
+from launcher.spec.parse.load import sentence
 
 # With another value for one of these, the checkpoint and the position in it would mean something else.
 FIXED = (
@@ -28,6 +36,25 @@ INCIDENTAL = {
     *("copy_to", "modules", "pass_env", "data.stage", "data.decode", "video.index_dir"),
     *("train.profile", "train.validate_every", "train.histograms", "train.draw"),
 }
+
+
+def resolve(job: Job, changes: Mapping[str, Any]) -> Job:
+    """Apply `changes` to a copy of `job`, then check types and conflicts as for a job file. Raises RequestError.
+
+    A dict changes some options of a section, and None clears an option or a section. An option that was never given
+    stays so, because a run's snapshot may be of an older release, which refuses keys that it does not know.
+    """
+    given = job.model_dump(exclude_unset=True)
+    for key, value in changes.items():
+        given[key] = given.get(key, {}) | value if key in SECTIONS and isinstance(value, dict) else value
+    try:
+        resolved = Job.model_validate(given)
+        problems = list(conflicts(resolved))
+    except ValidationError as invalid:
+        problems = [(".".join(map(str, error["loc"])), sentence(error)) for error in invalid.errors()]
+    if problems:
+        raise RequestError("\n".join(f"{key} {message}" for key, message in problems))
+    return resolved
 
 
 def differences(stored: Job, given: Job) -> dict[str, str]:

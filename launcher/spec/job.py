@@ -105,13 +105,10 @@ class Job(TaskSections, GeneralOptions):
         return [*(shlex.join(["module", "load", *name.split()]) for name in self.modules), *self.setup]
 
     def changed(self, **changes: Any) -> "Job":
-        """A copy with other values, which are not validated. A dict changes some options of a section."""
-        update = {}
-        for key, value in changes.items():
-            current = getattr(self, key)
-            partial = isinstance(current, Section) and isinstance(value, dict)
-            update[key] = current.model_copy(update=value) if partial else value
-        return self.model_copy(update=update)
+        """Return a validated copy with other values, such as `job.changed(name="a", train={"epochs": 2})`."""
+        from launcher.spec.changes import resolve  # that module imports this one
+
+        return resolve(self, changes)
 
     def with_changes_from(self, other: "Job") -> "Job":
         """Equal to `other`, but an option counts as given only if it was given here or differs."""

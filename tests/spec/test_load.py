@@ -1,9 +1,11 @@
 import random
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+import yaml
 from driving import PROJECT
 
 from launcher import RequestError, load_job
@@ -229,6 +231,31 @@ def test_the_stored_job_loads_as_the_same_job_whatever_its_text():
         a, b = ("".join(rng.choices(pieces, k=rng.randrange(4))) for _ in range(2))
         job = base.changed(command=["x", a], env={"A": b}, setup=[a], params={"p": a, "q": [b, 1e-7, 3, True]})
         assert load(dump_job(job)).model_dump() == job.model_dump()
+
+
+def test_a_changed_job_is_checked_as_a_job_file_is():
+    job = load("data: {root: generated}\ntrain: {batch_size: 4}")
+    with pytest.raises(RequestError, match=r"train.epochs is 0, but must be at least 1"):
+        job.changed(train={"epochs": 0})
+    with pytest.raises(RequestError, match=r"train.batch_size is 4 over all ranks"):
+        job.changed(resources={"nodes": 5})
+
+
+def test_a_changed_job_gains_only_the_keys_that_were_changed():
+    job = load("command: [x]\nresources: {time: 2h, memory_per_node: 1G}")
+    changed = job.changed(resources={"time": 10, "memory_per_node": 512}, launch={"hang_timeout": 1.5})
+    assert yaml.safe_load(dump_job(changed, defaults=False)) == yaml.safe_load(dump_job(job, defaults=False)) | {
+        "resources": {"time": "10m", "memory_per_node": "512M"},
+        "launch": {"hang_timeout": "1.5s"},
+    }
+
+
+@pytest.mark.parametrize("file", sorted((PROJECT / "jobs").glob("*.yaml")), ids=lambda file: file.stem)
+def test_changing_nothing_leaves_a_shipped_job_as_it_is(file, monkeypatch):
+    for name in re.findall(r"\$\{([A-Z_]+)", "".join(path.read_text() for path in file.parent.glob("*.yaml"))):
+        monkeypatch.setenv(name, "/data")
+    job = load_job(file)
+    assert job.changed() == job and dump_job(job.changed(), defaults=False) == dump_job(job, defaults=False)
 
 
 def test_the_reference_page_is_current():

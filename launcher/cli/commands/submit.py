@@ -58,7 +58,7 @@ def submit(
     if dry_run:
         whole = sweep and dry_run_of_sweep(members, machine, run_dir, dependencies, at_once)
         print(whole or submitting.dry_run(job, machine, run_dir, dependencies))
-        problems = problems_with(dependencies.checkable(job))
+        problems = problems_with(job, unfinished_runs=dependencies.paths)
         for line in notices + [f"A real submission would stop here: {problem}" for problem in problems]:
             say(line)
     elif sweep:

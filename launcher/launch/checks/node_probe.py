@@ -33,7 +33,7 @@ def as_probe(job: Job) -> Job:
         copy_to=None,
         resources={"time": min(job.resources.time or MINUTES, MINUTES)},
         launch={"max_restarts": 0, "resumable": False, "hang_timeout": 240},
-        env=job.env | {"NCCL_DEBUG": "INFO"},
+        env=job.env if "NCCL_DEBUG" in job.pass_env else job.env | {"NCCL_DEBUG": "INFO"},
     )
 
 

@@ -5,7 +5,7 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
@@ -21,20 +21,34 @@ from launcher.spec.options.optimizer import needs_apex
 from launcher.spec.options.training import GENERATED, PRETRAINED, read_secret
 
 
-def problems_with(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
+def problems_with(
+    job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True, unfinished_runs: Sequence[str] = ()
+) -> list[str]:
     ours = [problem for check in (of_programs, of_runtime, of_mounts, of_variables) for problem in check(job)]
-    return [*ours, *(() if job.command else problems_with_data(job, splits, fresh))]
+    return [*ours, *(() if job.command else problems_with_data(job, splits, fresh, unfinished_runs))]
 
 
-def problems_with_data(job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True) -> list[str]:
-    """`fresh`: the run has no checkpoint, so its initial weights will be read."""
+def problems_with_data(
+    job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True, unfinished_runs: Sequence[str] = ()
+) -> list[str]:
+    """Return a message for each input of the built-in trainer that it could not read.
+
+    `fresh` says that the run has no checkpoint, so that its initial weights will be read. Data and weights inside
+    `unfinished_runs`, which the job waits for, are not checked.
+    """
+
+    def is_written(path: str | None) -> bool:
+        return bool(path) and not any(Path(str(path)).resolve().is_relative_to(run) for run in unfinished_runs)
+
     problems: list[str] = []
-    if job.data.root not in (None, GENERATED) and not job.data.node_local:
+    sees_data = not job.data.node_local and (job.data.root is None or is_written(job.data.root))
+    reads_weights = fresh and job.model.weights != PRETRAINED and is_written(job.model.weights)
+    if sees_data and job.data.root not in (None, GENERATED):
         problems += job.task_spec.check_data_root(job, splits)
     readings: list[tuple[object, Callable[[], object]]] = [
-        (job.data.classes and not job.data.node_local, lambda: read_classes(Path(str(job.data.classes)))),
+        (sees_data and job.data.classes, lambda: read_classes(Path(str(job.data.classes)))),
         (not job.setup_lines, lambda: read_secret(job.checkpoint)),
-        (fresh and job.model.weights not in (None, PRETRAINED), lambda: locate_weights(Path(str(job.model.weights)))),
+        (reads_weights, lambda: locate_weights(Path(str(job.model.weights)))),
     ]
     missing = [file for file in job.optimizer.mask_files if fresh and "train" in splits and not Path(file).is_file()]
     problems += [f"optimizer.masks: {file} is not a file. Give one of tensors, or nonzero." for file in missing]

@@ -27,8 +27,12 @@ class Section(BaseModel):
         return {name: value for name, value in given.items() if value is not None or name in optional}
 
 
-def from_text(parse: Callable[[str], Any]) -> BeforeValidator:
+def from_text(parse: Callable[[str], Any], unit: str | None = None) -> BeforeValidator:
+    """Return a validator that reads a value with `parse`. With `unit`, it also takes a Python number in that unit."""
+
     def read(value: Any) -> Any:
+        if unit is not None and isinstance(value, int | float):
+            value = f"{value}{unit}"
         if not isinstance(value, str):
             raise ValueError("must be a single value, not a list or a mapping.")
         return parse(value)
@@ -116,9 +120,9 @@ Positive = Annotated[float, Field(gt=0)]
 Line = Annotated[str, AfterValidator(_one_line)]
 Location = Annotated[str, from_text(absolute)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_by_look), NullsCleared]
-Seconds = Annotated[float, from_text(units.parse_duration), PlainSerializer(units.format_duration)]
-Minutes = Annotated[int, from_text(units.parse_time_limit), PlainSerializer(units.format_time_limit)]
-Megabytes = Annotated[int, from_text(units.parse_memory), PlainSerializer(units.format_memory)]
+Seconds = Annotated[float, from_text(units.parse_duration, "s"), PlainSerializer(units.format_duration)]
+Minutes = Annotated[int, from_text(units.parse_time_limit, ""), PlainSerializer(units.format_time_limit)]
+Megabytes = Annotated[int, from_text(units.parse_memory, "M"), PlainSerializer(units.format_memory)]
 Patterns = Annotated[list[Line], OneOrMany]
 Pair = Annotated[list[Positive], Field(min_length=2, max_length=2)]
 Span = Annotated[Pair, AfterValidator(_rising)]
