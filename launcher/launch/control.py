@@ -1,48 +1,33 @@
 """Looking at a run from outside, waiting for it, and cancelling it."""
 
-import contextlib
-import os
-import signal
 import time
 from collections.abc import Iterator, Sequence
 
 from launcher.errors import RequestError
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
 from launcher.runs.state import ACTIVE, SchedulerState, Status, is_settled, last_state_event, status_of
 
 
-def views_of(owners: Sequence[Owner]) -> list[SchedulerState]:
-    """Slurm is asked once for all of them."""
-    alive = [owner.is_alive() for owner in owners]
-    jobs = scheduler.views_of({o.job_id for o, seen in zip(owners, alive, strict=True) if seen is None and o.job_id})
-
-    def view_of(owner: Owner, seen: bool | None) -> SchedulerState:
-        if seen is not None:
-            return (
-                SchedulerState("gone")
-                if not seen
-                else SchedulerState("pending" if owner.waits_for else "running", owner.waits_for)
-            )
-        if owner.job_id is None:
-            return (
-                SchedulerState("unknown", f"only {owner.host} can see its process")
-                if owner.host
-                else SchedulerState("gone")
-            )
-        # That the user's own allocation ended well says nothing of a run inside it.
-        view = jobs[owner.job_id]
-        return SchedulerState("gone") if view.state == "completed" and not owner.is_batch_job else view
-
-    return list(map(view_of, owners, alive))
+def scheduler_states(owners: Sequence[Owner]) -> list[SchedulerState]:
+    """Return the state of each owner. A process that this host can see is looked at; each scheduler is asked once."""
+    groups: dict[str, list[Owner]] = {}
+    for owner in owners:
+        groups.setdefault(owner.scheduler_name if owner.is_alive() is None else "local", []).append(owner)
+    states: dict[Owner, SchedulerState] = {}
+    for name, group in groups.items():
+        for owner, state in zip(group, scheduler_named(name).states(group), strict=True):
+            # That the user's own allocation ended well says nothing of a run inside it.
+            states[owner] = SchedulerState("gone") if state.state == "completed" and not owner.is_batch_job else state
+    return [states[owner] for owner in owners]
 
 
 def statuses(runs: Sequence[RunDirectory]) -> list[Status]:
     submissions = [run.last_submission() for run in runs]
     unsettled = [submission for submission in submissions if not is_settled(submission.state_events())]
-    views = dict(zip(unsettled, views_of([submission.owner() for submission in unsettled]), strict=True))
-    return [status_of(submission, views.get(submission, SchedulerState("unknown"))) for submission in submissions]
+    states = dict(zip(unsettled, scheduler_states([submission.owner() for submission in unsettled]), strict=True))
+    return [status_of(submission, states.get(submission, SchedulerState("unknown"))) for submission in submissions]
 
 
 def status(run: RunDirectory) -> Status:
@@ -57,7 +42,7 @@ def watch(run: RunDirectory) -> Iterator[Status]:
         owner, now = submission.owner(), time.monotonic()
         seen, earlier = (owner, last_state_event(submission.state_events())), seen
         if now >= ask_at or seen != earlier or owner.job_id is None:
-            [view], ask_at = views_of([owner]), now + pause_after(now - began)
+            [view], ask_at = scheduler_states([owner]), now + pause_after(now - began)
         yield (current := status_of(submission, view))
         if current.state not in ACTIVE:
             return
@@ -72,7 +57,7 @@ def pause_after(seconds: float) -> float:
 def following_submission(run: RunDirectory) -> Submission:
     """The next submission of a run that nobody else is running."""
     last = run.last_submission()
-    owner, me = last.owner(), Owner.this_process()
+    owner, me = last.owner(), current_owner()
     requeued = me.job_id is not None and owner.job_id == me.job_id and me.restarts > owner.restarts
     if not requeued and (current := status(run)).state in ACTIVE:
         raise RequestError(f"{run.path} is still {current.state}. Wait for it, or `launcher cancel` it first.")
@@ -90,32 +75,20 @@ def cancel(run: RunDirectory) -> Status:
         submission.record("ended", state="cancelled", reason="it never started")
         return status(run)
     if current.state == "pending" and owner.job_id:  # the user's own sbatch script, too, once it is requeued
-        owner = Owner(owner.job_id)
-    _alert(
-        owner,
-        has_ranks=current.state == "running"
-        and last_state_event(submission.events()).get("event") == "attempt_started",
-    )
+        owner = Owner(owner.job_id, scheduler=owner.scheduler)
+    # The supervisor also looks for the cancel file, but NFS can hide that for a minute.
+    scheduler = scheduler_named(owner.scheduler_name if owner.is_batch_job else "local")
+    if current.state == "running" and last_state_event(submission.events()).get("event") == "attempt_started":
+        scheduler.signal_supervisor(owner)
+    elif error := scheduler.cancel([owner]):
+        raise RequestError(f"{scheduler.title} job {owner.job_id} could not be cancelled: {error}")
     deadline = time.monotonic() + run.job().launch.stop_timeout + 30
     for current in watch(run):  # noqa: B007
         if time.monotonic() > deadline:
             break
-    if owner.is_batch_job and owner.job_id:
-        scheduler.cancel(owner.job_id)
-    if current.state in ACTIVE and not owner.is_batch_job:
+    if owner.is_batch_job:
+        scheduler.cancel([owner])
+    elif current.state in ACTIVE:
         # Its host is out of sight and does not answer. If it is alive, the cancel file will still stop it.
         submission.record("ended", state="cancelled", reason=f"its process on {owner.host} did not answer")
     return status(run)
-
-
-def _alert(owner: Owner, has_ranks: bool) -> None:
-    """The supervisor also looks for the cancel file, but NFS can hide that for a minute."""
-    if owner.is_batch_job and owner.job_id:
-        if has_ranks:
-            scheduler.wake_supervisor(owner.job_id)
-        elif error := scheduler.cancel(owner.job_id):
-            raise RequestError(f"Slurm job {owner.job_id} could not be cancelled: {error}")
-    elif owner.pid and owner.is_alive():
-        with contextlib.suppress(ProcessLookupError):
-            in_setup = not has_ranks and os.getsid(owner.pid) == owner.pid
-            (os.killpg if in_setup else os.kill)(owner.pid, signal.SIGTERM)

@@ -7,15 +7,17 @@ from typing import Any
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation, Machine
 from launcher.launch.containers import RUNTIMES
+from launcher.launch.schedulers import scheduler_named
 from launcher.spec.job import Job
+from launcher.spec.options.placement import SCHEDULERS
 
 
 def cluster_needs(job: Job) -> str | None:
     """Why this job was written for a cluster, if it was."""
     if job.resources.nodes > 1:
         return f"asks for {job.resources.nodes} nodes"
-    if job.launch.executor == "slurm":
-        return "has launch.executor: slurm"
+    if job.launch.executor not in ("auto", "local"):
+        return f"has launch.executor: {job.launch.executor}"
     if job.container.runtime == "pyxis":
         return "runs in Pyxis"
     if job.launch.executor == "auto" and (job.slurm.partition or job.slurm.account or job.slurm.options):
@@ -23,18 +25,32 @@ def cluster_needs(job: Job) -> str | None:
     return None
 
 
-def place(job: Job, machine: Machine, local: bool) -> tuple[Job, list[str]]:
-    """The job as it will run, whose executor is no longer `auto`, and what was changed."""
-    if not local and job.launch.executor != "local" and machine.has_slurm:
-        _check_gpus_suffice(job)
-        return job.changed(launch={"executor": "slurm"}), []
-    if not local and (needs := cluster_needs(job)):
-        if job.launch.executor == "local":
-            raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or drop that need.")
-        raise RequestError(
-            f"This job {needs}, but there is no sbatch here. On a cluster, load its Slurm module. To run it on this "
-            "machine, give `submit` --local, or `resume` launch.executor=local resources.nodes=1."
-        )
+def cluster_scheduler(job: Job) -> str:
+    """Return the name of the scheduler that `job` would use on a cluster: its own, one installed here, or Slurm."""
+    installed = (name for name in SCHEDULERS if name != "local" and scheduler_named(name).is_installed())
+    return next(installed, "slurm") if job.launch.executor == "auto" else job.launch.executor
+
+
+def place(job: Job, machine: Machine, local: bool, assume_installed: bool = False) -> tuple[Job, list[str]]:
+    """Choose the scheduler for `job`. Return the job as it will run, and a notice for each change that was made.
+
+    With `local` it runs on this machine whatever it asks for. With `assume_installed`, which is for `--dry-run`, a job
+    that needs a cluster gets that cluster's scheduler even if it is not installed here.
+    """
+    needs = None if local else cluster_needs(job)
+    if not local and job.launch.executor != "local":
+        scheduler = scheduler_named(name := cluster_scheduler(job))
+        if scheduler.is_installed() or (needs and assume_installed):
+            _check_gpus_suffice(job)
+            return job.changed(launch={"executor": name}), []
+        if needs:
+            raise RequestError(
+                f"This job {needs}, but there is no {scheduler.submit_program} here. On a cluster, load its "
+                f"{scheduler.title} module. To run it on this machine, give `submit` --local, or `resume` "
+                "launch.executor=local resources.nodes=1."
+            )
+    elif needs:
+        raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or drop that need.")
     fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
     runtime = job.container.runtime
     if local and runtime and (runtime == "pyxis" or not RUNTIMES[runtime].is_installed()):

@@ -1,24 +1,22 @@
 """Handing a new run, or one that has stopped, to an executor."""
 
-import importlib
 import os
 import shutil
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol, cast
 
 from launcher.errors import RequestError
-from launcher.launch.allocation import Allocation, Machine
-from launcher.launch.checks import findings
+from launcher.launch.allocation import Machine
+from launcher.launch.checks.all_checks import of_room
+from launcher.launch.checks.finding import Finding
 from launcher.launch.checks.preflight import problems_with, raise_if_problems
 from launcher.launch.containers.image_pull import fetch_before_queueing
 from launcher.launch.control import following_submission
 from launcher.launch.dependencies import Dependencies
 from launcher.launch.placement import place
-from launcher.launch.plan import Plan, Planned, plan
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.plan import NO_DEPENDENCIES, Plan, make_plan
+from launcher.launch.schedulers import scheduler_named
 from launcher.launch.supervisor.attempt import attempt_commands
 from launcher.runs import files
 from launcher.runs.creation import create_run, place_for
@@ -28,38 +26,21 @@ from launcher.runs.snapshot import Snapshot, take_snapshot
 from launcher.spec.changes import check_resumable
 from launcher.spec.job import Job
 
-NOW = Dependencies()
-
-
-class Executor(Protocol):
-    """Starting a submission hands it to its new owner."""
-
-    def render(self, plan: Plan) -> str: ...
-
-    def start(self, planned: Planned, after: Dependencies) -> None: ...
-
-    def start_sweep(self, members: Sequence[Planned], after: Dependencies, at_once: int | None) -> None: ...
-
-
-# By name, because importing submitit is a fifth of a command's start-up.
-EXECUTORS = {"slurm": "launcher.launch.schedulers.slurm.sbatch", "local": "launcher.launch.schedulers.local"}
-
-
-def executor_of(job: Job) -> Executor:
-    return cast(Executor, importlib.import_module(EXECUTORS[job.launch.executor]))
-
 
 def check_before_submit(
     jobs: Sequence[Job],
     after: Dependencies,
-    more: Iterable[findings.Finding] = (),
+    more: Iterable[Finding] = (),
     purpose: str = "train",
     fresh: bool = True,
 ) -> list[str]:
     """The quick checks, with all their problems in one refusal; then the image. Returns warnings."""
     splits = ("val",) if purpose == "eval" else ("train", "val")
     requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}
-    found = [*(finding for job in requests.values() for finding in findings.of_slurm(job, for_real_next=True)), *more]
+    found = [
+        f for job in requests.values() for f in scheduler_named(job.launch.executor).check(job, before_submit=True)
+    ]
+    found += more
     problems = [problem for job in jobs for problem in problems_with(job, splits, fresh, after.paths)]
     raise_if_problems(
         list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"]))
@@ -75,13 +56,13 @@ def submit_new(
     run_dir: Path | None,
     purpose: str = "train",
     code_of: RunDirectory | None = None,
-    after: Dependencies = NOW,
+    after: Dependencies = NO_DEPENDENCIES,
 ) -> Submission:
     """`job` has been placed, and `notices` say what that changed."""
-    notices = notices + check_before_submit([job], after, findings.of_room(job, run_dir), purpose)
-    with new_run(job, notices, run_dir, after, purpose, code_of) as planned:
-        executor_of(job).start(planned, after)
-    return planned[1]
+    notices = notices + check_before_submit([job], after, of_room(job, run_dir), purpose)
+    with new_run(job, notices, run_dir, after, purpose, code_of) as plan:
+        scheduler_named(job.launch.executor).submit(plan)
+    return plan.submission
 
 
 @contextmanager
@@ -92,28 +73,28 @@ def new_run(
     after: Dependencies,
     purpose: str = "train",
     code_of: RunDirectory | None = None,
-) -> Iterator[Planned]:
+) -> Iterator[Plan]:
     """Ready to be started, and removed again if that is refused."""
     run, about_code = create_run(job, run_dir, purpose, code_of)
     try:
         submission = Submission(run, 1)
         submission.claim(Owner.process(os.getpid()))
-        yield _prepare(job, submission, notices + about_code, after=after.paths)
+        yield _prepare(job, submission, notices + about_code, after)
     except RequestError:
         shutil.rmtree(run.path)  # it was never queued, and holds nothing of the user's
         raise
 
 
-def resume(run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies = NOW) -> Submission:
-    with resumed_run(run, overrides, update_code, after) as (job, planned):
-        executor_of(job).start(planned, after)
-    return planned[1]
+def resume(
+    run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies = NO_DEPENDENCIES
+) -> Submission:
+    with resumed_run(run, overrides, update_code, after) as plan:
+        scheduler_named(plan.job.launch.executor).submit(plan)
+    return plan.submission
 
 
 @contextmanager
-def resumed_run(
-    run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies
-) -> Iterator[tuple[Job, Planned]]:
+def resumed_run(run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies) -> Iterator[Plan]:
     """Ready to be started. If that is refused, the stored job is put back."""
     submission = following_submission(run)
     stored, given = run.job(), run.job(overrides)
@@ -129,7 +110,7 @@ def resumed_run(
         if update_code:
             notices += take_snapshot(job, run)
         run.store_job(job, defaults=update_code)
-        yield job, _prepare(job, submission, notices, after=after.paths)
+        yield _prepare(job, submission, notices, after)
     except RequestError as error:
         files.replace_file(run.job_file, before)
         submission.record("ended", state="failed", reason=str(error))
@@ -141,50 +122,40 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
 
     Returns False, having done nothing, if the job would not fit the cluster without that node.
     """
-    from launcher.launch.schedulers.slurm import sbatch
-
     run, submission = current.run, current.next()
-    stored = run.job()
-    excluded = ",".join(filter(None, [stored.slurm.options.get("exclude"), bad_node]))
-    # What this job waited for is over.
-    options = {
-        name: value for name, value in stored.slurm.options.items() if name not in ("dependency", "begin", "hold")
-    }
-    job = stored.changed(slurm={"options": options | {"exclude": excluded}})
-    if not sbatch.try_out(plan_of(job, submission, Snapshot.of(run)))[0]:
+    scheduler = scheduler_named(current.owner().scheduler_name)
+    if (job := scheduler.excluding_node(run.job(), bad_node)) is None:
         return False
     submission.claim(current.owner())
     run.store_job(job)
     try:
         notice = f"Going on in a new job, which excludes {bad_node}: {why}."
-        sbatch.start(_prepare(job, submission, [notice], successor=True), NOW)
-        scheduler.pass_on_dependents(str(current.owner().job_id), str(submission.owner().job_id))
+        scheduler.submit(_prepare(job, submission, [notice], NO_DEPENDENCIES, successor=True))
+        scheduler.transfer_dependents(str(current.owner().job_id), str(submission.owner().job_id))
     except RequestError as error:
         submission.record("ended", state="failed", reason=f"{why}. {error}")
     return True
 
 
-def plan_of(job: Job, submission: Submission, code: Snapshot) -> Plan:
-    return plan(job, submission, code, sys.executable, os.environ["PATH"])
-
-
-def _prepare(job: Job, submission: Submission, notices: list[str], **details: Any) -> Planned:
-    planned = plan_of(job, submission, Snapshot.of(submission.run))
-    submission.script.write_text(executor_of(job).render(planned))
+def _prepare(
+    job: Job, submission: Submission, notices: list[str], after: Dependencies, successor: bool = False
+) -> Plan:
+    plan = make_plan(job, submission, Snapshot.of(submission.run), after)
+    submission.script.write_text(scheduler_named(job.launch.executor).render(plan))
     # Before the start: from then on the events are the supervisor's to write.
-    submission.record("submitted", **{"executor": job.launch.executor, "successor": False} | details)
+    submission.record("submitted", executor=job.launch.executor, successor=successor, after=after.paths)
     for message in notices:
         submission.record("notice", message=message)
-    return planned, submission
+    return plan
 
 
-def dry_run(job: Job, machine: Machine, run_dir: Path | None, after: Dependencies = NOW) -> str:
+def dry_run(job: Job, machine: Machine, run_dir: Path | None, after: Dependencies = NO_DEPENDENCIES) -> str:
     """The script that would be submitted, and the commands that its supervisor would run."""
     run = place_for(job, run_dir)
     code = Snapshot.planned(job, run)
-    on_slurm = job.launch.executor == "slurm"
-    allocation = Allocation.requested(job) if on_slurm else Allocation.local(machine)
+    scheduler = scheduler_named(job.launch.executor)
+    allocation = scheduler.planned_allocation(job, machine)
     commands = attempt_commands(job, allocation, Attempt(run, 1), code, 29500, os.environ)
-    planned = plan_of(job, Submission(run, 1), code).after("afterok", after.job_ids() if on_slurm else [])
+    script = scheduler.render(make_plan(job, Submission(run, 1), code, after))
     ranks = [f"# {line}".rstrip() for line in "\n\n".join(map(str, commands)).splitlines()]
-    return "\n".join([executor_of(job).render(planned), "# The supervisor picks a free port, then runs:", "#", *ranks])
+    return "\n".join([script, "# The supervisor picks a free port, then runs:", "#", *ranks])

@@ -9,11 +9,11 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch.allocation import Machine
-from launcher.launch.checks import findings
+from launcher.launch.checks.all_checks import of_room
 from launcher.launch.dependencies import Dependencies
-from launcher.launch.plan import arrays
-from launcher.launch.schedulers.slurm import commands as scheduler
-from launcher.launch.submit import check_before_submit, dry_run, executor_of, new_run, plan_of, resumed_run
+from launcher.launch.plan import make_plan
+from launcher.launch.schedulers import scheduler_named
+from launcher.launch.submit import check_before_submit, dry_run, new_run, resumed_run
 from launcher.runs.creation import create_sweep, place_for
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Snapshot
@@ -34,15 +34,15 @@ def submit_sweep(
 ) -> Sweep:
     first = members[0].job
     _require_one_executor(member.job for member in members)
-    warnings = check_before_submit([member.job for member in members], after, findings.of_room(first, folder))
+    warnings = check_before_submit([member.job for member in members], after, of_room(first, folder))
     sweep = create_sweep(first, folder, [member.settings for member in members], at_once)
     try:
         with ExitStack() as stack:
-            planned = [
+            plans = [
                 stack.enter_context(new_run(job, member.notices + warnings, run.path, after))
                 for member, (job, run) in zip(members, _runs(members, sweep.path), strict=True)
             ]
-            executor_of(first).start_sweep(planned, after, at_once)
+            scheduler_named(first.launch.executor).submit_sweep(plans, at_once)
     except RequestError:
         shutil.rmtree(sweep.path)
         raise
@@ -68,12 +68,10 @@ def retry_sweep(sweep: Sweep, overrides: list[str], update_code: bool, after: De
     states = [status.state for status in control.statuses(runs)]
     stopped = [run for run, state in zip(runs, states, strict=True) if state not in (*ACTIVE, "completed")]
     with ExitStack() as stack:
-        resumed = [stack.enter_context(resumed_run(run, overrides, update_code, after)) for run in stopped]
-        _require_one_executor(job for job, _ in resumed)
-        for job, _ in resumed[:1]:
-            executor_of(job).start_sweep(
-                [planned for _, planned in resumed], after, at_once or sweep.about()["at_once"]
-            )
+        plans = [stack.enter_context(resumed_run(run, overrides, update_code, after)) for run in stopped]
+        _require_one_executor(plan.job for plan in plans)
+        if plans:
+            scheduler_named(plans[0].job.launch.executor).submit_sweep(plans, at_once or sweep.about()["at_once"])
     return len(stopped)
 
 
@@ -83,9 +81,11 @@ def cancel_sweep(sweep: Sweep) -> None:
     active = [pair for pair in zip(runs, control.statuses(runs), strict=True) if pair[1].state in ACTIVE]
     for run, _ in active:
         run.last_submission().cancel_file.touch()
-    queued = {run: status.job_id for run, status in active if status.state == "pending" and status.job_id}
-    if queued:
-        scheduler.cancel(*queued.values())
+    queued = {
+        run: run.last_submission().owner() for run, status in active if status.state == "pending" and status.job_id
+    }
+    for name in {owner.scheduler_name for owner in queued.values()}:
+        scheduler_named(name).cancel([owner for owner in queued.values() if owner.scheduler_name == name])
     for run, _ in sorted(active, key=lambda pair: pair[1].state == "running"):
         if run not in queued:
             control.cancel(run)
@@ -96,11 +96,9 @@ def dry_run_of_sweep(
 ) -> str:
     """Each array's script, the settings of every run, and the first in full."""
     runs = _runs(members, place_for(members[0].job, folder).path)
-    (first, place), scripts = runs[0], []
-    if first.launch.executor == "slurm":
-        code = Snapshot.planned(first, place)  # an array's script does not depend on it
-        planned = [(plan_of(job, Submission(run, 1), code), Submission(run, 1)) for job, run in runs]
-        waiting = (array.after("afterok", after.job_ids()) for array, _ in arrays(planned, at_once))
-        scripts = [executor_of(first).render(array) for array in waiting]
+    first, place = runs[0]
+    snapshot = Snapshot.planned(first, place)  # an array's script does not depend on the snapshot
+    plans = [make_plan(job, Submission(run, 1), snapshot, after) for job, run in runs]
+    scripts = scheduler_named(first.launch.executor).render_sweep(plans, at_once)
     listed = [f"# Run {number}: {member.settings}" for number, member in enumerate(members)]
     return "\n".join([*scripts, *listed, "", "# The script of run 0:", dry_run(first, machine, place.path)])

@@ -4,17 +4,17 @@ from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.control import following_submission
+from launcher.launch.schedulers import current_owner
 from launcher.runs.creation import create_run
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.lookup import runs_in
-from launcher.runs.owner import Owner
 from launcher.spec.changes import check_same
 from launcher.spec.job import Job
 
 
 def take_over(job: Job, run_dir: Path | None, notices: list[str]) -> Submission:
     """Make a run for `job`, or continue the one that is at `run_dir`."""
-    me = Owner.this_process()
+    me = current_owner()
     if run_dir is None and me.restarts:
         # Slurm has requeued the script that started us. Its first start made the directory.
         earlier = (run for run in runs_in(Path(job.runs_dir)) if me.job_id in run.job_ids())
@@ -31,7 +31,7 @@ def take_over(job: Job, run_dir: Path | None, notices: list[str]) -> Submission:
         submission = following_submission(run)
         submission.claim(me)
         if requeued:  # so that its failures go on being counted
-            submission.record("submitted", executor="slurm", successor=True)
+            submission.record("submitted", executor=me.scheduler_name, successor=True)
         # The stored code continues, so it gets only the keys that changed: an older release knows no newer ones.
         run.store_job(stored.with_changes_from(job), defaults=False)
     else:

@@ -1,6 +1,5 @@
 """Who is running a run: a Slurm job, a process, or a process inside a Slurm job."""
 
-import os
 import socket
 from dataclasses import dataclass
 
@@ -15,15 +14,17 @@ class Owner:
     started: float | None = None  # tells the process from a later one with the same pid
     restarts: int = 0  # how often Slurm had requeued the job when the process started
     waits_for: str | None = None  # the process has yet to start the run, as a scheduler would
+    scheduler: str | None = None  # the name of the scheduler that `job_id` belongs to
 
     @classmethod
     def process(cls, pid: int, waits_for: str | None = None) -> "Owner":
         return cls(host=socket.gethostname(), pid=pid, started=_start_of(pid), waits_for=waits_for)
 
-    @classmethod
-    def this_process(cls) -> "Owner":
-        job_id, restarts = this_job_id(), int(os.environ.get("SLURM_RESTART_COUNT", 0))
-        return cls(job_id, socket.gethostname(), os.getpid(), _start_of(os.getpid()), restarts)
+    @property
+    def scheduler_name(self) -> str:
+        """The scheduler of the job that the owner is or runs in, or `local` for a process outside any job."""
+        # Older releases stored no name, because Slurm was the only scheduler with job ids.
+        return (self.scheduler or "slurm") if self.job_id else "local"
 
     @property
     def is_batch_job(self) -> bool:
@@ -36,12 +37,6 @@ class Owner:
             return None
         started = _start_of(self.pid)
         return started is not None and abs(started - (self.started or 0)) < 2
-
-
-def this_job_id() -> str | None:
-    """In an array, like 12_3: one member's SLURM_JOB_ID is the array's own, and would cancel or requeue them all."""
-    array, member = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
-    return f"{array}_{member}" if array and member else os.environ.get("SLURM_JOB_ID")
 
 
 def _start_of(pid: int) -> float | None:

@@ -1,8 +1,9 @@
 """A run's state, derived from its events and from what can be seen of its owner."""
 
-from dataclasses import dataclass
+from dataclasses import InitVar, dataclass
 from typing import Literal
 
+from launcher.errors import Cause
 from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
 from launcher.runs.files import Record
@@ -20,6 +21,8 @@ class SchedulerState:
 
     state: State | Literal["gone", "unknown"]
     reason: str | None = None
+    cause: Cause | None = None  # why the job failed, if the scheduler knows
+    scheduler_is_down: bool = False
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,16 @@ class Status:
     seconds_left: float | None = None
     score: str | None = None  # its name, such as top1
     best_score: float | None = None
+    # An InitVar is left out of `asdict`, so this is for the launcher's own use and is not part of the JSON.
+    _scheduler: InitVar[SchedulerState] = SchedulerState("unknown")
+
+    def __post_init__(self, scheduler: SchedulerState) -> None:
+        object.__setattr__(self, "_scheduler", scheduler)
+
+
+def scheduler_state_of(status: Status) -> SchedulerState:
+    """Return the scheduler's answer that `status` was derived from."""
+    return vars(status)["_scheduler"]
 
 
 def last_state_event(events: list[Record]) -> Record:
@@ -89,4 +102,5 @@ def status_of(submission: Submission, view: SchedulerState) -> Status:
         else None,
         score=progress.get("score"),
         best_score=progress.get("best_score"),
+        _scheduler=view,
     )

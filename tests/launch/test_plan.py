@@ -1,5 +1,6 @@
 import random
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -8,10 +9,10 @@ from driving import write_job
 from launcher import RequestError, load_job
 from launcher.launch.allocation import Machine
 from launcher.launch.command import Command, supervisor_lines
-from launcher.launch.environment import hidden_from_sbatch
 from launcher.launch.placement import place
-from launcher.launch.plan import plan
-from launcher.launch.schedulers.slurm import sbatch
+from launcher.launch.plan import make_plan
+from launcher.launch.schedulers.slurm.sbatch import hidden_from_sbatch
+from launcher.launch.schedulers.slurm.scheduler import SlurmScheduler
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Snapshot
 from launcher.spec.parse.dump import dump_job
@@ -21,15 +22,25 @@ def job_with(*overrides):
     return load_job(write_job("job.yaml"), overrides)
 
 
-def script(*overrides):
-    job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
-    run = RunDirectory(Path("/scratch/it's 100%/run"))
-    return sbatch.render(
-        plan(job, Submission(run, 1), Snapshot(run.code, Path(job.workdir), None), "/env/bin/python", "/bin")
-    )
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.setattr(sys, "executable", "/env/bin/python")
+    monkeypatch.setenv("PATH", "/bin")
+
+    def render(*overrides):
+        job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
+        run = RunDirectory(Path("/scratch/it's 100%/run"))
+        return SlurmScheduler().render(make_plan(job, Submission(run, 1), Snapshot(run.code, Path(job.workdir), None)))
+
+    return render
 
 
-def test_the_script_is_the_golden_one():
+@pytest.fixture
+def no_slurm(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+
+def test_the_script_is_the_golden_one(script):
     rendered = script(
         "resources={nodes: 4, gpus_per_node: 8, gpu_type: h100, cpus_per_rank: 12, memory_per_node: 480GB, time: 12h}",
         "slurm={partition: gpu, account: vision, options: {mail-type: END, exclusive: yes, contiguous: false}}",
@@ -38,7 +49,7 @@ def test_the_script_is_the_golden_one():
     assert rendered == Path(__file__).with_name("golden-script.txt").read_text()
 
 
-def test_a_site_that_takes_only_gres_gets_only_that():
+def test_a_site_that_takes_only_gres_gets_only_that(script):
     assert "--gpus-per-node" not in script("resources.gpus_per_node=2", "slurm.options.gres=gpu:2")
 
 
@@ -67,15 +78,15 @@ def test_a_new_job_inherits_the_site_but_not_the_enclosing_job():
         ("{ranks_per_node: 5}", 2, 5, 0),
     ],
 )
-def test_a_job_runs_on_the_devices_that_there_are(resources, gpus_here, ranks, gpus):
-    job, notices = place(job_with(f"resources={resources}"), Machine(False, gpus_here, 2), local=False)
+def test_a_job_runs_on_the_devices_that_there_are(resources, gpus_here, ranks, gpus, no_slurm):
+    job, notices = place(job_with(f"resources={resources}"), Machine(gpus_here, 2), local=False)
     assert (job.launch.executor, job.resources.ranks, job.resources.gpus_per_node) == ("local", ranks, gpus)
     assert bool(notices) == ("gpus" in resources)
 
 
 @pytest.mark.parametrize("override", ["resources.nodes=2", "slurm.partition=gpu", "launch.executor=slurm"])
-def test_a_cluster_job_runs_here_only_when_asked_to(override):
-    job, laptop = job_with(override, "setup=['module load x']"), Machine(False, 0, 2)
+def test_a_cluster_job_runs_here_only_when_asked_to(override, no_slurm):
+    job, laptop = job_with(override, "setup=['module load x']"), Machine(0, 2)
     with pytest.raises(RequestError, match="--local"):
         place(job, laptop, local=False)
     fitted, _ = place(job, laptop, local=True)
@@ -85,5 +96,5 @@ def test_a_cluster_job_runs_here_only_when_asked_to(override):
 @pytest.mark.parametrize(("gres", "left"), [("gpu:2", {}), ("gpu:h100:2,scratch:10", {"gres": "scratch:10"})])
 def test_a_job_fitted_to_a_machine_without_gpus_loads_again(gres, left):
     job = job_with("resources.gpus_per_node=2", f"slurm.options.gres={gres}")
-    Path("stored.yaml").write_text(dump_job(place(job, Machine(False, 0, 2), local=True)[0]))
+    Path("stored.yaml").write_text(dump_job(place(job, Machine(0, 2), local=True)[0]))
     assert load_job("stored.yaml").slurm.options == left

@@ -11,7 +11,8 @@ from launcher.cli.arguments import JobFile, Json, Local, Overrides, RunDir, Site
 from launcher.cli.output.follow import follow
 from launcher.cli.output.printing import say, short
 from launcher.launch.allocation import Machine
-from launcher.launch.checks.findings import Finding, run_all_checks
+from launcher.launch.checks.all_checks import run_all_checks
+from launcher.launch.checks.finding import Finding
 from launcher.launch.checks.node_probe import as_probe, judge, python_file_of, read_answers
 from launcher.launch.placement import place
 from launcher.launch.submit import submit_new
@@ -48,7 +49,7 @@ def check(
         Finding(
             "job",
             "ok",
-            f"{size} on {f'{resources.nodes} node(s)' if job.launch.executor == 'slurm' else 'this machine'}",
+            f"{size} on {f'{resources.nodes} node(s)' if job.launch.executor != 'local' else 'this machine'}",
         )
     )
     for finding in [*(Finding("job", "warning", notice) for notice in notices), *run_all_checks(job, run_dir)]:

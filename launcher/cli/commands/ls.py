@@ -12,10 +12,9 @@ from launcher.cli.arguments import Json
 from launcher.cli.output.printing import figures, say, short, table
 from launcher.errors import RequestError
 from launcher.launch import control
-from launcher.launch.schedulers.slurm.commands import UNASKED
 from launcher.runs.directory import FORMAT
 from launcher.runs.lookup import runs_folders, runs_in
-from launcher.runs.state import ACTIVE
+from launcher.runs.state import ACTIVE, scheduler_state_of
 from launcher.spec.parse.units import format_roughly
 
 
@@ -38,7 +37,9 @@ def ls(
             say(f"{short(run.path)} is left out: its run.json is damaged, or from a later release.")
     found = zip(control.statuses(list(created)), created.values(), strict=True)
     shown = [(status, then) for status, then in found if status.state in ACTIVE or not active]
-    for trouble in {status.reason for status, _ in shown if str(status.reason).startswith(UNASKED)}:
+    for trouble in {
+        status.reason for status, _ in shown if scheduler_state_of(status).scheduler_is_down and status.state in ACTIVE
+    }:
         say(f"{trouble}. Runs that were active are shown as they last were.")
     if json:
         print(encoding.dumps({"runs": [asdict(status) for status, _ in shown]}))

@@ -11,11 +11,11 @@ import typer
 from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
 from launcher.cli.output.follow import conclude, follow
 from launcher.errors import RequestError
-from launcher.launch.allocation import Allocation
 from launcher.launch.checks.preflight import problems_with, raise_if_problems
 from launcher.launch.command import Command, supervisor_lines
 from launcher.launch.placement import fit
-from launcher.launch.plan import SUBMISSION
+from launcher.launch.plan import SUBMISSION_VARIABLE
+from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.launch.supervisor.supervisor import Supervisor
 from launcher.launch.takeover import take_over
 from launcher.runs.directory import RunDirectory, Submission
@@ -29,16 +29,17 @@ SET_UP = "LAUNCHER_SET_UP"
 def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
     """Supervise a job in the allocation that this command finds, or on this machine. For your own sbatch scripts."""
     given = load_job(job_file, overrides or [], site=site)
-    if given.setup_lines and SUBMISSION not in os.environ and not os.environ.pop(SET_UP, None):
+    if given.setup_lines and SUBMISSION_VARIABLE not in os.environ and not os.environ.pop(SET_UP, None):
         _start_again_after_setup(given)
-    allocation = Allocation.found(given)
+    executor = "local" if given.launch.executor == "local" else current_owner().scheduler_name
+    allocation = scheduler_named(executor).allocation(given)
     if allocation.job_id is None and given.resources.nodes > 1:
         raise RequestError(
             f"This job asks for {given.resources.nodes} nodes, but this is not a Slurm allocation. "
             "Use `launcher submit`, or add resources.nodes=1."
         )
-    job, notices = fit(given.changed(launch={"executor": "slurm" if allocation.job_id else "local"}), allocation)
-    submitted = os.environ.pop(SUBMISSION, None)
+    job, notices = fit(given.changed(launch={"executor": executor}), allocation)
+    submitted = os.environ.pop(SUBMISSION_VARIABLE, None)
     if submitted and run_dir:
         submission = Submission(RunDirectory.open(run_dir), int(submitted))
         for message in notices:

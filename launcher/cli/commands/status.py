@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from launcher.cli.arguments import Json, RunName
 from launcher.cli.output import sweeps
-from launcher.cli.output.printing import explanation_lines, figures, headline, short
+from launcher.cli.output.printing import explanation_lines, figures, headline, job_label, short
 from launcher.launch import control
 from launcher.runs import files, metrics
 from launcher.runs.failures.explanation import explain
@@ -24,7 +24,7 @@ def status(run: RunName, json: Json = False) -> None:
         print(files.as_json(asdict(current)))
         return
     failed, known = current.state == "failed", figures(current)
-    facts = [short(current.path), f"attempt {current.attempts}", current.job_id and f"Slurm job {current.job_id}"]
+    facts = [short(current.path), f"attempt {current.attempts}", job_label(directory.last_submission())]
     facts += [known["left"] and f"{known['left']} left", known["best"] and f"best {known['best']}"]
     print(
         headline(replace(current, reason=None) if failed else current),

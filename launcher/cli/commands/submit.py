@@ -1,6 +1,5 @@
 """`launcher submit`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -15,7 +14,7 @@ from launcher.launch import submit as submitting
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import problems_with
 from launcher.launch.dependencies import Dependencies
-from launcher.launch.placement import cluster_needs, place
+from launcher.launch.placement import place
 from launcher.launch.sweeps import SweepMember, dry_run_of_sweep, submit_sweep
 from launcher.runs.directory import Submission
 from launcher.runs.state import ACTIVE
@@ -48,8 +47,8 @@ def submit(
         job = (load_for_smoke if smoke else load_job)(job_file, typed, site=site)
         if (kind := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
             machines[kind] = Machine.here(job)
-        machine = replace(machines[kind], has_slurm=True) if dry_run and cluster_needs(job) else machines[kind]
-        members.append(SweepMember(settings, *place(job, machine, local or smoke)))
+        machine = machines[kind]
+        members.append(SweepMember(settings, *place(job, machine, local or smoke, assume_installed=dry_run)))
     job, notices, dependencies = members[0].job, members[0].notices, Dependencies.of([] if smoke else after or [])
     if smoke:
         asked, job, sweep = job.train.precision, shrunk(job), None

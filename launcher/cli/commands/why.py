@@ -5,7 +5,7 @@ from dataclasses import asdict, replace
 from launcher.cli.arguments import AttemptNumber, Json, RunName
 from launcher.cli.output.printing import explanation_lines, headline
 from launcher.launch import control
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.schedulers import scheduler_named
 from launcher.runs import files
 from launcher.runs.failures.explanation import explain, explain_attempt
 from launcher.runs.lookup import find_runs
@@ -18,8 +18,10 @@ def why(run: RunName, attempt: AttemptNumber = None, json: Json = False) -> None
     order = ("failed", "pending", "running", "cancelled", "completed")
     directory, status = min(zip(runs, control.statuses(runs), strict=True), key=lambda pair: order.index(pair[1].state))
     found = explain_attempt(directory, attempt) if attempt else explain(directory, status)
-    if found.cause == "pending" and status.job_id and (start := scheduler.expected_start(status.job_id)):
-        found = replace(found, summary=f"{found.summary}. Slurm expects it to start at {start}")
+    if found.cause == "pending":
+        submission = directory.last_submission()
+        summary, advice = scheduler_named(submission.owner().scheduler_name).explain_wait(submission, status.reason)
+        found = replace(found, summary=summary, advice=advice)
     if json:
         evidence = "\n".join([found.summary, *found.lines])
         print(files.as_json({"state": status.state, "path": status.path, "evidence": evidence} | asdict(found)))

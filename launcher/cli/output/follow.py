@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import typer
 
-from launcher.cli.output.printing import command_for, explanation_lines, headline, print_notices, say
+from launcher.cli.output.printing import command_for, explanation_lines, headline, job_label, print_notices, say
 from launcher.launch import control
 from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
@@ -22,8 +22,8 @@ Show = Callable[[Status, list[str]], None]
 def announce(submission: Submission, wait: bool) -> None:
     """What `submit` and `resume` do once the run is on its way."""
     print(submission.run.path, flush=True)
-    if job_id := submission.owner().job_id:
-        say(f"Submitted as Slurm job {job_id}.")
+    if job := job_label(submission):
+        say(f"Submitted as {job}.")
     if wait:
         conclude(submission, follow(submission))
     else:
@@ -51,8 +51,8 @@ def follow(submission: Submission, seconds: float | None = None, metrics: bool =
                 if seconds is not None and time.monotonic() - began > seconds:
                     break
     except KeyboardInterrupt:
-        if job_id := submission.owner().job_id:
-            say(f"Slurm job {job_id} goes on. To end it: {command_for('cancel', run)}")
+        if job := job_label(submission):
+            say(f"{job} goes on. To end it: {command_for('cancel', run)}")
             raise
         say("Stopping cleanly.")
         return control.cancel(run)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.launch.schedulers import scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.failures.explanation import Explanation
 from launcher.runs.state import Status
@@ -33,6 +34,12 @@ def short(path: Path | str) -> str:
 
 def command_for(verb: str, run: RunDirectory | Sweep) -> str:
     return f"python -m launcher {verb} {shlex.quote(short(run.path))}"
+
+
+def job_label(submission: Submission) -> str | None:
+    """Return a text like `Slurm job 123`, or None if the submission is a process of this machine."""
+    owner = submission.owner()
+    return owner.job_id and f"{scheduler_named(owner.scheduler_name).title} job {owner.job_id}"
 
 
 def headline(status: Status) -> str:

@@ -9,6 +9,7 @@ import typer
 
 from launcher.cli.output.printing import command_for, figures, print_notices, say, table
 from launcher.launch import control
+from launcher.launch.schedulers import scheduler_named
 from launcher.launch.sweeps import cancel_sweep
 from launcher.runs import metrics
 from launcher.runs.directory import RunDirectory
@@ -43,7 +44,8 @@ def announce(sweep: Sweep, wait: bool) -> None:
     print_notices(runs[0].last_submission())
     job_ids = dict.fromkeys(filter(None, (run.last_submission().owner().job_id for run in runs)))
     arrays = ", ".join(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
-    say(f"{len(runs)} runs, " + (f"as Slurm array {arrays}." if arrays else "one after another."))
+    title = scheduler_named(runs[0].last_submission().owner().scheduler_name).title
+    say(f"{len(runs)} runs, " + (f"as {title} array {arrays}." if arrays else "one after another."))
     if not wait:
         return say(f"See how they are doing with: {command_for('status', sweep)}")
     try:

@@ -6,7 +6,7 @@ import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from launcher.launch.checks.findings import Finding
+from launcher.launch.checks.finding import Finding
 from launcher.launch.checks.preflight import script_of
 from launcher.runs import files
 from launcher.runs.directory import Attempt

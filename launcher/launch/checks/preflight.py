@@ -4,14 +4,14 @@ import importlib.util
 import os
 import re
 import shutil
-import subprocess
 from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.containers import RUNTIMES
-from launcher.launch.supervisor.starters import srun_mpi, starter_for
+from launcher.launch.schedulers import scheduler_named
+from launcher.launch.starters import uses_mpirun
 from launcher.runs.checkpoints import locate_weights
 from launcher.runs.snapshot import checkout_of
 from launcher.spec.class_file import read_classes
@@ -73,13 +73,10 @@ def raise_if_problems(problems: list[str]) -> None:
 
 
 def _of_starter(job: Job) -> Iterator[str]:
-    starter = starter_for(job, on_slurm=job.launch.executor == "slurm")
-    if starter == "mpirun" and not shutil.which("mpirun"):
+    if not uses_mpirun(job):
+        yield from scheduler_named(job.launch.executor).starter_problems(job)
+    elif not shutil.which("mpirun"):
         yield "The ranks would be started by mpirun, which is not installed. Install an MPI, or load one in setup."
-    if starter == "srun" and (mpi := srun_mpi(job)) and shutil.which("srun"):
-        offered = subprocess.getoutput("srun --mpi=list")
-        if "none" in offered and mpi not in re.findall(r"\w+", offered):
-            yield f"launch.mpi: this Slurm has no {mpi}. See `srun --mpi=list`, or use launch.via: mpirun."
 
 
 def of_runtime(job: Job) -> Iterator[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
 from launcher.launch.containers import RUNTIMES
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.schedulers import scheduler_named
 from launcher.spec.job import Job
 
 
@@ -16,7 +16,7 @@ def fetch_before_queueing(job: Job) -> bool:
     """A login node usually has the network that compute nodes lack, and its time is free. Returns whether it did."""
     if job.container.runtime and job.container.image:
         runtime, image = RUNTIMES[job.container.runtime], job.container.image
-        on_nodes = job.launch.executor == "slurm" and runtime.fetch_on_each_node(image, Path())
+        on_nodes = job.launch.executor != "local" and runtime.fetch_on_each_node(image, Path())
         # Otherwise `setup` provides the runtime, and the supervisor pulls. A missing file can be seen without it.
         if not on_nodes and (runtime.is_installed() or image.startswith("/")):
             runtime.fetch(image, Path(job.runs_dir))
@@ -29,7 +29,8 @@ def fetch_in_allocation(job: Job, allocation: Allocation, scripts: Path) -> None
         return
     runtime, image = RUNTIMES[job.container.runtime], job.container.image
     if allocation.job_id and (command := runtime.fetch_on_each_node(image, scripts)):
-        if not scheduler.on_each_node(allocation.hosts, command):
+        statuses = scheduler_named(job.launch.executor).run_on_nodes(allocation.hosts, command)
+        if statuses != dict.fromkeys(allocation.hosts, 0):
             raise RequestError(
                 f"A node could not get {image}: is {job.container.runtime} running there, and the image in a registry?"
             )

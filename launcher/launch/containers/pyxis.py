@@ -1,17 +1,17 @@
 """Pyxis, which is flags of srun. Enroot's hooks, as the site has set them up, pass in GPUs and InfiniBand."""
 
 import shutil
-import subprocess
 from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
 from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
+from launcher.launch.schedulers.slurm import srun
 
 
 class Pyxis:
     def is_installed(self) -> bool:
-        return "--container-image" in subprocess.getoutput("srun --help")
+        return srun.has_option("--container-image")
 
     def stored(self, image: str, runs_dir: Path) -> str:
         return image if image.startswith("/") else str(pulled_file(image, runs_dir, ".sqsh"))

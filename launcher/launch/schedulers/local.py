@@ -1,10 +1,11 @@
-"""The local executor: the supervisor as a detached process of this machine.
+"""The local scheduler, which runs the supervisor as a detached process of this machine.
 
-Run as a program, this starts runs one after another, in place of a scheduler.
+Run as a program, this module is the queue: it waits for `--after` runs, then starts a sweep's runs one after another.
 """
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,44 +14,87 @@ from contextlib import suppress
 from pathlib import Path
 
 from launcher.launch import control
-from launcher.launch.dependencies import Dependencies
+from launcher.launch.allocation import Allocation, Machine
 from launcher.launch.environment import inherited_from_a_job
-from launcher.launch.plan import Plan, Planned
+from launcher.launch.plan import Plan
+from launcher.launch.schedulers.scheduler import Scheduler
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
+from launcher.runs.state import SchedulerState
+from launcher.spec.job import Job
 
 
-def render(plan: Plan) -> str:
-    return "\n".join([plan.shebang, *plan.lines, ""])
+class LocalScheduler(Scheduler):
+    title, submit_program = "this machine", "bash"
+
+    def planned_allocation(self, job: Job, machine: Machine) -> Allocation:
+        return Allocation.local(machine)
+
+    def submit(self, plan: Plan) -> None:
+        if plan.after.runs:
+            return self.submit_sweep([plan], 1)
+        _reap_later(_start_supervisor(plan.submission, plan.needs_login_shell))
+
+    def submit_sweep(self, plans: Sequence[Plan], at_once: int | None) -> None:
+        """Run the plans one at a time, whatever `at_once` is, because each has been fitted to the whole machine."""
+        queue = subprocess.Popen(
+            [sys.executable, "-m", __name__],
+            cwd=Path(__file__).parents[3],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        after = plans[0].after
+        waits_for = f"waiting for {after.runs[0].name}" if after.runs else "its turn has not come"
+        for plan in plans:
+            plan.submission.set_owner(Owner.process(queue.pid, waits_for))
+        runs = [(str(plan.submission.run.path), plan.submission.number, plan.needs_login_shell) for plan in plans]
+        assert queue.stdin is not None
+        with queue.stdin:  # last, so that the lines above cannot overwrite an owner that the queue has set
+            queue.stdin.write(json.dumps([after.paths, runs]).encode())
+        _reap_later(queue)
+
+    def states(self, owners: Sequence[Owner]) -> list[SchedulerState]:
+        return [_process_state(owner) for owner in owners]
+
+    def explain_wait(self, submission: Submission, reason: str | None) -> tuple[str, str]:
+        if not submission.owner().waits_for:
+            return super().explain_wait(submission, reason)
+        if submission.dependencies():
+            return f"it waits for another run to complete ({reason})", "See how that run is doing with `ls`."
+        return f"its sweep runs only so many at once ({reason})", "Wait: it starts when another run ends."
+
+    def cancel(self, owners: Sequence[Owner]) -> None:
+        for owner in owners:
+            _terminate(owner, with_children=True)  # the children are the commands of `setup`
+
+    def signal_supervisor(self, owner: Owner) -> None:
+        _terminate(owner, with_children=False)
+
+    def current_job(self) -> None:
+        return None
+
+    def allocation(self, job: Job) -> Allocation:
+        return Allocation.local(Machine.here(job))
 
 
-def start(planned: Planned, after: Dependencies) -> None:
-    if after.runs:
-        return start_sweep([planned], after, 1)
-    _forget(_supervisor(planned[1], planned[0].login))
+def _process_state(owner: Owner) -> SchedulerState:
+    if (alive := owner.is_alive()) is None and owner.host:
+        return SchedulerState("unknown", f"only {owner.host} can see its process")
+    if not alive:
+        return SchedulerState("gone")
+    return SchedulerState("pending" if owner.waits_for else "running", owner.waits_for)
 
 
-def start_sweep(members: Sequence[Planned], after: Dependencies, at_once: int | None) -> None:
-    """One at a time, whatever `at_once` is: each has been fitted to the whole machine."""
-    starter = subprocess.Popen(
-        [sys.executable, "-m", __name__],
-        cwd=Path(__file__).parents[3],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.DEVNULL,
-        stderr=subprocess.DEVNULL,
-        start_new_session=True,
-    )
-    waits_for = f"waiting for {after.runs[0].name}" if after.runs else "its turn has not come"
-    for _, submission in members:
-        submission.set_owner(Owner.process(starter.pid, waits_for))
-    line = [(str(submission.run.path), submission.number, plan.login) for plan, submission in members]
-    assert starter.stdin is not None
-    with starter.stdin:  # only now, so that it cannot hand a run on before it has been handed it
-        starter.stdin.write(json.dumps([after.paths, line]).encode())
-    _forget(starter)
+def _terminate(owner: Owner, with_children: bool) -> None:
+    """Send SIGTERM to the owner's process, and with `with_children` to its group if it leads a session of its own."""
+    if owner.pid and owner.is_alive():
+        with suppress(ProcessLookupError):
+            (os.killpg if with_children and os.getsid(owner.pid) == owner.pid else os.kill)(owner.pid, signal.SIGTERM)
 
 
-def _supervisor(submission: Submission, login: bool) -> subprocess.Popen[bytes]:
+def _start_supervisor(submission: Submission, login: bool) -> subprocess.Popen[bytes]:
     hidden = inherited_from_a_job(os.environ)
     with submission.log.open("ab") as log:
         process = subprocess.Popen(
@@ -65,11 +109,11 @@ def _supervisor(submission: Submission, login: bool) -> subprocess.Popen[bytes]:
     return process
 
 
-def _forget(process: subprocess.Popen[bytes]) -> None:
+def _reap_later(process: subprocess.Popen[bytes]) -> None:
     threading.Thread(target=process.wait, daemon=True).start()  # a long-lived caller collects no zombies
 
 
-def _start_in_turn(after: list[str], line: list[tuple[str, int, bool]]) -> None:
+def _run_queue(after: list[str], line: list[tuple[str, int, bool]]) -> None:
     waiting = [(Submission(RunDirectory(Path(path)), number), login) for path, number, login in line]
     unmet = None
     for path in after:
@@ -86,8 +130,8 @@ def _start_in_turn(after: list[str], line: list[tuple[str, int, bool]]) -> None:
             if unmet:
                 submission.record("ended", state="cancelled", reason=unmet)
             else:
-                _supervisor(submission, login).wait()
+                _start_supervisor(submission, login).wait()
 
 
 if __name__ == "__main__":
-    _start_in_turn(*json.load(sys.stdin))
+    _run_queue(*json.load(sys.stdin))

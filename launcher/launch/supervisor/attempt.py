@@ -11,7 +11,8 @@ from launcher.launch.command import Command
 from launcher.launch.containers import RUNTIMES
 from launcher.launch.containers.mounts import mounts_for
 from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
-from launcher.launch.supervisor.starters import STARTERS, starter_for
+from launcher.launch.schedulers import scheduler_named
+from launcher.launch.starters import mpirun_commands, uses_mpirun
 from launcher.runs.directory import Attempt
 from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
@@ -57,7 +58,9 @@ def attempt_commands(
             ":"
         )
     rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *container_launch.prefix, *program), cwd, env)
-    return STARTERS[starter_for(job, allocation.job_id is not None)](rank, job, allocation, container_launch.srun_flags)
+    if uses_mpirun(job):
+        return mpirun_commands(rank, job)
+    return scheduler_named(job.launch.executor).rank_commands(rank, job, allocation, container_launch.srun_flags)
 
 
 def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:

@@ -12,7 +12,7 @@ from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
 from launcher.launch.checks.node_probe import probe_arguments
 from launcher.launch.containers.image_pull import fetch_in_allocation, identity_of_image
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.schedulers import scheduler_named
 from launcher.launch.submit import submit_successor
 from launcher.launch.supervisor import processes, reaper
 from launcher.launch.supervisor.attempt import attempt_commands, free_port
@@ -32,6 +32,7 @@ PROBE_SECONDS = 20
 class Supervisor:
     def __init__(self, job: Job, allocation: Allocation, submission: Submission) -> None:
         self.job, self.allocation, self.submission = job, allocation, submission
+        self.scheduler = scheduler_named(job.launch.executor)
         self.code = Snapshot.of(submission.run)
         self.signals: set[int] = set()
         self.attempt: Attempt | None = None
@@ -77,7 +78,7 @@ class Supervisor:
             result = finder.of_a_hang(result) if result.hung else result
         lost = self._sweep_nodes(tag) if result.status not in (0, EXIT_STOPPED) else []
         # Slurm may notice first, and then ends the job as it would for any other reason.
-        failed = scheduler.failed_nodes(files.last_lines(attempt.starter_log))
+        failed = self.scheduler.failed_nodes(files.last_lines(attempt.starter_log))
         result = replace(
             result,
             step=files.read_record(attempt.progress_file).get("step") if result.step is None else result.step,
@@ -99,14 +100,16 @@ class Supervisor:
         if not self.allocation.job_id or signal.SIGTERM in self.signals:  # a job that is ending starts no step
             return []
         sweep = ["/bin/sh", str(self.code.scripts / "sweep.sh"), f"{reaper.TAG}={tag}"]
-        return scheduler.silent_nodes(self.allocation.hosts, sweep, PROBE_SECONDS)
+        if (answers := self.scheduler.run_on_nodes(self.allocation.hosts, sweep, PROBE_SECONDS)) is None:
+            return []
+        return [host for host in self.allocation.hosts if host not in answers and host != self.allocation.this_host]
 
     def _interruption(self, result: AttemptResult) -> Interruption | None:
         job_id = self.allocation.job_id
         if self.submission.cancel_file.exists() or self.signals & {signal.SIGINT, signal.SIGHUP}:
             return "cancelled"
         # Slurm sends the same TERM for scancel, preemption and the time limit, and may reach the ranks before us.
-        why = scheduler.interruption_of(job_id) if job_id and (result.status or self.signals) else None
+        why = self.scheduler.interruption(job_id) if job_id and (result.status or self.signals) else None
         if why and why != "unknown":
             return why
         if signal.SIGTERM in self.signals:
@@ -158,23 +161,19 @@ class Supervisor:
         self._record("notice", message=f"Requeueing: {diagnosis}.")
         # First, because the requeue ends this process. It stands only if Slurm does not show the job again.
         self._end("failed", f"{diagnosis}, and it was not requeued", by_slurm=True)
-        if scheduler.interruption_of(job_id) != "cancelled" and not self.submission.cancel_file.exists():
-            scheduler.requeue(job_id)
-            if diagnosis.cause == "lost_node":
-                # If Slurm now sets that node down, it starts the job again as soon as this process has gone. Within
-                # the second of the requeue, the nodes take the new credential for the revoked one, and the job fails.
-                time.sleep(2)
+        if self.scheduler.interruption(job_id) != "cancelled" and not self.submission.cancel_file.exists():
+            self.scheduler.requeue(job_id, after_lost_node=diagnosis.cause == "lost_node")
 
     def _cancelled(self) -> None:
         results = [event for event in self.submission.events() if event["event"] == "attempt_ended"]
         unsaved = self.job.resumable and results[-1]["status"] not in (0, EXIT_STOPPED)
         # A TERM from Slurm may yet turn out to have been a requeue.
         by_slurm = self.allocation.job_id is not None and not self.submission.cancel_file.exists()
-        by_slurm = by_slurm and scheduler.interruption_of(str(self.allocation.job_id)) is not None
+        by_slurm = by_slurm and self.scheduler.interruption(str(self.allocation.job_id)) is not None
         self._end("cancelled", "its ranks were ended before they could save" if unsaved else None, by_slurm)
 
     def _end(self, state: State, reason: str | None = None, by_slurm: bool = False) -> None:
         self._record("ended", state=state, reason=reason, by_slurm=by_slurm)
         owner = self.submission.owner()
-        if state == "cancelled" and not by_slurm and owner.is_batch_job and owner.job_id:
-            scheduler.cancel(owner.job_id)  # so that Slurm shows CANCELLED, and never requeues it
+        if state == "cancelled" and not by_slurm and owner.is_batch_job:
+            self.scheduler.cancel([owner])  # so that Slurm shows CANCELLED, and never requeues it

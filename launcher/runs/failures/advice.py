@@ -1,7 +1,5 @@
 """What to change, for each cause of a failure and each reason for waiting."""
 
-import re
-
 ADVICE = {
     "gpu_out_of_memory": "Use a smaller batch on each GPU, mixed precision, or GPUs with more memory.",
     "host_out_of_memory": "Raise resources.memory_per_node, or use fewer loader workers.",
@@ -38,39 +36,7 @@ FOR_THE_TRAINER = {
 }
 KILLED = "SIGKILL comes from a person, or from a limit on memory. If the latter, raise resources.memory_per_node."
 
-# By the reason that squeue gives.
-WAITING = {
-    "Priority": ("other jobs are ahead of it", "Wait. A shorter resources.time lets Slurm fit it into a gap."),
-    "Resources": ("it is next, but its nodes are busy", "Wait, or ask for fewer nodes, GPUs or memory."),
-    "DependencyNever": ("the job that it waits for has failed", "Cancel it, resume that run, and then this one."),
-    "Dependency|waiting for": ("it waits for another run to complete", "See how that one is doing with `ls`."),
-    "JobArrayTaskLimit|its turn": ("its sweep runs only so many at once", "Wait: it starts when another ends."),
-    "BeginTime": ("its start time has not come", "Wait. Slurm also holds a requeued job for two minutes."),
-    "JobHeldAdmin": ("an administrator holds it", "Ask them why."),
-    "(?i)held|hold": ("it is held", "Release it with `scontrol release {job_id}`."),
-    "PartitionTimeLimit|MaxWall": ("it asks for more time than is allowed", "Cancel it; lower resources.time."),
-    "PartitionNodeLimit|PartitionConfig|BadConstraints|PerJob|PerNode": (
-        "it asks for more than is allowed, and may never start",
-        "Cancel it, and see what `check` says of its resources.",
-    ),
-    "ReqNodeNotAvail|Nodes required|NodeDown|Partition(Down|Inactive)|Reservation": (
-        "its nodes are down, drained or reserved",
-        "See `sinfo -R`. Before maintenance, a shorter resources.time may still fit.",
-    ),
-    "Invalid(Account|QOS)|NotAllowed": ("its account or QOS may not run there", "Cancel it; correct slurm.account."),
-    "QOS|Assoc": ("you or your account are at a limit", "It starts when other jobs end. See `sacctmgr show qos`."),
-}
-
 
 def advice_for(cause: str, is_trainer: bool, node: str | None = None) -> str:
     advice = (FOR_THE_TRAINER.get(cause) if is_trainer else None) or ADVICE.get(cause, "")
     return advice.replace("{node}", node or "NODE")
-
-
-def why_waiting(reason: str | None, job_id: str | None) -> tuple[str, str]:
-    """The reason in words, and advice."""
-    if reason is None:
-        return "it has not been scheduled yet", "Ask again in a moment."
-    unheard_of = ("the reason is not one that is known here", "`man squeue` lists Slurm's reasons.")
-    meaning, advice = next((pair for pattern, pair in WAITING.items() if re.search(pattern, reason)), unheard_of)
-    return f"{meaning} ({reason})", advice.replace("{job_id}", str(job_id))

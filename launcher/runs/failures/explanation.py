@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory, Submission
-from launcher.runs.failures.advice import advice_for, why_waiting
+from launcher.runs.failures.advice import advice_for
 from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.failures.log_patterns import SHOWN, without_noise
 from launcher.runs.files import Record
-from launcher.runs.state import Status, last_state_event
+from launcher.runs.state import ACTIVE, Status, last_state_event
 
 # In the submission's log, or in the reason that its state gives.
 FROM_SLURM = {
@@ -40,10 +40,8 @@ def explain(run: RunDirectory, status: Status) -> Explanation:
     submission = run.last_submission()
     if status.state == "failed":
         found = _of_a_failure(submission, status)
-    elif status.state == "pending":
-        found = Explanation("pending", *why_waiting(status.reason, status.job_id))
     else:
-        summary = status.reason or f"it {'is' if status.state == 'running' else 'was'} {status.state}"
+        summary = status.reason or f"it {'is' if status.state in ACTIVE else 'was'} {status.state}"
         summary = "it completed" if status.state == "completed" else summary
         found = Explanation(status.state, summary, advice_for(status.state, False))
         if (

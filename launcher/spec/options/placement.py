@@ -1,6 +1,6 @@
 """The options that say where a job runs."""
 
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from launcher.spec.options.fields import (
     AnyCase,
@@ -17,6 +17,15 @@ from launcher.spec.options.fields import (
 )
 
 CPUS_PER_GPU = 4
+# The choices of `launch.executor`. They are given by name so that only the one in use is imported.
+SCHEDULERS = {
+    "local": "launcher.launch.schedulers.local:LocalScheduler",
+    "slurm": "launcher.launch.schedulers.slurm.scheduler:SlurmScheduler",
+}
+if TYPE_CHECKING:
+    SchedulerName = str
+else:
+    SchedulerName = Literal[("auto", *SCHEDULERS)]
 
 
 class Resources(Section):
@@ -60,7 +69,7 @@ class Slurm(Section):
 
 
 class Launch(Section):
-    executor: Annotated[Literal["auto", "local", "slurm"], AnyCase] = "auto"
+    executor: Annotated[SchedulerName, AnyCase] = "auto"
     """`auto` is Slurm where `sbatch` exists, and this machine elsewhere."""
     via: Annotated[Literal["auto", "srun", "mpirun"], AnyCase] = "auto"
     """What starts the ranks. `auto` is `srun` on Slurm; elsewhere the supervisor itself, or `mpirun` for Horovod."""

@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.launch.schedulers.slurm.commands import ending_from
+from launcher.launch.schedulers.slurm.commands import parse_interruption
 
 RUNNING = "JobState=RUNNING Reason=None Restarts=1 StartTime=2026-01-02T10:00:00 PreemptTime="
 
@@ -18,4 +18,4 @@ RUNNING = "JobState=RUNNING Reason=None Restarts=1 StartTime=2026-01-02T10:00:00
     ],
 )
 def test_scontrols_answer_tells_why_a_job_is_ending(shown, why):
-    assert ending_from(shown, restarts=1) == why
+    assert parse_interruption(shown, restarts=1) == why

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from launcher.errors import suggest
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.schedulers.slurm.commands import call, rows
 from launcher.spec.job import Job
 from launcher.spec.parse.units import format_memory, format_time_limit, parse_time_limit
 
@@ -36,14 +36,12 @@ class Nodes:
 
 
 def read_partitions() -> list[Nodes]:
-    return parse_partitions(
-        scheduler.call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l|%s").stdout
-    )
+    return parse_partitions(call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l|%s").stdout)
 
 
 def parse_partitions(table: str) -> list[Nodes]:
     found = []
-    for name, count, cpus, memory, gres, limit, sizes in scheduler.rows(table):
+    for name, count, cpus, memory, gres, limit, sizes in rows(table):
         gpus = Counter[str]()
         for kind, number in re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)(?=[,(]|$)", gres):  # like gpu:h100:8(S:0-1)
             gpus[kind] += int(number)

@@ -1,4 +1,4 @@
-"""The Slurm executor. submitit renders and submits the script; a job's state and its requeueing are ours.
+"""Rendering and submitting a batch script, through submitit. The launcher tracks and requeues the job itself.
 
 This leans on submitit's private methods, hence its narrow version range and the golden file in the tests.
 """
@@ -6,28 +6,31 @@ This leans on submitit's private methods, hence its narrow version range and the
 import contextlib
 import io
 import os
+import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import SlurmExecutor
 
 from launcher.errors import RequestError
-from launcher.launch.dependencies import Dependencies
-from launcher.launch.environment import hidden_from_sbatch
-from launcher.launch.plan import Plan, Planned, arrays
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.environment import inherited_from_a_job
+from launcher.launch.schedulers.slurm.batch_scripts import BatchScript
 from launcher.launch.schedulers.slurm.partitions import remedy_for
-from launcher.runs.owner import Owner
+
+# Slurm sets these in a job with GPUs, and leaves them alone in one without.
+GPU_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL")
+# sbatch lets SBATCH_* variables win over the script's header. All but these two are named after their option.
+SBATCH_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 
 
 class _Executor(SlurmExecutor):
-    def __init__(self, plan: Plan, folder: str) -> None:
+    def __init__(self, script: BatchScript, folder: str) -> None:
         super().__init__(folder)
-        self.plan = plan
+        self.script = script
         # sbatch takes a backslash as an escape, even inside single quotes.
-        options = {key: v.replace("\\", "\\\\") if isinstance(v, str) else v for key, v in plan.options.items()}
+        options = {key: v.replace("\\", "\\\\") if isinstance(v, str) else v for key, v in script.options.items()}
         # None removes a default: many sites reject submitit's wckey, and its five minutes are no one's time limit.
         self.update_parameters(
             **dict.fromkeys(("job_name", "time", "wckey")),
@@ -43,46 +46,38 @@ class _Executor(SlurmExecutor):
     def _make_submission_file_text(self, command: str, uid: str) -> str:
         rendered = super()._make_submission_file_text("", uid).splitlines()
         header = [line for line in rendered if line.startswith("#SBATCH")]
-        return "\n".join([self.plan.shebang, *header, "", *self.plan.lines, ""])
+        return "\n".join([self.script.shebang, *header, "", *self.script.lines, ""])
 
     def _make_submission_command(self, submission_file_path: Path) -> list[str]:
-        hidden = [word for name in hidden_from_sbatch(os.environ, self.plan.options) for word in ("-u", name)]
+        hidden = [word for name in hidden_from_sbatch(os.environ, self.script.options) for word in ("-u", name)]
         return ["env", *hidden, *super()._make_submission_command(submission_file_path)]
 
 
-def render(plan: Plan) -> str:
-    return _Executor(plan, ".")._make_submission_file_text("", "")
+def render(script: BatchScript) -> str:
+    return _Executor(script, ".")._make_submission_file_text("", "")
 
 
-def try_out(plan: Plan) -> tuple[bool, str]:
-    return scheduler.try_out(render(plan), hidden_from_sbatch(os.environ, plan.options))
+def test_only(script: BatchScript) -> tuple[bool, str]:
+    """Return whether Slurm could run `script`, and what `sbatch --test-only` printed. Nothing is queued."""
+    hidden = hidden_from_sbatch(os.environ, script.options)
+    env = {name: value for name, value in os.environ.items() if name not in hidden}
+    done = subprocess.run(["sbatch", "--test-only"], input=render(script).encode(), env=env, capture_output=True)
+    return not done.returncode, done.stderr.decode(errors="replace").strip()
 
 
-def start(planned: Planned, after: Dependencies) -> None:
-    plan, submission = planned
-    submission.set_owner(Owner(job_id=_submit(plan.after("afterok", after.job_ids()))))
+def hidden_from_sbatch(names: Iterable[str], options: Iterable[str]) -> list[str]:
+    """Return those of the variables `names` that belong to an enclosing job, or would override one of `options`."""
+    names = set(names)
+    overriding = {f"SBATCH_{SBATCH_NAMES.get(option, option).upper().replace('-', '_')}" for option in options}
+    gpus = GPU_VARIABLES if "SLURM_JOB_ID" in names else ()
+    return inherited_from_a_job(names) + sorted(names.intersection([*overriding, *gpus]))
 
 
-def start_sweep(members: Sequence[Planned], after: Dependencies, at_once: int | None) -> None:
-    """All of them, or none."""
-    job_ids: list[str] = []
-    try:
-        for array, submissions in arrays(members, at_once):
-            # A limit holds within one array, so several take turns.
-            waiting = array.after("afterok", after.job_ids()).after("afterany", job_ids[-1:] if at_once else [])
-            job_ids.append(_submit(waiting))
-            for submission in submissions:
-                submission.set_owner(Owner(job_id=f"{job_ids[-1]}_{submission.run.path.name}"))
-    except RequestError:
-        for job_id in job_ids:
-            scheduler.cancel(job_id)
-        raise
-
-
-def _submit(plan: Plan) -> str:
+def submit(script: BatchScript) -> str:
+    """Queue `script`, and return its job id."""
     # submitit's own folder gets only its bookkeeping, and it prints sbatch's complaint as well as raising it.
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
         try:
-            return _Executor(plan, folder)._submit_command("").job_id
+            return _Executor(script, folder)._submit_command("").job_id
         except FailedJobError as error:
             raise RequestError(f"Slurm refused the job:\n{error}\n{remedy_for(str(error))}") from None

@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from launcher.launch.schedulers.slurm import commands as scheduler
+from launcher.launch.schedulers.slurm.commands import call
 from launcher.launch.schedulers.slurm.partitions import Nodes, read_partitions
 from launcher.spec.parse.units import format_memory, format_time_limit
 from launcher.spec.parse.variables import escape
@@ -29,8 +29,8 @@ def draft_site() -> tuple[str, str] | None:
     """Its name and text, where there is a Slurm that answers."""
     if not (cluster := read_partitions()):
         return None
-    config = dict(re.findall(r"(?m)^(\w+)\s*= (\S+)", scheduler.call("scontrol", "show", "config").stdout))
-    user = scheduler.call("sacctmgr", "-nP", "show", "user", getpass.getuser(), "format=DefaultAccount")
+    config = dict(re.findall(r"(?m)^(\w+)\s*= (\S+)", call("scontrol", "show", "config").stdout))
+    user = call("sacctmgr", "-nP", "show", "user", getpass.getuser(), "format=DefaultAccount")
     name = re.sub(r"[^\w-]+", "-", config.get("ClusterName", "cluster")).lower()
     account = None if user.returncode else next(iter(user.stdout.split()), None)
     return name, site_text(name, cluster, account, config.get("SelectType") == "select/cons_tres")

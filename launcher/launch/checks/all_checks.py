@@ -1,31 +1,18 @@
 """What `check` and `submit` find out before the queue, topic by topic."""
 
-import re
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
 
 from launcher.errors import RequestError
 from launcher.launch.checks import preflight
+from launcher.launch.checks.finding import Finding
 from launcher.launch.containers.image_pull import fetch_before_queueing
-from launcher.launch.plan import Plan, sbatch_options
-from launcher.launch.schedulers.slurm.partitions import partition_problems, read_partitions, remedy_for
+from launcher.launch.schedulers import scheduler_named
 from launcher.runs.creation import place_for
-from launcher.runs.directory import RunDirectory, Submission
 from launcher.spec.job import Job
 
 NO_ROOM, LITTLE_ROOM = 10 * 2**20, 2**30
-# What sbatch says of a job that fits, but not on the nodes that are up now.
-NOT_NOW = re.compile(r"(?i)nodes? (configuration is )?not available|not available now|nodes are busy")
-
-
-@dataclass(frozen=True)
-class Finding:
-    topic: str
-    level: Literal["ok", "warning", "error"]
-    message: str
 
 
 def findings(topic: str, problems: list[str], fine: str) -> list[Finding]:
@@ -34,7 +21,7 @@ def findings(topic: str, problems: list[str], fine: str) -> list[Finding]:
 
 def run_all_checks(job: Job, run_dir: Path | None) -> Iterator[Finding]:
     """`job` has been placed. An image is pulled, as `submit` would do."""
-    yield from of_slurm(job)
+    yield from scheduler_named(job.launch.executor).check(job)
     later = ", as far as can be seen before setup" if job.setup_lines else ""
     yield from findings("code", list(preflight.of_programs(job)), f"{job.workdir}{later}")
     if not job.command:
@@ -73,30 +60,3 @@ def of_room(job: Job, run_dir: Path | None) -> list[Finding]:
         message = f"{folder.parent} has only {free >> 20} MB free. Make room for checkpoints, or set runs_dir."
         return [Finding("run", "error" if free < NO_ROOM else "warning", message)]
     return [Finding("run", "ok", f"{folder.parent} can be written, and has {free >> 30} GB free")]
-
-
-def of_slurm(job: Job, for_real_next: bool = False) -> list[Finding]:
-    """Plain sbatch queues some jobs that can never start, such as one over its partition's time limit.
-
-    With `for_real_next`, a refusal that cannot be explained is left to sbatch itself.
-    """
-    if job.launch.executor != "slurm":
-        return []
-    from launcher.launch.schedulers.slurm import sbatch  # slow to import
-
-    fits, said = sbatch.try_out(Plan(False, ["true"], sbatch_options(job, Submission(RunDirectory.unused(job), 1))))
-    if fits:
-        start = re.search(r"to start at (\S+) .* in partition (\S+)", said)
-        return [
-            Finding("slurm", "ok", f"accepted; it would start by {start[1]} in {start[2]}" if start else "accepted")
-        ]
-    said = " ".join(dict.fromkeys(re.sub(r"^sbatch: (error: )?", "", line) for line in said.splitlines()))
-    if problems := partition_problems(job, read_partitions()):
-        return [Finding("slurm", "error", problem) for problem in problems]
-    if NOT_NOW.search(said):
-        return [
-            Finding(
-                "slurm", "warning", f"Slurm could not place the job now ({said}). See `sinfo -R`, and slurm.options."
-            )
-        ]
-    return [Finding("slurm", "warning" if for_real_next else "error", f"Slurm says: {said}. {remedy_for(said)}")]

@@ -1,0 +1,120 @@
+"""The interface between the launcher and a scheduler, such as Slurm."""
+
+from __future__ import annotations
+
+import shutil
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Literal
+
+from launcher.launch.allocation import Allocation, Machine
+from launcher.launch.starters import local_commands, mpirun_commands
+
+if TYPE_CHECKING:
+    from launcher.launch.checks.finding import Finding
+    from launcher.launch.command import Command
+    from launcher.launch.plan import Plan
+    from launcher.runs.directory import Submission
+    from launcher.runs.failures.diagnosis import Interruption
+    from launcher.runs.owner import Owner
+    from launcher.runs.state import SchedulerState
+    from launcher.spec.job import Job
+
+
+class Scheduler(ABC):
+    """A scheduler must provide the abstract methods. The others default to doing without the feature."""
+
+    title: str  # the scheduler's name in messages
+    submit_program: str  # the program whose presence shows that the scheduler is installed
+
+    # These methods are called where a job is submitted.
+
+    def is_installed(self) -> bool:
+        return shutil.which(self.submit_program) is not None
+
+    def check(self, job: Job, before_submit: bool = False) -> list[Finding]:
+        """Ask whether `job` could ever run. With `before_submit`, a refusal with no known cause is only a warning."""
+        return []
+
+    def starter_problems(self, job: Job) -> list[str]:
+        """Return a message for each reason why the commands of `rank_commands` could not start the ranks."""
+        return []
+
+    def planned_allocation(self, job: Job, machine: Machine) -> Allocation:
+        """Return the allocation that `job` would get, with placeholders for names not yet known. For `--dry-run`."""
+        asked = job.resources
+        hosts = [f"NODE_{number + 1}" for number in range(asked.nodes)]
+        return Allocation("JOB_ID", hosts, asked.gpus_per_node, asked.local_ranks * asked.slurm_cpus)
+
+    def render(self, plan: Plan) -> str:
+        """Return the batch script of `plan`. It is stored as `plan.submission.script` before `submit` is called."""
+        return "\n".join([plan.shebang, *plan.lines, ""])
+
+    def render_sweep(self, plans: Sequence[Plan], at_once: int | None) -> list[str]:
+        """Return the scripts that `submit_sweep` would queue in place of the runs' own, such as job arrays."""
+        return []
+
+    @abstractmethod
+    def submit(self, plan: Plan) -> None:
+        """Queue `plan`, and record its job with `plan.submission.set_owner`. A refusal raises RequestError."""
+
+    def submit_sweep(self, plans: Sequence[Plan], at_once: int | None) -> None:
+        """Queue the runs of a sweep, of which at most `at_once` should run at a time."""
+        for plan in plans:
+            self.submit(plan)
+
+    # These methods are called from anywhere.
+
+    @abstractmethod
+    def states(self, owners: Sequence[Owner]) -> list[SchedulerState]:
+        """Return the state of each owner's job, in order, with as few calls to the scheduler as possible."""
+
+    def explain_wait(self, submission: Submission, reason: str | None) -> tuple[str, str]:
+        """Return a summary of why a pending submission has not started, and advice. `reason` is from `states`."""
+        return reason or "it has not been scheduled yet", "Ask again in a moment."
+
+    @abstractmethod
+    def cancel(self, owners: Sequence[Owner]) -> str | None:
+        """End the owners' jobs, whether queued or running. Return the scheduler's error message, if any."""
+
+    def signal_supervisor(self, owner: Owner) -> None:  # noqa: B027
+        """Send SIGTERM to the supervisor alone. Without it, a cancel is noticed once the cancel file can be seen."""
+
+    # These methods are called inside a job.
+
+    @abstractmethod
+    def current_job(self) -> Owner | None:
+        """Return the `job_id` and `restarts` of the job that this process runs in, or None outside one."""
+
+    @abstractmethod
+    def allocation(self, job: Job) -> Allocation:
+        """Return the nodes that the current job has been given."""
+
+    def rank_commands(self, rank: Command, job: Job, allocation: Allocation, flags: list[str]) -> list[Command]:
+        """Return the commands that start `rank` once for each rank. `flags` are a container runtime's, for srun."""
+        return mpirun_commands(rank, job) if allocation.nodes > 1 else local_commands(rank, job)
+
+    def run_on_nodes(self, hosts: list[str], command: list[str], timeout: float | None = None) -> dict[str, int] | None:
+        """Run `command` once on each of `hosts`, and return the exit status of each host that answered in time.
+
+        None means that the command could not be started at all, which says nothing about the hosts.
+        """
+        return None
+
+    def failed_nodes(self, starter_log: list[str]) -> list[str]:
+        """Return the nodes that the starter's output reports as having failed."""
+        return []
+
+    def interruption(self, job_id: str) -> Interruption | Literal["unknown"] | None:
+        """Return why the scheduler is ending the current job, None if it is not, or `unknown` if it does not answer."""
+        return None
+
+    def requeue(self, job_id: str, after_lost_node: bool) -> None:  # noqa: B027
+        """Put the current job back in the queue. If this does nothing, the run fails and `resume` continues it."""
+
+    def excluding_node(self, job: Job, node: str) -> Job | None:
+        """Return `job` changed so that it avoids `node`, or None if it could not run without that node."""
+        return None
+
+    def transfer_dependents(self, old_job_id: str, new_job_id: str) -> None:  # noqa: B027
+        """Make the jobs that wait for one job wait for its successor instead."""

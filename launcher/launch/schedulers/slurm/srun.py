@@ -1,0 +1,64 @@
+"""Starting ranks, and other commands, on the nodes of a Slurm allocation."""
+
+import re
+import shutil
+import subprocess
+from dataclasses import replace
+
+from launcher.launch.allocation import Allocation
+from launcher.launch.command import Command
+from launcher.spec.job import Job
+
+
+def has_option(option: str) -> bool:
+    """Return whether srun takes `option`, which a plug-in such as Pyxis may have added."""
+    return option in subprocess.getoutput("srun --help")
+
+
+def _mpi_plugin(job: Job) -> str | None:
+    return job.launch.mpi or ("pmix" if job.backend == "horovod" else None)
+
+
+def mpi_problems(job: Job) -> list[str]:
+    """Return a message if `job` needs an MPI plug-in that this Slurm lacks."""
+    if (mpi := _mpi_plugin(job)) and shutil.which("srun"):
+        offered = subprocess.getoutput("srun --mpi=list")
+        if "none" in offered and mpi not in re.findall(r"\w+", offered):
+            return [f"launch.mpi: this Slurm has no {mpi}. See `srun --mpi=list`, or use launch.via: mpirun."]
+    return []
+
+
+def rank_commands(rank: Command, job: Job, allocation: Allocation, flags: list[str]) -> list[Command]:
+    """Return the one srun command that starts `rank` once for each rank. `flags` are the container runtime's."""
+    resources = job.resources
+    mpi = _mpi_plugin(job)
+    own = [
+        f"--nodes={resources.nodes}",
+        f"--ntasks={resources.ranks}",
+        f"--ntasks-per-node={resources.local_ranks}",
+        "--distribution=block",
+        # Since Slurm 22.05, srun does not inherit --cpus-per-task from sbatch.
+        f"--cpus-per-task={rank.env['LAUNCHER_CPUS']}",
+        *(["--overcommit"] if resources.local_ranks > allocation.cpus_per_node else []),
+        "--overlap",  # the supervisor may itself be in a step, such as an interactive shell
+        "--kill-on-bad-exit=1",
+        "--wait=0",  # a site's WaitTime would kill the ranks that outlast the first
+        "--export=ALL",
+        *([f"--mpi={mpi}"] if mpi else []),
+    ]
+    return [replace(rank, argv=("srun", *own, *flags, *rank.argv), env=rank.env | {"LAUNCHER_VIA": "srun"})]
+
+
+def run_on_nodes(hosts: list[str], command: list[str], timeout: float | None = None) -> dict[str, int] | None:
+    """Implement `Scheduler.run_on_nodes`. Output goes to standard error, unless there is a `timeout`."""
+    one_task_per_node = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
+    report = ["/bin/sh", "-c", '"$@" >&2; echo "$SLURMD_NODENAME $?"', "-"]
+    argv = ["srun", *one_task_per_node, "--overlap", "--export=ALL", *report, *command]
+    errors = subprocess.DEVNULL if timeout else None
+    try:
+        done = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, timeout=timeout)
+        if not (answers := done.stdout):
+            return None
+    except subprocess.TimeoutExpired as late:
+        answers = late.stdout or b""
+    return {host: int(status) for host, status in re.findall(r"(?m)(\S+) (\d+)$", answers.decode())}
