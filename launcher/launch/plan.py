@@ -37,6 +37,8 @@ def make_plan(job: Job, submission: Submission, snapshot: Snapshot, after: Depen
     run = submission.run
     argv = (sys.executable, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION_VARIABLE: str(submission.number)})
-    lines = supervisor_lines(job.setup_lines, snapshot.start, supervisor, os.environ["PATH"])
+    lines = supervisor_lines(
+        job.setup_lines, snapshot.start, supervisor, os.environ["PATH"], submission.setup_failure_file
+    )
     # The time limit's warning would kill the script before the supervisor has set up its handler.
     return Plan(job, submission, ["trap '' USR2", *lines], after)

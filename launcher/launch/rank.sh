@@ -20,6 +20,7 @@ trap : HUP INT TERM USR1 USR2
 # Before a preemption Slurm sends TERM to everything. A program that can save is to learn of it from the stop file.
 [ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM
 log=$LAUNCHER_RUN_DIR/logs/attempt-$LAUNCHER_ATTEMPT.rank-$RANK.log
+failure_file=$LAUNCHER_RUN_DIR/attempts/$LAUNCHER_ATTEMPT/rank-$RANK.failure.json
 
 # How many processes the kernel has killed for lack of memory: in our control group, or else on this node.
 oom_kills() {
@@ -33,13 +34,20 @@ case $RANK:${1##*/} in 0:python*) "$1" "${0%/*}/../packages.py" 2>/dev/null ;; e
 { LAUNCHER_RANK_TAG=$tag "$@"; } </dev/null >>"$log" 2>&1
 status=$?
 if [ $status = 137 ] || { [ $status = 1 ] && tail -n 3 "$log" | grep -q 'DataLoader worker'; }; then
-  [ "$(oom_kills)" = "$kills" ] || echo "The kernel killed a process for lack of memory." >>"$log"
+  if [ "$(oom_kills)" != "$kills" ]; then
+    message="The kernel killed a process for lack of memory."
+    echo "$message" >>"$log"
+    printf '{"cause": "host_out_of_memory", "message": "%s"}' "$message" >"$failure_file"
+  fi
 fi
-
-# Through the starter's own output: a file written here could stay hidden from the supervisor's node for a minute.
+# The report goes through the starter's output, because NFS can hide a file from the supervisor's node for a minute.
 if [ $status != 0 ]; then
-  last_line=$(tail -n 1 "$log" | cut -c 1-500)
-  printf '%s\n' "rank $RANK on ${SLURMD_NODENAME:-$(uname -n)} ended with status $status: $last_line" >&2
+  if [ -s "$failure_file" ]; then
+    details="\"failure\": $(cat "$failure_file")"
+  else
+    details="\"last_line\": \"$(tail -n 1 "$log" | cut -c 1-500 | LC_ALL=C sed 's/[\\"]/\\&/g')\""
+  fi
+  printf '{"rank": %s, "host": "%s", "status": %s, %s}\n' "$RANK" "${SLURMD_NODENAME:-$(uname -n)}" $status "$details" >&2
 fi
 /bin/sh "${0%/*}/sweep.sh" "LAUNCHER_RANK_TAG=$tag"
 # 75 is "saved, continue me". The starter must not take it for a failure, and kill ranks that are still saving.

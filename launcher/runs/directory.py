@@ -151,6 +151,11 @@ class Submission:
         return self.path / "supervisor.log"
 
     @property
+    def setup_failure_file(self) -> Path:
+        """The file in which the batch script leaves its message if a line of `setup` fails."""
+        return self.path / "setup-failure"
+
+    @property
     def cancel_file(self) -> Path:
         return self.path / "cancel"
 
@@ -264,6 +269,10 @@ class Attempt:
     def log(self, rank: int) -> Path:
         # rank.sh spells this name too.
         return self.run.path / "logs" / f"attempt-{self.number}.rank-{rank}.log"
+
+    def failure_file(self, rank: int) -> Path:
+        # rank.sh spells this name too.
+        return self.path / f"rank-{rank}.failure.json"
 
     def logged_ranks(self) -> list[int]:
         names = self.log(0).parent.glob(f"attempt-{self.number}.rank-*.log")

@@ -4,9 +4,9 @@ import os
 import re
 from collections.abc import Iterable
 
-from launcher.errors import RequestError
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
+from launcher.spec.parse.document import InvalidJobError
 from launcher.spec.parse.load import load_job
 
 STEPS = 3
@@ -26,13 +26,14 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, si
     generated = [f"data.root={GENERATED}", "data.classes=null"]
     try:
         job = load_job(path, overrides, site=site)
-    except RequestError as error:
-        if ": model.weights needs the variable" in str(error):
+    except InvalidJobError as error:
+        unset = {problem.key for problem in error.problems if problem.is_unset_variable}
+        if ("model", "weights") in unset:
             untrained = load_for_smoke(path, [*overrides, "model.weights=null", "compress.force=true"], site=site)
             if untrained.compress.method:
                 return untrained
             raise
-        if not re.search(r": data\.(root|classes) needs the variable", str(error)):
+        if not unset & {("data", "root"), ("data", "classes")}:
             raise
     else:
         if job.command or not job.task_spec.is_built_in:

@@ -12,9 +12,10 @@ from typing import Any, NoReturn, TextIO
 
 import torch
 
-from launcher.errors import RequestError, UnrecoverableError
+from launcher.errors import LauncherError, RequestError
 from launcher.packages import note_packages
 from launcher.runs.directory import EXIT_BAD_REQUEST, EXIT_STOPPED, EXIT_UNRECOVERABLE, Attempt, Submission
+from launcher.runs.failures.failure import Failure, write_failure
 from launcher.runs.final_copy import copy_finished
 from launcher.runtime.distributed.backend import Backend, connect, run_on_rank_zero
 from launcher.runtime.distributed.world import find_world
@@ -80,23 +81,25 @@ def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) 
             reporter.report(stopped=True)
             reporter.beat(force=True)
         return 0 if finished else EXIT_STOPPED, None
-    except (RequestError, UnrecoverableError) as error:
-        status, reason = (
-            EXIT_BAD_REQUEST if isinstance(error, RequestError) else EXIT_UNRECOVERABLE,
-            " ".join(str(error).split()),
-        )
-        print(reason, file=sys.stderr)
+    except LauncherError as error:
+        status = EXIT_BAD_REQUEST if isinstance(error, RequestError) else EXIT_UNRECOVERABLE
+        failure = Failure(" ".join(str(error).split()), error.cause)
     except Exception as error:
         traceback.print_exc()
-        status, reason = 1, f"{type(error).__name__}: {' '.join(str(error).split())}"
-        if "view size is not compatible" in reason and job.train.channels_last:
-            reason = (
-                "RuntimeError: view was called on a channels-last tensor. Use reshape, or train.channels_last=false"
-            )
-        elif "more than 1 value per channel" in reason:
-            reason = "ValueError: a batch norm was given one sample. Give each rank and micro-batch at least two"
-        print(f"After step {reporter.step}: {reason}", file=sys.stderr)  # rank.sh passes the last line on
-    return status, reason
+        status, failure = 1, Failure(_describe(error, job), "exception", reporter.step)
+    print(failure, file=sys.stderr)
+    write_failure(attempt, backend.world.rank, failure)
+    return status, failure.message
+
+
+def _describe(error: Exception, job: Job) -> str:
+    """Return `error` as one line, with a remedy in place of two messages of torch's that do not suggest one."""
+    text = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    if "view size is not compatible" in text and job.train.channels_last:
+        return "RuntimeError: view was called on a channels-last tensor. Use reshape, or train.channels_last=false"
+    if "more than 1 value per channel" in text:
+        return "ValueError: a batch norm was given one sample. Give each rank and micro-batch at least two"
+    return text
 
 
 def _leave(status: int, backend: Backend, stopped: int = EXIT_STOPPED) -> NoReturn:

@@ -8,6 +8,9 @@ from pathlib import Path
 import pytest
 from driving import PROJECT
 
+from launcher.runs.directory import Attempt, RunDirectory
+from launcher.runs.failures.failure import Failure, read_failure
+
 ENGINE = '[ "$1" != run ] || printf "%s\\n" "$@"'
 NVIDIA_SMI = "case $* in *--id=2,3) echo GPU-c; echo GPU-d ;; *) echo GPU-a; echo GPU-b; echo GPU-c; echo GPU-d ;; esac"
 
@@ -55,5 +58,7 @@ def test_a_container_gets_the_infiniband_devices_and_may_lock_memory(engine):
 
 @pytest.mark.parametrize("engine", ["docker", "podman"])
 def test_a_container_never_starts_without_the_gpus_that_its_job_asks_for(engine):
-    done = run_engine_script(engine, "gpu", nvidia_smi=False)
+    (attempt := Attempt(RunDirectory(Path("run")), 1)).path.mkdir(parents=True)
+    done = run_engine_script(engine, "gpu", nvidia_smi=False, LAUNCHER_RUN_DIR="run", LAUNCHER_ATTEMPT="1", RANK="3")
     assert (done.returncode, done.stdout) == (1, "") and "nvidia-smi is not on PATH" in done.stderr
+    assert read_failure(attempt, 3, []) == Failure(done.stderr.strip(), "container")

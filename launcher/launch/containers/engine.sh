@@ -48,7 +48,10 @@ fi
 
 if [ "$mode" = gpu ]; then
   if ! command -v nvidia-smi >/dev/null; then
-    echo "$engine cannot be given the job's GPUs, because nvidia-smi is not on PATH. Add it in setup." >&2
+    message="$engine cannot be given the job's GPUs, because nvidia-smi is not on PATH. Add it in setup."
+    echo "$message" >&2
+    failure_file=$LAUNCHER_RUN_DIR/attempts/$LAUNCHER_ATTEMPT/rank-$RANK.failure.json
+    printf '{"cause": "container", "message": "%s"}' "$message" >"$failure_file"
     exit 1
   fi
   # By UUID: the daemon is outside the job's cgroup, where the same numbers mean other people's GPUs.

@@ -41,6 +41,7 @@ class Supervisor:
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup means it
                 signal.signal(number, lambda number, frame: self.signals.add(number))
+        self.submission.setup_failure_file.unlink(missing_ok=True)  # an earlier start of this job may have left one
         if self.submission.cancel_file.exists() or self.submission != self.submission.run.last_submission():
             return self._end("cancelled")
         try:

@@ -1,6 +1,5 @@
 """Watching the ranks of one attempt until they end, fail or hang."""
 
-import re
 import signal
 import subprocess
 import time
@@ -9,6 +8,7 @@ from collections.abc import Callable
 from launcher.runs import files
 from launcher.runs.directory import EXIT_STOPPED, Attempt
 from launcher.runs.failures.diagnosis import AttemptResult
+from launcher.runs.failures.failure import parse_rank_exit
 from launcher.script import allowed_silence
 from launcher.spec.job import Job
 
@@ -87,15 +87,7 @@ def watch(
         time.sleep(min(0.2, 0.02 + (now - began) / 300))
 
 
-REPORT = re.compile(r"rank (\d+) on (\S+) ended with status (\d+): (.*)")
-STEP = re.compile(r"After step (\d+): ")  # how the trainer starts its last line
-
-
 def reported(lines: list[bytes]) -> list[AttemptResult]:
-    results = []
-    for match in filter(None, (REPORT.search(line.decode(errors="replace")) for line in lines)):
-        status, step = int(match[3]), STEP.match(match[4])
-        if 0 < status - 128 < signal.NSIG:  # as a shell reports a signal
-            status = 128 - status
-        results.append(AttemptResult(status, int(match[1]), match[2], match[4].strip(), int(step[1]) if step else None))
-    return results
+    """Return a result for each rank whose exit rank.sh has reported in `lines` of the starter's output."""
+    exits = filter(None, (parse_rank_exit(line.decode(errors="replace")) for line in lines))
+    return list(map(AttemptResult.from_rank_exit, exits))

@@ -9,6 +9,7 @@ from typing import Literal
 
 from launcher.runs.directory import EXIT_BAD_REQUEST, EXIT_STOPPED, EXIT_UNRECOVERABLE
 from launcher.runs.failures.advice import KILLED, advice_for
+from launcher.runs.failures.failure import Failure, RankExit
 from launcher.runs.failures.log_patterns import match_log
 from launcher.runs.files import Record
 
@@ -38,6 +39,11 @@ class AttemptResult:
     terminated: bool = False  # the job was sent TERM
     sign: str | None = None  # the cause that the log points to
     lines: Sequence[str] = ()  # the few of it that matter
+
+    @classmethod
+    def from_rank_exit(cls, report: RankExit) -> "AttemptResult":
+        failure = report.failure or Failure(report.last_line)
+        return cls(report.status, report.rank, report.host, report.last_line, failure.step, sign=failure.cause)
 
     @classmethod
     def from_event(cls, event: Record) -> "AttemptResult":

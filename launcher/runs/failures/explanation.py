@@ -7,18 +7,19 @@ from dataclasses import dataclass, replace
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory, Submission
+from launcher.runs.failures import old_releases
 from launcher.runs.failures.advice import advice_for
 from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.failures.log_patterns import SHOWN, without_noise
 from launcher.runs.files import Record
-from launcher.runs.state import ACTIVE, Status, last_state_event
+from launcher.runs.state import ACTIVE, Status, last_state_event, scheduler_state_of
 
-# In the submission's log, or in the reason that its state gives.
-FROM_SLURM = {
-    "time_limit": r"DUE TO TIME LIMIT|reached its time limit",
-    "lost_node": r"DUE TO NODE FAILURE|one of its nodes",
-    "preempted": r"DUE TO PREEMPTION|it was preempted",
-    "host_out_of_memory": r"Detected \d+ oom.kill|ran out of memory",
+# What Slurm writes to the submission's log when it ends a job, by cause.
+SLURM_MESSAGES = {
+    "time_limit": r"DUE TO TIME LIMIT",
+    "lost_node": r"DUE TO NODE FAILURE",
+    "preempted": r"DUE TO PREEMPTION",
+    "host_out_of_memory": r"Detected \d+ oom.kill",
 }
 EARLIER = 3
 
@@ -87,15 +88,15 @@ def _of_a_failure(submission: Submission, status: Status) -> Explanation:
     log = without_noise(files.last_lines(submission.log))[-SHOWN:]
     of_the_log = Explanation("unknown", status.reason or "it failed", lines=log, log=str(submission.log))
     # After a requeue, too, when the events still end with the attempt before.
-    if failed := next((line for line in log[-3:] if line.startswith("setup failed")), None):
+    if failed := " ".join(files.last_lines(submission.setup_failure_file)) or old_releases.setup_failure_in(log):
         return replace(of_the_log, cause="setup", summary=failed, advice=advice_for("setup", False))
     started = next((event for event in reversed(events) if event["event"] == "attempt_started"), {})
     for event in _diagnoses(events)[-1:]:
         if event["attempt"] == started["attempt"] and event["action"] not in ("restart", "cancel"):
             return _of_a_diagnosis(run, event)
     is_trainer = any(event["event"] == "training" for event in events)
-    for cause, pattern in FROM_SLURM.items():
-        if re.search(pattern, "\n".join([*log[-3:], status.reason or ""])):
+    for cause, pattern in SLURM_MESSAGES.items():
+        if cause == scheduler_state_of(status).cause or re.search(pattern, "\n".join(log[-3:])):
             return replace(of_the_log, cause=cause, advice=advice_for(cause, is_trainer))
     if started:
         attempt, hosts = Attempt(run, started["attempt"]), started.get("hosts", [])

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from launcher.runs import files
 from launcher.runs.directory import EXIT_STOPPED, Attempt
 from launcher.runs.failures.diagnosis import AttemptResult
+from launcher.runs.failures.failure import read_failure
 from launcher.runs.failures.log_patterns import SHOWN, LogMatch, match_log, without_noise
 
 ECHOES = ("network", "nccl", "hang")  # what a rank may say merely because another has failed
@@ -41,17 +42,13 @@ class FailureFinder:
         return self._with(result, match_log(log))
 
     def _of_a_rank(self, result: AttemptResult, rank: int) -> AttemptResult:
-        log, reported = self._log(rank), match_log([result.last_line])
-        sign = match_log(log, result.status)
-        if reported.cause and not sign.cause:  # another node's log may not have reached this one yet
-            sign = reported
+        reported = _with_known_cause(match_log([result.last_line]), result.sign, result.last_line)
+        sign = self._sign(rank, result.status)
+        # If the log shows no cause, NFS may still be hiding its end from this node.
+        sign = _with_known_cause(sign, result.sign, result.last_line) if sign.cause or not reported.cause else reported
         if result.status < 0 and result.status != -signal.SIGABRT:
-            # It had no chance to say why. Only the note that rank.sh adds is about its death.
-            sign = (
-                reported
-                if reported.cause == "host_out_of_memory"
-                else LogMatch(None, result.last_line, without_noise(log)[-3:])
-            )
+            # The rank had no chance to say why it died, so only the cause that rank.sh recorded counts.
+            sign = LogMatch(result.sign, result.last_line, without_noise(self._log(rank))[-3:])
         elif sign.cause in ECHOES and (first := self.first_to_fail()):
             return replace(self._with(self._blame(result, [first[0]]), first[1]), status=1)
         elif sign.cause == "hang":
@@ -82,8 +79,18 @@ class FailureFinder:
     def _log(self, rank: int) -> list[str]:
         return files.last_lines(self.attempt.log(rank))
 
-    def _sign(self, rank: int) -> LogMatch:
-        return match_log(self._log(rank))
+    def _sign(self, rank: int, status: int | None = None) -> LogMatch:
+        """Return why `rank` failed, by its failure record and by the errors of other programs in its log."""
+        log = self._log(rank)
+        if (failure := read_failure(self.attempt, rank, log)) is None:
+            return match_log(log, status)
+        # The rank has also printed its record for people, as the last line. The record takes that line's place.
+        earlier = log[:-1] if log and log[-1].startswith(str(failure)) else log
+        match = match_log([*earlier, failure.message], status)
+        if match.line == failure.message:
+            repeats_traceback = failure.step is not None and len(match.lines) > 1
+            match = replace(match, line=str(failure), lines=match.lines[:-1] if repeats_traceback else match.lines)
+        return _with_known_cause(match, failure.cause, str(failure))
 
     def _stack(self, rank: int) -> list[str]:
         """The main thread's, which is dumped last. Innermost last, as in a traceback."""
@@ -109,3 +116,8 @@ class FailureFinder:
 
     def _with(self, result: AttemptResult, sign: LogMatch) -> AttemptResult:
         return replace(result, sign=sign.cause, last_line=sign.line or result.last_line, lines=sign.lines)
+
+
+def _with_known_cause(match: LogMatch, cause: str | None, line: str) -> LogMatch:
+    """Return `match` with the `cause` that a rank recorded, unless that is only `exception` and the log says more."""
+    return match if cause is None or (cause == "exception" and match.cause) else replace(match, cause=cause, line=line)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 # The first that matches wins: NCCL reports a full /dev/shm as "No space left", and a lack of memory as its own error.
 CAUSE_PATTERNS = {
@@ -11,7 +11,7 @@ CAUSE_PATTERNS = {
     "full_disk": r"No space left on device|Disk quota exceeded",
     "ecc": r"\bECC error|cudaErrorECCUncorrectable",
     "gpu_out_of_memory": r"(CUDA|HIP)( error:)? out of memory|Cuda failure.*out of memory|CU\w+_STATUS_ALLOC_FAILED",
-    "host_out_of_memory": r"kernel killed a process for lack of memory|Detected \d+ oom.kill|task \d+: Out Of Memory"
+    "host_out_of_memory": r"Detected \d+ oom.kill|task \d+: Out Of Memory"
     r"|(?<!Of)MemoryError\b|can't allocate memory|Cannot allocate memory|std::bad_alloc",
     "hardware": r"\bXid\b|uncorrectable NVLink error|fallen off the bus|unspecified launch failure|busy or unavailable"
     r"|CUDA (driver initialization failed|unknown error)",
@@ -22,11 +22,11 @@ CAUSE_PATTERNS = {
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",
     "network": r"RuntimeError.*Connection (reset|closed)|remote process exited|ncclRemoteError",
     "nccl": r"NCCL (error|communicator was aborted)|nccl(System|Internal|UnhandledCuda)Error|ncclInvalid",
-    "non_finite_loss": r"(?i)\bloss\W+(is |became )?(nan|inf|not finite)\b|not finite at step|returned nan values",
+    "non_finite_loss": r"(?i)\bloss\W+(is |became )?(nan|inf|not finite)\b|returned nan values",
 }
 # Errors of the libraries of collectives that say no more than that a peer has gone.
 PEER = r"gloo/transport|Dist(Network|Store)Error|HorovodInternalError|killed by signal: Terminated"
-EXCEPTION = r"^(After step \d+: )?[\w.]*(Error|Exception)\b(:|$)"
+EXCEPTION = r"^[\w.]*(Error|Exception)\b(:|$)"
 TRACEBACK = "Traceback (most recent call last)"
 CHAINED = ("During handling of the above exception", "The above exception was the direct cause", "Original Traceback")
 DECORATION = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|^\[rank\d+\]: ?|[\x00-\x08\x0b-\x1f\x7f]")
@@ -65,9 +65,7 @@ def match_log(log: Sequence[str], status: int | None = None) -> LogMatch:
     for cause, pattern in (*CAUSE_PATTERNS.items(), ("network", PEER), ("exception", EXCEPTION)):
         for number in said:
             if re.search(pattern, passage[number]):
-                repeats = passage[number].startswith("After step") and number - 1 in said and raised
-                found = sign(cause, number)
-                return replace(found, lines=passage[:number][-SHOWN:]) if repeats else found
+                return sign(cause, number)
     if raised and (own := [number for number in said if number and passage[number - 1].startswith("  ")]):
         return sign("exception", own[0])  # a class whose name does not end in Error
     return LogMatch(None, passage[-1].strip() if passage else "", without_noise(log)[-SHOWN:])

@@ -53,9 +53,22 @@ class Problem:
     origin: Origin | str
     key: KeyPath
     message: str
+    is_unset_variable: bool = False
 
     def __str__(self) -> str:
         return f"{self.origin}: {' '.join(filter(None, ['.'.join(map(str, self.key)), self.message]))}"
+
+
+class InvalidJobError(RequestError):
+    """A job has mistakes. The message has a line for each of `problems`."""
+
+    def __init__(self, *problems: Problem) -> None:
+        super().__init__("\n".join(dict.fromkeys(map(str, problems))))
+        self.problems = problems
+
+
+def _invalid(origin: Origin | str, message: str) -> InvalidJobError:
+    return InvalidJobError(Problem(origin, (), message))
 
 
 def read_file(path: Path, problems: list[Problem]) -> Tree:
@@ -110,12 +123,12 @@ class _Reader:
                     if (tree := self.node(next(self.events), ())) is not None:
                         documents.append(tree)
                     if len(documents) > 1:
-                        raise RequestError(f"{self.at(event.start_mark)}: a second document starts here. Keep one.")
+                        raise _invalid(self.at(event.start_mark), "a second document starts here. Keep one.")
         except yaml.MarkedYAMLError as error:
-            raise RequestError(self.syntax_error(error)) from None
+            raise _invalid(self.at(error.problem_mark), self.syntax_error(error)) from None
         except yaml.YAMLError as error:
             reason = str(error).splitlines()[0]
-            raise RequestError(f"{self.name}: this is not UTF-8 text ({reason}). Save it as UTF-8.") from None
+            raise _invalid(self.name, f"this is not UTF-8 text ({reason}). Save it as UTF-8.") from None
         return documents[0] if documents else None
 
     def syntax_error(self, error: yaml.MarkedYAMLError) -> str:
@@ -128,7 +141,7 @@ class _Reader:
             remedy = 'Inside [ ] or { }, a variable needs quotes: "${NAME}".'
         begun = error.context_mark and self.numbered
         context = f" ({error.context} from line {error.context_mark.line + 1})" if begun and error.context_mark else ""
-        return f"{self.at(error.problem_mark)}: not valid YAML: {error.problem}{context}. {remedy}"
+        return f"not valid YAML: {error.problem}{context}. {remedy}"
 
     def at(self, mark: Any) -> Origin:
         return Origin(f"{self.name}:{mark.line + 1}" if self.numbered else self.name, self.folder)
@@ -136,15 +149,13 @@ class _Reader:
     def count(self, origin: Origin, depth: int) -> None:
         self.values += 1
         if depth > MAX_DEPTH or self.values > MAX_VALUES:
-            raise RequestError(f"{origin}: a job may hold {MAX_VALUES} values, nested {MAX_DEPTH} deep. Simplify it.")
+            raise _invalid(origin, f"a job may hold {MAX_VALUES} values, nested {MAX_DEPTH} deep. Simplify it.")
 
     def node(self, event: Any, path: KeyPath) -> Tree:
         origin = self.at(event.start_mark)
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self.anchors:
-                raise RequestError(
-                    f"{origin}: *{event.anchor} has no &{event.anchor} before it. Quote it if it is text."
-                )
+                raise _invalid(origin, f"*{event.anchor} has no &{event.anchor} before it. Quote it if it is text.")
             return self.copy(self.anchors[str(event.anchor)], origin, len(path))
         self.count(origin, len(path))
         if event.tag not in (None, "tag:yaml.org,2002:str"):
@@ -170,7 +181,7 @@ class _Reader:
         inherited: dict[Text, Tree] = {}
         for event in self.children():
             if not isinstance(event, yaml.ScalarEvent):
-                raise RequestError(f"{self.at(event.start_mark)}: a key must be plain text. Quote it.")
+                raise _invalid(self.at(event.start_mark), "a key must be plain text. Quote it.")
             key = Text(event.value, self.at(event.start_mark))
             value = self.node(next(self.events), (*path, key))
             sources = value if isinstance(value, list) else [value]

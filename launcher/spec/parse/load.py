@@ -13,7 +13,7 @@ from launcher.spec.conflicts import conflicts
 from launcher.spec.job import Job
 from launcher.spec.options.fields import absolute
 from launcher.spec.parse import document
-from launcher.spec.parse.document import KeyPath, Origin, Problem, Text, Tree
+from launcher.spec.parse.document import InvalidJobError, KeyPath, Origin, Problem, Text, Tree
 from launcher.spec.parse.keys import known_keys
 from launcher.spec.parse.variables import expand
 from launcher.spec.sites import OF_ONE_JOB, as_far_as_used, find_site
@@ -41,7 +41,7 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, sit
     job = _validate(given, tree, path, problems)
     if problems:
         ordered = sorted(problems, key=lambda problem: re.sub(r"\d+$", lambda n: n[0].zfill(9), str(problem.origin)))
-        raise RequestError("\n".join(dict.fromkeys(map(str, ordered))))
+        raise InvalidJobError(*ordered)
     assert job is not None
     return job
 
@@ -96,8 +96,8 @@ def _override(text: str, problems: list[Problem]) -> dict[Text, Tree]:
         return {}
     try:
         tree: Any = document.read_value(value, origin, problems)
-    except RequestError as error:
-        problems.append(Problem(origin, (), str(error).removeprefix(f"{origin}: ")))
+    except InvalidJobError as error:
+        problems += error.problems
         return {}
     for key in reversed(keys):
         tree = {Text(key, origin): tree}

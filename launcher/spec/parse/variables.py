@@ -11,6 +11,10 @@ REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>params(?:\.[\w-]+)+|[A-Za-z_]\w*)(?
 SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1", "&>"}
 
 
+class _UnsetVariableError(ValueError):
+    pass
+
+
 def escape(text: str) -> str:
     """The text that expands to `text`."""
     return text.replace("${", "$${")
@@ -68,7 +72,7 @@ class _Expansion:
                 return [Text(word, tree.origin, quoted=True) for word in self.words(tree)]
             return Text(self.text(tree, 0), tree.origin, tree.quoted)
         except ValueError as error:
-            self.problems.append(Problem(tree.origin, path, str(error)))
+            self.problems.append(Problem(tree.origin, path, str(error), isinstance(error, _UnsetVariableError)))
             return tree
 
     def text(self, text: str, depth: int) -> str:
@@ -93,7 +97,7 @@ class _Expansion:
             raise ValueError(
                 f"uses ${{{name}}}, which is not a single value under params. {suggest(name, self.params)}".strip()
             )
-        raise ValueError(
+        raise _UnsetVariableError(
             f"needs the variable {name}, which is not set. Set it ({name}=... before the command), "
             f"or give a default: ${{{name}:-...}}."
         )

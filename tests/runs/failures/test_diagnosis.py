@@ -6,9 +6,11 @@ from launcher.runs.failures.diagnosis import AttemptResult, Evidence, diagnose
 
 KILLED = AttemptResult(-9, 1, "node2", step=5)
 ELSEWHERE = replace(KILLED, host="node1")
-RAISED = AttemptResult(1, 1, "node2", "After step 5: ValueError: object at 0x7f00 has 12.5 MB", 5)
-RESET = AttemptResult(1, 0, "node1", "After step 5: RuntimeError: Connection closed by peer", 5)
-ECC = replace(RAISED, last_line="After step 5: RuntimeError: CUDA error: uncorrectable ECC error encountered")
+RAISED = AttemptResult(1, 1, "node2", "After step 5: ValueError: object at 0x7f00 has 12.5 MB", 5, sign="exception")
+RESET = AttemptResult(1, 0, "node1", "After step 5: RuntimeError: Connection closed by peer", 5, sign="network")
+ECC = replace(
+    RAISED, last_line="After step 5: RuntimeError: CUDA error: uncorrectable ECC error encountered", sign="ecc"
+)
 LIMIT = AttemptResult(75, 0, "node1", saved=True, interruption="time_limit")
 PREEMPTED = AttemptResult(-15, interruption="preempted")
 
@@ -38,7 +40,7 @@ PREEMPTED = AttemptResult(-15, interruption="preempted")
         ([AttemptResult(-15, hung=True)], "hang", "restart"),
         ([replace(RESET, lost=["node2"])], "lost_node", "requeue"),
         ([AttemptResult(3, 0, "node1", "The loss is not finite")], "non_finite_loss", "fail"),
-        ([replace(RAISED, last_line="OSError: [Errno 28] No space left on device")], "full_disk", "fail"),
+        ([replace(RAISED, last_line="OSError: [Errno 28] No space left on device", sign=None)], "full_disk", "fail"),
     ],
 )
 def test_the_endings_decide_what_happens_next(results, cause, action):
