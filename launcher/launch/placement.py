@@ -6,7 +6,7 @@ from typing import Any
 
 from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation, Machine
-from launcher.launch.containers import RUNTIMES
+from launcher.launch.containers.runtime import runtime_named
 from launcher.launch.schedulers import scheduler_named
 from launcher.spec.job import Job
 from launcher.spec.options.placement import SCHEDULERS
@@ -18,8 +18,8 @@ def cluster_needs(job: Job) -> str | None:
         return f"asks for {job.resources.nodes} nodes"
     if job.launch.executor not in ("auto", "local"):
         return f"has launch.executor: {job.launch.executor}"
-    if job.container.runtime == "pyxis":
-        return "runs in Pyxis"
+    if job.container.needs_srun:
+        return f"runs in {job.container.runtime}"
     if job.launch.executor == "auto" and (job.slurm.partition or job.slurm.account or job.slurm.options):
         return "has slurm settings"
     return None
@@ -53,7 +53,7 @@ def place(job: Job, machine: Machine, local: bool, assume_installed: bool = Fals
         raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or drop that need.")
     fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
     runtime = job.container.runtime
-    if local and runtime and (runtime == "pyxis" or not RUNTIMES[runtime].is_installed()):
+    if local and runtime and (job.container.needs_srun or not runtime_named(runtime).is_installed()):
         job = fitted = fitted.changed(container=None)
         notices.append(f"{runtime} cannot be used here, so the job runs without its container.")
     if local and job.setup_lines:

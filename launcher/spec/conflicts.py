@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from launcher.spec.job import TRAINER_KEYS, Job
 from launcher.spec.options.compression import Compress
+from launcher.spec.options.container import RUNTIMES
 from launcher.spec.options.fields import Conflict
 from launcher.spec.options.optimizer import ADAPTIVE
 from launcher.spec.tasks import TASK_SECTIONS
@@ -64,13 +65,17 @@ def _of_slurm(job: Job) -> Iterator[Conflict]:
 
 def _of_starting(job: Job) -> Iterator[Conflict]:
     container, launch = job.container, job.launch
-    if container.runtime == "pyxis" and launch.via == "mpirun":
-        yield "launch.via", "is mpirun, but Pyxis works only through srun. Use srun, with launch.mpi: pmix."
+    if container.needs_srun and launch.via == "mpirun":
+        yield (
+            "launch.via",
+            f"is mpirun, but {container.runtime} works only through srun. Use srun, with launch.mpi: pmix.",
+        )
     if launch.mpi and launch.via == "mpirun":
         yield "launch.mpi", "is a flag of srun, but launch.via is mpirun. Remove one."
     elif launch.mpi == "none" and job.backend == "horovod":
         yield "launch.mpi", "is none, but Horovod's ranks meet through MPI. Use pmix, or launch.via: mpirun."
-    if container.runtime in ("docker", "podman") and str(container.image).endswith((".sif", ".sqsh")):
+    takes_names = container.runtime and RUNTIMES[container.runtime].images == "names"
+    if takes_names and str(container.image).endswith((".sif", ".sqsh")):
         yield "container.image", f"is a file that {container.runtime} cannot run. Give a name, or docker://NAME."
     if container.runtime is None and (container.mounts or container.args):
         yield "container", "has no runtime and no image. Give one, or write container: null."

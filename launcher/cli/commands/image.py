@@ -12,7 +12,7 @@ from launcher.cli.commands.init import SHIPPED
 from launcher.cli.output.printing import say
 from launcher.errors import RequestError
 from launcher.launch.containers.image_build import build_command
-from launcher.spec.options.container import BUILT
+from launcher.spec.options.container import RUNTIMES
 
 app = typer.Typer(help="Container images for the built-in trainer.", no_args_is_help=True)
 
@@ -39,7 +39,7 @@ def build(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command.")] = False,
 ) -> None:
     """Build an image with the trainer's dependencies, and print its name. The code comes from each run's snapshot."""
-    image = output or BUILT[runtime.value]
+    image = output or RUNTIMES[runtime.value].default_image
     command = build_command(runtime.value, (recipes or SHIPPED / "containers").resolve(), image, base, cpu, horovod)
     if dry_run:
         print(command)

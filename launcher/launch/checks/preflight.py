@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from launcher.errors import RequestError
-from launcher.launch.containers import RUNTIMES
+from launcher.launch.containers.runtime import runtime_named
 from launcher.launch.schedulers import scheduler_named
 from launcher.launch.starters import uses_mpirun
 from launcher.runs.checkpoints import locate_weights
@@ -80,7 +80,7 @@ def _of_starter(job: Job) -> Iterator[str]:
 
 
 def of_runtime(job: Job) -> Iterator[str]:
-    if (runtime := job.container.runtime) and not job.setup_lines and not RUNTIMES[runtime].is_installed():
+    if (runtime := job.container.runtime) and not job.setup_lines and not runtime_named(runtime).is_installed():
         yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
 
 

@@ -1,6 +1,7 @@
 """Pyxis, which is flags of srun. Enroot's hooks, as the site has set them up, pass in GPUs and InfiniBand."""
 
 import shutil
+from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import RequestError
@@ -9,7 +10,10 @@ from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
 from launcher.launch.schedulers.slurm import srun
 
 
+@dataclass(frozen=True)
 class Pyxis:
+    name: str
+
     def is_installed(self) -> bool:
         return srun.has_option("--container-image")
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Protocol
 
-from launcher.spec.options.container import Mount
+from launcher.spec.options.container import RUNTIMES, Mount
 
 
 @dataclass(frozen=True)
@@ -39,3 +40,7 @@ class Runtime(Protocol):
         """The command that does so, for a runtime whose images are not on the shared file system."""
 
     def container_launch(self, request: ContainerRequest) -> ContainerLaunch: ...
+
+
+def runtime_named(name: str) -> Runtime:
+    return resolve_name(RUNTIMES[name].implementation)(name)

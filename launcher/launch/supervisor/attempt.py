@@ -8,9 +8,8 @@ from pathlib import Path
 
 from launcher.launch.allocation import Allocation
 from launcher.launch.command import Command
-from launcher.launch.containers import RUNTIMES
 from launcher.launch.containers.mounts import mounts_for
-from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest, runtime_named
 from launcher.launch.schedulers import scheduler_named
 from launcher.launch.starters import mpirun_commands, uses_mpirun
 from launcher.runs.directory import Attempt
@@ -89,7 +88,7 @@ def _defaults(ours: Mapping[str, str], allocation: Allocation) -> dict[str, str]
 
 
 def _container_launch(job: Job, attempt: Attempt, code: Snapshot, cwd: Path) -> ContainerLaunch:
-    runtime = RUNTIMES[str(job.container.runtime)]
+    runtime = runtime_named(str(job.container.runtime))
     image = runtime.stored(str(job.container.image), Path(job.runs_dir))
     gpus = job.resources.gpus_per_node > 0
     return runtime.container_launch(

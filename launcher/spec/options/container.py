@@ -2,21 +2,35 @@
 
 import re
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, model_validator
 
 from launcher.spec.options.fields import AnyCase, Line, OneOrMany, Section, absolute
 from launcher.spec.parse.document import Text
 
-# What `launcher image build` makes, unless it is given another name.
-BUILT = {
-    "apptainer": "launcher.sif",
-    "singularity": "launcher.sif",
-    "docker": "launcher:latest",
-    "podman": "launcher:latest",
-    "pyxis": "launcher.sqsh",
+
+@dataclass(frozen=True)
+class RuntimeSpec:
+    """What must be known about a container runtime in order to validate a job."""
+
+    implementation: str  # its `Runtime` class, as `package.module:Class`, which is called with the runtime's name
+    default_image: str  # what `launcher image build` makes, unless it is given another name
+    images: Literal["files", "names", "either"]  # how the runtime reads an `image` that is not an address
+    needs_srun: bool = False
+
+
+RUNTIMES = {
+    "apptainer": RuntimeSpec("launcher.launch.containers.apptainer:Apptainer", "launcher.sif", "files"),
+    "singularity": RuntimeSpec("launcher.launch.containers.apptainer:Apptainer", "launcher.sif", "files"),
+    "docker": RuntimeSpec("launcher.launch.containers.engine:Engine", "launcher:latest", "names"),
+    "podman": RuntimeSpec("launcher.launch.containers.engine:Engine", "launcher:latest", "names"),
+    "pyxis": RuntimeSpec("launcher.launch.containers.pyxis:Pyxis", "launcher.sqsh", "either", needs_srun=True),
 }
+if TYPE_CHECKING:
+    RuntimeName = str
+else:
+    RuntimeName = Literal[tuple(RUNTIMES)]
 ADDRESS = re.compile(r"[\w-]+://|(docker-daemon|docker-archive|oci-archive):")
 
 
@@ -55,14 +69,14 @@ def _normalised_mount(given: Any) -> str | dict[str, str]:
     return fields if ":" in mount.source + mount.target else ":".join(fields.values())
 
 
-def _is_file(image: str, runtime: str) -> bool:
-    if runtime == "pyxis":
+def _is_file(image: str, runtime: RuntimeSpec) -> bool:
+    if runtime.images == "either":
         return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs"))
-    return runtime in ("apptainer", "singularity") and not ADDRESS.match(image)
+    return runtime.images == "files" and not ADDRESS.match(image)
 
 
 class Container(Section):
-    runtime: Annotated[Literal["apptainer", "singularity", "docker", "podman", "pyxis"], AnyCase] | None = None
+    runtime: Annotated[RuntimeName, AnyCase] | None = None
     """`apptainer`, `singularity`, `docker`, `podman` or `pyxis`. Default: `apptainer`, if there is an `image`."""
     image: Line | None = None
     """A file, a name that Docker or Podman knows, or `docker://NAME`. Default: what `image build` makes."""
@@ -70,6 +84,10 @@ class Container(Section):
     """`SOURCE`, `SOURCE:/TARGET` or `SOURCE:/TARGET:ro`. Data, code, weights and the run are mounted without asking."""
     args: list[str] = []
     """More flags for the runtime."""
+
+    @property
+    def needs_srun(self) -> bool:
+        return self.runtime is not None and RUNTIMES[self.runtime].needs_srun
 
     @property
     def parsed_mounts(self) -> list[Mount]:
@@ -81,7 +99,8 @@ class Container(Section):
         if not isinstance(given, dict) or (given.get("runtime") is None and given.get("image") is None):
             return given
         runtime = given.get("runtime") or "apptainer"
-        kind = str(runtime).lower()
-        image: Any = BUILT.get(kind) if given.get("image") is None else given["image"]
-        is_file = isinstance(image, str) and image.strip() and _is_file(image, kind)
+        if (spec := RUNTIMES.get(str(runtime).lower())) is None:
+            return given  # the field's own validation names the mistake
+        image: Any = spec.default_image if given.get("image") is None else given["image"]
+        is_file = isinstance(image, str) and image.strip() and _is_file(image, spec)
         return given | {"runtime": runtime, "image": absolute(image) if is_file else image}
