@@ -1,4 +1,4 @@
-"""A rank's process, from joining the others to its exit status."""
+"""The process of one rank of the built-in trainer, from connecting to the other ranks to its exit status."""
 
 import contextlib
 import io
@@ -28,20 +28,24 @@ from launcher.trainer.training import train
 
 
 def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
+    """Run as a rank that the supervisor started, and exit with a status that tells it what to do next."""
     dump_stacks_unless_called_again(starting=True)
     backend = connect(job.backend, find_world(os.environ))
     submission = run_on_rank_zero(backend, attempt.run.last_submission)
-    _leave(_work(job, submission, attempt, backend)[0], backend)
+    _exit(_train_or_evaluate(job, submission, attempt, backend)[0], backend)
 
 
-def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
-    """Rank 0 does a supervisor's bookkeeping: `enter` gives it the run."""
+def be_unsupervised_rank(job: Job, open_run: Callable[[], Submission]) -> NoReturn:
+    """Run as a rank that the user started directly, such as under a bare mpirun, and exit.
+
+    With no supervisor, rank 0 records the run's events. It calls `open_run` to create or continue the run directory.
+    """
     world = find_world(os.environ)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(world.cpus)
     sys.path.append(job.workdir)
     backend = connect(job.backend, world)
-    submission = run_on_rank_zero(backend, enter)
+    submission = run_on_rank_zero(backend, open_run)
     attempt = run_on_rank_zero(backend, submission.claim_attempt)
     hosts = list(dict.fromkeys(backend.gather(socket.gethostname())))
     if world.is_rank_zero:
@@ -53,26 +57,25 @@ def be_unsupervised_rank(job: Job, enter: Callable[[], Submission]) -> NoReturn:
             if event["event"] == "notice":
                 print(event["message"], file=sys.stderr)
     log = attempt.log(world.rank).open("a", buffering=1)
-    sys.stdout = sys.stderr = _Both(log, sys.stderr)
-    status, reason = _work(job, submission, attempt, backend)
+    sys.stdout = sys.stderr = _Tee(log, sys.stderr)
+    status, reason = _train_or_evaluate(job, submission, attempt, backend)
     if world.is_rank_zero and not attempt.is_superseded():
         if status == 0 and job.copy_to:
             print(message := copy_finished(submission, Path(job.copy_to)))
             submission.record("notice", message=message)
-        submission.record(
-            "ended", state={0: "completed", EXIT_STOPPED: "cancelled"}.get(status, "failed"), reason=reason
-        )
-    _leave(status if status in (0, EXIT_STOPPED, EXIT_BAD_REQUEST) else 1, backend, stopped=1)
+        state = {0: "completed", EXIT_STOPPED: "cancelled"}.get(status, "failed")
+        submission.record("ended", state=state, reason=reason)
+    _exit(status if status in (0, EXIT_STOPPED, EXIT_BAD_REQUEST) else 1, backend, status_if_stopped=1)
 
 
-def _work(job: Job, submission: Submission, attempt: Attempt, backend: Backend) -> tuple[int, str | None]:
-    """The exit status, and for a failure its reason."""
-    first = backend.world.is_rank_zero
-    reporter = Reporter(job, submission, attempt, writes=first)
+def _train_or_evaluate(job: Job, submission: Submission, attempt: Attempt, backend: Backend) -> tuple[int, str | None]:
+    """Do this rank's work. Return its exit status and, after a failure, the message."""
+    is_rank_zero = backend.world.is_rank_zero
+    reporter = Reporter(job, submission, attempt, writes=is_rank_zero)
     try:
         finished = False
         with contextlib.closing(reporter), contextlib.suppress(Stopped):
-            stop = StopRequest([attempt.stop_file, submission.cancel_file] if first else [])
+            stop = StopRequest([attempt.stop_file, submission.cancel_file] if is_rank_zero else [])
             if run_on_rank_zero(backend, attempt.run.about)["purpose"] == "eval":
                 finished = evaluate(job, backend, reporter, stop)
             else:
@@ -102,16 +105,21 @@ def _describe(error: Exception, job: Job) -> str:
     return text
 
 
-def _leave(status: int, backend: Backend, stopped: int = EXIT_STOPPED) -> NoReturn:
-    """At once: after a failure, Python's own exit would wait on collectives and workers that will never finish."""
+def _exit(status: int, backend: Backend, status_if_stopped: int = EXIT_STOPPED) -> NoReturn:
+    """End the process with `status`, or with `status_if_stopped` in place of the status that asks to be continued.
+
+    Python's own exit is skipped, because after a failure it would wait for collectives and workers that never finish.
+    """
     if status in (0, EXIT_STOPPED):
-        backend.close()  # nobody leaves before rank 0 has saved
+        backend.close()  # this is a barrier, so no rank exits before rank 0 has saved
     sys.stdout.flush()
     sys.stderr.flush()
-    os._exit(stopped if status == EXIT_STOPPED else status)
+    os._exit(status_if_stopped if status == EXIT_STOPPED else status)
 
 
-class _Both(io.TextIOBase):
+class _Tee(io.TextIOBase):
+    """A text stream that writes to both the rank's log and the terminal."""
+
     def __init__(self, log: TextIO, terminal: TextIO) -> None:
         self._log, self._terminal = log, terminal
 
