@@ -1,4 +1,4 @@
-"""What the trainer needs from a task."""
+"""The interface between the trainer and a task: what is learned, from which data, and how it is scored."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -22,30 +22,54 @@ from launcher.spec.options.training import Data
 from launcher.spec.tasks import task_spec
 from launcher.tasks.prediction_writer import PredictionWriter
 
-DataFacts = dict[str, Any]  # what the data decides about the model, such as its classes. Checkpoints store it as JSON.
+# What the data decides about the model, such as {"classes": [...]}. Checkpoints store it as JSON.
+DataFacts = dict[str, Any]
+# A function that shows a message to the user and records it in the run's events.
 Notice = Callable[[str], None]
-ScanResult = tuple[
-    DataFacts, dict[str, Any]
-]  # with what `dataset` needs for each split, which is pickled to every rank
+# The facts about the data, and for each split the source that `Task.dataset` is given.
+ScanResult = tuple[DataFacts, dict[str, Any]]
 
 
 class Evaluator(Protocol):
-    """One pass over the validation set. It owns inference, and merging the ranks' results."""
+    """Scores one pass over the validation set. Each rank has an evaluator, which sees that rank's batches."""
 
-    def update(self, model: nn.Module, batch: Batch) -> None: ...
+    def update(self, model: nn.Module, batch: Batch) -> None:
+        """Run `model` on `batch`, and add the outcome to this rank's totals.
+
+        The model is in eval mode, under autocast and `no_grad`. Ranks can have different numbers of batches, so this
+        method must not communicate with other ranks.
+        """
 
     def result(self, backend: Backend) -> dict[str, float]:
-        """`loss`, `samples` and the scores, the same on every rank. A rank that saw no batch is asked too."""
+        """Merge the totals of all ranks, and return `loss`, `samples` and the scores, the same on every rank.
+
+        The trainer calls this method once on every rank, also on a rank that saw no batch.
+        """
 
 
 class Task(ABC):
-    score: str  # the result that picks the best checkpoint: higher is better
-    outputs: int  # the size of the model's head
-    heads: Callable[[nn.Module], list[str]] | None = None  # where there are several
-    any_size = False  # the model takes images of any height and width
+    """The data, model, loss and scoring of one kind of problem, such as classification or detection.
+
+    The trainer first calls `scan_data` on rank 0. Every rank then constructs the task with the facts that the scan
+    returned, and asks it for the datasets and the model. Export constructs the task from a checkpoint's facts, with no
+    data. The task's options and its checks before submission are in its `TaskSpec`, in `launcher/spec/tasks/`.
+    """
+
+    score: str
+    """The key of `Evaluator.result` that picks the best checkpoint. Higher must be better."""
+    outputs: int
+    """The number of output features or channels of the model's head, by which the trainer finds that layer."""
+    heads: Callable[[nn.Module], list[str]] | None = None
+    """For a model with several heads, a function that names the layers that `model.new_head` starts afresh.
+
+    By default the head is the last layer that has `outputs` outputs.
+    """
+    any_size = False
+    """Whether the model takes images of any height and width. If so, the exported model does too."""
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
-        self._job, self._device, self._classes = job, device, facts.get("classes", [])
+        self._job, self._device = job, device
+        self._classes = facts.get("classes", [])
         self._normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
 
     @staticmethod
@@ -53,43 +77,61 @@ class Task(ABC):
     def scan_data(
         job: Job, splits: tuple[str, ...], known: DataFacts | None, notice: Notice, parallel_map: ParallelMap
     ) -> ScanResult:
-        """Look at the data, on rank 0 alone. `known` is from a checkpoint that the data must agree with.
+        """List and check the data of `splits` ("train", "val" or both). Only rank 0 runs this method.
 
-        What opens every file goes through `parallel_map`.
+        Return the facts about the data, and a source for each split. A source is whatever `dataset` needs, such as a
+        list of files, and is pickled to every rank.
+
+        `known` holds the facts of a checkpoint that the data must agree with, if there is such a checkpoint. Work that
+        opens every file should go through `parallel_map`, a `map` that shares the work among the ranks.
         """
 
     @abstractmethod
-    def dataset(self, split: str, source: Any) -> Dataset: ...
+    def dataset(self, split: str, source: Any) -> Dataset:
+        """Return the dataset of `split`, given the source that `scan_data` returned for that split."""
 
     @abstractmethod
-    def model(self) -> nn.Module: ...
+    def model(self) -> nn.Module:
+        """Build a new model with fresh weights. The trainer loads any weights, and moves the model to the device."""
 
     @abstractmethod
-    def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]: ...
+    def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
+        """Return the state dict that `model.weights: pretrained` loads into `model`. Only rank 0 runs this method."""
 
     @abstractmethod
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        """The mean over `batch`."""
+        """Run `model` on `batch`, and return the mean loss of the samples. The trainer provides the autocast.
+
+        `batch` is on the device. It holds the uint8 `image` that `Dataset.fill` wrote, and the arrays that it returned.
+        """
 
     @abstractmethod
-    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Evaluator: ...
+    def evaluator(self, dataset: Any, writer: PredictionWriter) -> Evaluator:
+        """Return a new evaluator for one pass over the validation `dataset`.
+
+        The evaluator saves its predictions for the samples that `writer` has chosen.
+        """
 
     def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
-        """For what `loss` does differently from step to step."""
+        """Return the task's own training hooks, such as one that changes what `loss` does from step to step.
+
+        Checkpoints store each hook's state under its key in the returned dict.
+        """
         return {}
 
     def example_input(self) -> torch.Tensor:
-        """A batch of two, as the model takes it."""
+        """Return a batch of two inputs, as the model takes them, for tracing in export and compression."""
         return torch.zeros(2, 3, self._job.data.image_size, self._job.data.image_size)
 
     def deployed(self, model: nn.Module) -> nn.Module:
-        """For export: with whatever turns its outputs into predictions."""
+        """Return the module to export: `model`, followed by whatever turns its raw outputs into predictions."""
         return model
 
     def _augmentation(self) -> Callable[[Pixels, int], None] | None:
+        """Return a function that augments an image in place, given a random key, or None if the job asks for none."""
         if not self._job.augment.changes_pixels:
             return None
-        from launcher.data.augment import Augmentation  # torchvision takes a second to import
+        from launcher.data.augment import Augmentation  # Imported late, since torchvision takes a second to import.
 
         return Augmentation(self._job.augment, self._job.data.mean)
 
@@ -100,7 +142,11 @@ def task_named(name: str) -> type[Task]:
 
 
 def listed_classes(data: Data, known: DataFacts | None) -> tuple[list[str], str] | None:
-    """The classes in label order and where they come from, unless the data itself is to decide."""
+    """Return the class names that `data.classes` lists, or else those in `known`, the facts of a checkpoint.
+
+    The result is the names in label order and, for messages, where they come from. It is None if there is no such
+    list, so that the data itself must decide the classes.
+    """
     if data.classes:
         return read_classes(Path(data.classes)), data.classes
     return (known["classes"], "the checkpoint") if known else None

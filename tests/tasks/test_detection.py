@@ -15,7 +15,7 @@ from launcher.data.sampler import TrainSampler
 from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection import yolo
 from launcher.tasks.detection.anchors import Anchors
-from launcher.tasks.detection.dataset import PADDING, UNSURE
+from launcher.tasks.detection.dataset import IGNORED, PADDING
 from launcher.tasks.detection.loss import YoloLoss, generalised_iou
 from launcher.tasks.prediction_writer import PredictionWriter
 
@@ -23,17 +23,18 @@ DETECTION = ["task=detection", "data={root: coco, image_size: 64}", "detection.v
 BOXES = [[(90, (10, 8, 30, 20)), (3, (60, 30, 20, 30))], [], [(17, (0, 0, 50, 60), "crowd"), (17, (70, 9, 15, 15))]]
 
 
-def knowing(prepared, noise=0.0):
-    """A model whose maps hold the true boxes, as they are encoded for training."""
+def oracle_model(prepared, noise=0.0):
+    """Return a function that makes, for a batch, a model that predicts the batch's true boxes.
+
+    `noise` is the standard deviation of the error that is added to the logarithm of each box's size.
+    """
     anchors, side = Anchors(prepared.job.model.name, prepared.job.detection), prepared.job.data.image_size
 
     def model_for(batch):
         boxes, cells = batch["boxes"], [(side // stride) ** 2 for stride in yolo.STRIDES]
-        targets, slots = (
-            anchors.encode(boxes, side),
-            torch.full([len(boxes), 3 * sum(cells), prepared.task.outputs // 3], -12.0),
-        )
-        for row, box in targets.taught.nonzero().tolist():
+        targets = anchors.encode(boxes, side)
+        slots = torch.full([len(boxes), 3 * sum(cells), prepared.task.outputs // 3], -12.0)
+        for row, box in targets.assigned.nonzero().tolist():
             slot = slots[row, targets.slot[row, box]]
             slot[:2], slot[2:4] = targets.centre[row, box].logit(1e-6), targets.size[row, box] + noise * torch.randn(2)
             slot[4], slot[5 + int(boxes[row, box, 4])] = 3 + torch.rand(()), 12
@@ -50,31 +51,32 @@ def knowing(prepared, noise=0.0):
 def test_true_boxes_come_through_encoding_decoding_and_rescaling(model, split, samples):
     options = [f"data.root={samples / 'coco'}", f"model.name={model}", f"detection.val_set={split}"]
     prepared = Prepared("task=detection", *options, splits=("val",))
-    assert prepared.scores(knowing(prepared))["ap"] > 99
+    assert prepared.scores(oracle_model(prepared))["ap"] > 99
 
 
-def test_the_scores_are_those_that_pycocotools_gives_the_written_detections(samples):
+def test_the_scores_match_pycocotools_on_the_written_detections(samples):
     torch.manual_seed(0)
     prepared = Prepared("task=detection", f"data.root={samples / 'coco'}", splits=("val",))
-    ours = prepared.scores(knowing(prepared, noise=0.2), PredictionWriter(Path("drawn"), range(8), whole=True))
+    writer = PredictionWriter(Path("predictions"), range(8), whole=True)
+    ours = prepared.scores(oracle_model(prepared, noise=0.2), writer)
     truth = COCO(samples / "coco/annotations/instances_val2017.json")
-    judge = COCOeval(truth, truth.loadRes("drawn/detections.json"), "bbox")
-    for step in (judge.evaluate, judge.accumulate, judge.summarize):
+    evaluation = COCOeval(truth, truth.loadRes("predictions/detections.json"), "bbox")
+    for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
         step()
-    assert [ours[name] for name in ("ap", "ap50", "ap75", "ap_small")] == pytest.approx(100 * judge.stats[:4])
-    assert 20 < ours["ap"] < 90 and len(list(Path("drawn").glob("*.jpg"))) == 8
+    assert [ours[name] for name in ("ap", "ap50", "ap75", "ap_small")] == pytest.approx(100 * evaluation.stats[:4])
+    assert 20 < ours["ap"] < 90 and len(list(Path("predictions").glob("*.jpg"))) == 8
 
 
-def test_crowds_empty_images_and_gaps_in_the_ids_are_right():
+def test_crowds_empty_images_and_gaps_in_the_ids_are_handled():
     write_coco("coco", BOXES)
     prepared = Prepared(*DETECTION)
     [(batch, _)] = prepared.batches("val")
     assert prepared.facts == {"classes": ["cat", "dog", "emu"]}
-    assert batch["boxes"][..., 4].tolist() == [[UNSURE, 1], [PADDING, PADDING], [2, 0]]
-    scores = prepared.scores(knowing(prepared), PredictionWriter(Path("drawn"), (), whole=True))
+    assert batch["boxes"][..., 4].tolist() == [[IGNORED, 1], [PADDING, PADDING], [2, 0]]
+    scores = prepared.scores(oracle_model(prepared), PredictionWriter(Path("predictions"), (), whole=True))
     assert (scores["ap"], scores["samples"]) == (pytest.approx(100), 3)
-    found = {(one["image_id"], one["category_id"]) for one in json.loads(Path("drawn/detections.json").read_text())}
-    assert found == {(70, 90), (70, 3), (68, 17)}
+    detections = json.loads(Path("predictions/detections.json").read_text())
+    assert {(entry["image_id"], entry["category_id"]) for entry in detections} == {(70, 90), (70, 3), (68, 17)}
 
 
 def test_finding_nothing_scores_zero():
@@ -86,70 +88,69 @@ def test_finding_nothing_scores_zero():
 @pytest.mark.parametrize("mosaic", [0, 1])
 def test_augmented_boxes_cover_their_objects_and_nothing_else(mosaic):
     write_coco("coco", BOXES)
-    prepared, seen = Prepared(*DETECTION, f"detection.mosaic={mosaic}", "data.mean=[0, 0, 0]"), 0
+    prepared, box_count = Prepared(*DETECTION, f"detection.mosaic={mosaic}", "data.mean=[0, 0, 0]"), 0
     for batch, _ in prepared.batches(steps=20):
         for image, boxes in zip(batch["image"][..., 0], batch["boxes"], strict=True):
-            rest = image.clone()
+            outside_boxes = image.clone()
             for left, top, right, bottom, _ in boxes[boxes[:, 4] != PADDING].round().int().tolist():
                 assert (image[top + 2 : max(0, bottom - 2), left + 2 : max(0, right - 2)] == 255).all()
-                rest[max(0, top - 1) : bottom + 1, max(0, left - 1) : right + 1], seen = 0, seen + 1
-            assert (rest == 255).sum() == 0
-    assert seen > 60
+                outside_boxes[max(0, top - 1) : bottom + 1, max(0, left - 1) : right + 1] = 0
+                box_count += 1
+            assert (outside_boxes == 255).sum() == 0
+    assert box_count > 60
 
 
-def test_assignment_is_that_of_a_plain_loop():
-    anchors, draw, side = Anchors("yolov4", DetectionOptions()), random.Random(0), 64
-    corners = [[(draw.uniform(0, 20), draw.uniform(0, 20)) for _ in range(12)] for _ in range(20)]
+def test_the_assignment_of_boxes_to_slots_matches_a_plain_loop():
+    anchors, rng, side = Anchors("yolov4", DetectionOptions()), random.Random(0), 64
+    corners = [[(rng.uniform(0, 20), rng.uniform(0, 20)) for _ in range(12)] for _ in range(20)]
     rows = [
-        [[x, y, x + draw.uniform(5, 44), y + draw.uniform(5, 44), draw.randint(-2, 3)] for x, y in own]
-        for own in corners
+        [[x, y, x + rng.uniform(5, 44), y + rng.uniform(5, 44), rng.randint(-2, 3)] for x, y in image_corners]
+        for image_corners in corners
     ]
     targets = anchors.encode(torch.tensor(rows), side)
-    for boxes, slots, taught in zip(rows, targets.slot.tolist(), targets.taught.tolist(), strict=True):
+    for boxes, slots, assigned in zip(rows, targets.slot.tolist(), targets.assigned.tolist(), strict=True):
         taken = {}
         for choice in range(3):
             for number, (left, top, right, bottom, label) in enumerate(boxes):
                 width, height = right - left, bottom - top
-                shared = [(min(width, w) * min(height, h), w * h) for w, h in anchors.sizes.tolist()]
-                anchor = np.argsort([-both / (width * height + area - both) for both, area in shared])[choice]
+                areas = [(min(width, w) * min(height, h), w * h) for w, h in anchors.sizes.tolist()]
+                anchor = np.argsort([-overlap / (width * height + area - overlap) for overlap, area in areas])[choice]
                 stride = yolo.STRIDES[anchor // 3]
                 cell = int((top + bottom) / 2 / stride) * (side // stride) + int((left + right) / 2 / stride)
                 if label >= 0 and number not in taken.values():
                     taken.setdefault((0, 192, 240)[anchor // 3] + 3 * cell + anchor % 3, number)
-        assert {slot: number for number, slot in enumerate(slots) if taught[number]} == taken
+        assert {slot: number for number, slot in enumerate(slots) if assigned[number]} == taken
 
 
 def test_background_is_punished_but_not_in_a_crowd_nor_on_a_box_that_fits():
     anchors = Anchors("yolov3", DetectionOptions())
 
-    def punished(*box):
+    def objectness_gradient_signs(*box):
         slots = torch.zeros(1, 252, 6, requires_grad=True)
         YoloLoss(anchors, False, 0.7)(slots, torch.tensor([[box]], dtype=torch.float32), 64).backward()
         return slots.grad[0, :, 4].sign()
 
-    assert (punished(0, 0, 1, 1, PADDING) == 1).all()
+    assert (objectness_gradient_signs(0, 0, 1, 1, PADDING) == 1).all()
     centres = anchors.decode(torch.zeros(1, 252, 6), 64)[0].view(-1, 2, 2).mean(1)
-    crowd = punished(-99, -99, 32, 199, UNSURE)[:192]
+    crowd = objectness_gradient_signs(-99, -99, 32, 199, IGNORED)[:192]
     assert torch.equal(crowd == 0, centres[:192, 0] < 32)
-    # Midway between two cells, it overlaps the same anchor of the other one by 29 / 37.
-    assert punished(15.5, 16.5, 48.5, 39.5, 0).long().add(1).bincount().tolist() == [1, 1, 250]
+    # This box lies midway between two cells, so its IoU with the same anchor in the neighbouring cell is 29 / 37.
+    assert objectness_gradient_signs(15.5, 16.5, 48.5, 39.5, 0).long().add(1).bincount().tolist() == [1, 1, 250]
 
 
-def test_generalised_iou_is_torchvisions():
-    one, other = torch.rand(2, 50, 2, 2, generator=torch.Generator().manual_seed(0)).cumsum(2).flatten(2)
-    assert torch.allclose(generalised_iou(one, other), generalized_box_iou(one, other).diagonal(), atol=1e-6)
+def test_generalised_iou_matches_torchvision():
+    a, b = torch.rand(2, 50, 2, 2, generator=torch.Generator().manual_seed(0)).cumsum(2).flatten(2)
+    assert torch.allclose(generalised_iou(a, b), generalized_box_iou(a, b).diagonal(), atol=1e-6)
 
 
 def test_all_ranks_change_the_size_together_every_ten_steps():
     def sizes(rank, steps):
-        return [
-            o.size
-            for o in TrainSampler(90, 6, None, range(320, 640, 32), 0, rank, 3, resize_every=10).batch_requests(steps)
-        ]
+        sampler = TrainSampler(90, 6, None, range(320, 640, 32), 0, rank, 3, resize_every=10)
+        return [request.size for request in sampler.batch_requests(steps)]
 
-    drawn = sizes(0, range(900))
-    assert drawn == sizes(2, range(455)) + sizes(1, range(455, 900)) == np.repeat(drawn[::10], 10).tolist()
-    assert set(drawn) == set(range(320, 640, 32))
+    all_sizes = sizes(0, range(900))
+    assert all_sizes == sizes(2, range(455)) + sizes(1, range(455, 900)) == np.repeat(all_sizes[::10], 10).tolist()
+    assert set(all_sizes) == set(range(320, 640, 32))
 
 
 @pytest.mark.parametrize(("build", "millions"), [(yolo.yolov3, 61.95), (yolo.yolov4, 64.36)])
@@ -169,7 +170,7 @@ def test_a_body_can_be_pretrained():
 
 
 @pytest.mark.parametrize(
-    ("spoil", "said"),
+    ("corrupt", "message"),
     [
         (lambda text: text[:-9], r"train2017\.json:1: this is not JSON"),
         (lambda text: "[" * 10**6, "nested too deeply"),
@@ -180,10 +181,10 @@ def test_a_body_can_be_pretrained():
         (lambda text: text.replace(".png", ".jpg"), "images that are not there"),
     ],
 )
-def test_bad_annotations_are_named(spoil, said):
+def test_bad_annotations_are_named(corrupt, message):
     file = write_coco("coco", BOXES)
-    file.write_text(spoil(file.read_text()))
-    with pytest.raises(RequestError, match=said):
+    file.write_text(corrupt(file.read_text()))
+    with pytest.raises(RequestError, match=message):
         Prepared(*DETECTION)
 
 

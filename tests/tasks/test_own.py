@@ -1,4 +1,5 @@
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -9,7 +10,9 @@ from task_data import Prepared
 from launcher import RequestError, load_job
 
 
-class Noise:
+class NoiseTask:
+    """A user's task that is also its own dataset, whose samples draw from all three global random generators."""
+
     score = "near"
 
     def __init__(self, job, returns="near"):
@@ -35,48 +38,48 @@ class Noise:
 
 
 @pytest.fixture(autouse=True)
-def _importable(monkeypatch):
-    import sys
-
+def _import_this_module_as_mine(monkeypatch):
     monkeypatch.setitem(sys.modules, "mine", sys.modules[__name__])
 
 
 def test_a_samples_draws_depend_on_neither_workers_nor_batches_and_leave_the_generators_alone():
-    prepared, state = Prepared("task=mine:Noise"), torch.get_rng_state()
-    alone, forked = (
+    prepared, state = Prepared("task=mine:NoiseTask"), torch.get_rng_state()
+    in_process, with_worker = (
         torch.cat([b["named drawn"] for b, _ in prepared.batches(size=n, steps=4 // n, workers=n - 1)]) for n in (1, 2)
     )
-    assert torch.equal(alone, forked) and len(alone.unique()) >= 8 and torch.equal(state, torch.get_rng_state())
+    assert torch.equal(in_process, with_worker) and len(in_process.unique()) >= 8
+    assert torch.equal(state, torch.get_rng_state())
 
 
-class Splitting(Noise):
+class RandomSplitTask(NoiseTask):
     def dataset(self, split):
         return torch.utils.data.random_split(range(40), [30, 10])[split == "val"]
 
 
 def test_a_random_split_is_the_same_in_every_process():
-    train, val = (set(dataset.samples) for dataset in Prepared("task=mine:Splitting").datasets.values())
-    assert not train & val and val == set(Prepared("task=mine:Splitting", splits=("val",)).datasets["val"].samples)
+    train, val = (set(dataset.samples) for dataset in Prepared("task=mine:RandomSplitTask").datasets.values())
+    val_only = Prepared("task=mine:RandomSplitTask", splits=("val",))
+    assert not train & val and val == set(val_only.datasets["val"].samples)
 
 
 def test_scores_are_means_over_the_samples():
-    assert Prepared("task=mine:Noise").scores(lambda batch: None) == {"loss": 2, "near": 4, "samples": 5}
+    assert Prepared("task=mine:NoiseTask").scores(lambda batch: None) == {"loss": 2, "near": 4, "samples": 5}
 
 
 def test_mistakes_in_a_task_are_named():
     with pytest.raises(RequestError, match="one value for each sample"):
-        Prepared("task=mine:Noise", "task_args.returns=mean").scores(lambda batch: None)
+        Prepared("task=mine:NoiseTask", "task_args.returns=mean").scores(lambda batch: None)
     with pytest.raises(RequestError, match=r"task_args: .*unexpected keyword argument 'width'"):
-        Prepared("task=mine:Noise", "task_args.width=3")
+        Prepared("task=mine:NoiseTask", "task_args.width=3")
     with pytest.raises(RequestError, match="method example_input"):
-        Prepared("task=mine:Noise").task.example_input()
+        Prepared("task=mine:NoiseTask").task.example_input()
     with pytest.raises(RequestError, match="has no score and no dataset"):
         Prepared("task=builtins:repr")
     assert "no module absent" in launcher("submit", write_job("job.yaml", {"task": "absent:Task"}), status=2).stderr
 
 
 @pytest.mark.parametrize(
-    ("job", "override", "said"),
+    ("job", "override", "message"),
     [
         ("demo", "task=detecton", "Did you mean detection"),
         ("demo", "task_args.size=3", "task of your own"),
@@ -88,17 +91,17 @@ def test_mistakes_in_a_task_are_named():
         ("deblur", "data.ten_crop=true", "would do nothing"),
     ],
 )
-def test_options_that_a_task_cannot_honour_are_refused(job, override, said):
-    with pytest.raises(RequestError, match=said):
+def test_options_that_a_task_cannot_honour_are_refused(job, override, message):
+    with pytest.raises(RequestError, match=message):
         load_job(PROJECT / f"jobs/{job}.yaml", [override])
 
 
-class Multiplying(Noise):
+class MatrixProductTask(NoiseTask):
     def __getitem__(self, index):
         return torch.eye(2) @ torch.eye(2)
 
 
 def test_samples_are_made_at_full_precision_under_autocast():
-    prepared = Prepared("task=mine:Multiplying")
+    prepared = Prepared("task=mine:MatrixProductTask")
     with torch.autocast("cpu", torch.bfloat16):
         assert next(prepared.batches("val"))[0]["alone"].dtype == torch.float32

@@ -12,7 +12,7 @@ from torch import nn
 from launcher import RequestError
 from launcher.spec.tasks.segmentation import SegmentationOptions
 from launcher.tasks.prediction_writer import PredictionWriter
-from launcher.tasks.segmentation.inference import probabilities, window_starts
+from launcher.tasks.segmentation.inference import predict_probabilities, window_starts
 from launcher.tasks.segmentation.mask_folders import IGNORED
 
 SEGMENTATION = ["task=segmentation", "data={root: scenes, image_size: 24}", "segmentation.ignore=7"]
@@ -20,33 +20,37 @@ SEGMENTATION = ["task=segmentation", "data={root: scenes, image_size: 24}", "seg
 
 @pytest.fixture
 def masks():
-    draw = np.random.default_rng(0)
-    made = [draw.choice([0, 1, 2, 4, 7], (3 + n, 5)).astype(np.uint8).repeat(8, 0).repeat(8, 1) for n in range(4)]
+    """Write four images with masks of different heights into both splits of `scenes`, and return the masks."""
+    rng = np.random.default_rng(0)
+    arrays = [rng.choice([0, 1, 2, 4, 7], (3 + n, 5)).astype(np.uint8).repeat(8, 0).repeat(8, 1) for n in range(4)]
     for split in ("train", "val"):
-        write_masks(f"scenes/{split}", made)
-    return made
+        write_masks(f"scenes/{split}", arrays)
+    return arrays
 
 
-def test_the_scores_are_those_that_scikit_learn_gives_the_palette_pngs(masks):
+def test_the_scores_match_scikit_learn_on_the_palette_pngs(masks):
     torch.manual_seed(0)
     model, prepared = nn.Conv2d(3, 5, 5, padding=2).requires_grad_(False), Prepared(*SEGMENTATION)
-    model.bias[3] = -99  # neither present nor predicted
+    model.bias[3] = -99  # Class 3 is then neither present nor predicted.
     ours = prepared.scores(lambda batch: model, PredictionWriter(Path("drawn"), range(4)))
     drawn = [Image.open(f"drawn/masks/{number}.png") for number in range(4)]
-    truth, guess = (np.concatenate([np.ravel(one) for one in side]) for side in (masks, drawn))
-    truth, guess = truth[truth != 7], guess[truth != 7]
-    assert {picture.mode for picture in drawn} == {"P"} and np.isnan(ours["iou/3"]) and len(set(guess)) > 1
-    assert [ours[f"iou/{n}"] for n in (0, 1, 2, 4)] == pytest.approx(100 * jaccard_score(truth, guess, average=None))
-    assert ours["miou"] == pytest.approx(100 * jaccard_score(truth, guess, average="macro"))
-    assert (ours["pixel_accuracy"], ours["samples"]) == (pytest.approx(100 * accuracy_score(truth, guess)), 4)
+    truth, predicted = (np.concatenate([np.ravel(mask) for mask in group]) for group in (masks, drawn))
+    truth, predicted = truth[truth != 7], predicted[truth != 7]
+    assert {picture.mode for picture in drawn} == {"P"} and np.isnan(ours["iou/3"]) and len(set(predicted)) > 1
+    ious = [ours[f"iou/{label}"] for label in (0, 1, 2, 4)]
+    assert ious == pytest.approx(100 * jaccard_score(truth, predicted, average=None))
+    assert ours["miou"] == pytest.approx(100 * jaccard_score(truth, predicted, average="macro"))
+    assert (ours["pixel_accuracy"], ours["samples"]) == (pytest.approx(100 * accuracy_score(truth, predicted)), 4)
 
 
 def test_an_augmented_mask_stays_on_its_image(masks):
     for batch, _ in Prepared(*SEGMENTATION, "data.mean=[1, 1, 1]").batches(steps=10):
         red, mask = batch["image"][..., 0].float(), batch["mask"]
         assert (mask[batch["image"][..., 1] == 255] == IGNORED).all()
-        inner = nn.functional.max_pool2d(red, 3, 1, 1) == -nn.functional.max_pool2d(-red, 3, 1, 1)
-        assert torch.equal(red[inner & (red < 255)], 20 * mask.where(mask != IGNORED, 7)[inner & (red < 255)].float())
+        # Resizing blends the image's colours at the edges between classes, so only uniform areas are compared.
+        uniform = nn.functional.max_pool2d(red, 3, 1, 1) == -nn.functional.max_pool2d(-red, 3, 1, 1)
+        compared = uniform & (red < 255)
+        assert torch.equal(red[compared], 20 * mask.where(mask != IGNORED, 7)[compared].float())
 
 
 def test_the_loss_does_not_depend_on_how_a_batch_is_divided(masks):
@@ -58,9 +62,9 @@ def test_the_loss_does_not_depend_on_how_a_batch_is_divided(masks):
 
 
 def test_windows_cover_any_length_with_the_overlap_asked_for():
-    draw = random.Random(0)
+    rng = random.Random(0)
     for _ in range(500):
-        length, side, overlap = draw.randint(1, 300), draw.randint(10, 80), draw.uniform(0, 0.9)
+        length, side, overlap = rng.randint(1, 300), rng.randint(10, 80), rng.uniform(0, 0.9)
         starts = window_starts(length, side, overlap)
         assert (starts[0], starts[-1]) == (0, max(0, length - side)) and (np.diff(starts) <= side * (1 - overlap)).all()
 
@@ -71,9 +75,9 @@ def test_scales_flips_and_windows_are_put_back_where_they_belong():
     ramp = torch.stack([*torch.meshgrid(torch.linspace(-1, 1, 40), torch.linspace(-1, 1, 60), indexing="ij")])[None]
     model, shapes = nn.Conv2d(2, 4, 1), set()
     expected = model(ramp).softmax(1)
-    model.register_forward_pre_hook(lambda _, given: shapes.add(given[0].shape[2:]))
-    found = probabilities(model, ramp, (40, 60), 32, SegmentationOptions(scales=[0.5, 1, 1.5], flip=True))
-    assert (found - expected).abs().max() < 0.005 and shapes == {(20, 30), (32, 32)}
+    model.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].shape[2:]))
+    actual = predict_probabilities(model, ramp, (40, 60), 32, SegmentationOptions(scales=[0.5, 1, 1.5], flip=True))
+    assert (actual - expected).abs().max() < 0.005 and shapes == {(20, 30), (32, 32)}
 
 
 def test_palette_masks_and_odd_letter_case_give_the_same_labels(masks):
@@ -104,7 +108,7 @@ def test_a_mask_of_another_size_is_named_and_replaced(masks):
 
 
 @pytest.mark.parametrize("count", ["2", "null"])
-def test_masks_of_black_and_white_are_two_classes_and_never_half_ignored(count, masks):
+def test_masks_of_black_and_white_are_two_classes_and_ignoring_white_is_refused(count, masks):
     for split in ("train", "val"):
         write_masks(f"scenes/{split}", [np.uint8(255) * (mask == 1) for mask in masks])
     options = [*SEGMENTATION[:2], f"segmentation.num_classes={count}"]

@@ -12,10 +12,11 @@ from launcher import RequestError
 from launcher.tasks.video.decoder import frames_at, seconds_of
 
 VIDEO = ["task=video", "data={root: videos, image_size: 16}", "video={frames: 4, frame_rate: 5, val_clips: 3}"]
-UNEVEN = [0, 40, 80, 900, 940, 1000, 3000, 3100, 3150, 9000, 9100, 9500, 16000, 16100]
+UNEVEN_TIMES_MS = [0, 40, 80, 900, 940, 1000, 3000, 3100, 3150, 9000, 9100, 9500, 16000, 16100]
 
 
-def numbers(clips):
+def frame_numbers(clips):
+    """Return the number of each frame in its video, which `write_video` encodes as the frame's grey value."""
     return (clips.float().mean((-1, -2, -3)) / STEP).round().int().tolist()
 
 
@@ -31,29 +32,29 @@ def videos():
     ("name", "options"),
     [
         ("b-frames.mp4", {"frames": 60, "rate": 4}),
-        ("uneven.mp4", {"times": UNEVEN, "bf": "0"}),
-        ("uneven.mkv", {"times": UNEVEN}),
+        ("uneven.mp4", {"times": UNEVEN_TIMES_MS, "bf": "0"}),
+        ("uneven.mkv", {"times": UNEVEN_TIMES_MS}),
         ("old.avi", {"frames": 60, "rate": 4, "codec": "mpeg4"}),
         ("web.webm", {"frames": 60, "rate": 29, "codec": "libvpx-vp9"}),
     ],
 )
 def test_seeking_finds_the_frames_that_decoding_everything_does(name, options):
-    file, draw = str(write_video(name, **options)), random.Random(0)
+    file, rng = str(write_video(name, **options)), random.Random(0)
     with av.open(file) as container:
-        every = [(frame.time, frame.pts) for frame in container.decode(video=0)]
+        frames = [(frame.time, frame.pts) for frame in container.decode(video=0)]
     seconds = seconds_of(file)
     for _ in range(25):
-        times = sorted(draw.uniform(0, seconds + 1) for _ in range(draw.randint(1, 4)))
-        wanted = [[pts for at, pts in every if at - every[0][0] <= time + 1e-3][-1] for time in times]
-        assert [frame.pts for frame in frames_at(file, times, seconds)] == wanted, times
+        times = sorted(rng.uniform(0, seconds + 1) for _ in range(rng.randint(1, 4)))
+        expected = [[pts for start, pts in frames if start - frames[0][0] <= time + 1e-3][-1] for time in times]
+        assert [frame.pts for frame in frames_at(file, times, seconds)] == expected, times
 
 
 def test_validation_clips_are_evenly_spaced_and_training_clips_random(videos):
     prepared = Prepared(*VIDEO)
     [(batch, _)] = prepared.batches("val")
-    assert numbers(batch["image"]) == [[0, 2, 4, 6], [16, 18, 20, 22], [32, 34, 36, 38]] * 2
+    assert frame_numbers(batch["image"]) == [[0, 2, 4, 6], [16, 18, 20, 22], [32, 34, 36, 38]] * 2
     [(batch, _)], [(by_workers, _)] = prepared.batches(), prepared.batches(workers=2)
-    clips = np.array(numbers(batch["image"]))
+    clips = np.array(frame_numbers(batch["image"]))
     assert batch["label"].bincount().tolist() == [5, 5] and torch.equal(batch["image"], by_workers["image"])
     assert (np.diff(clips) == 2).all() and len(set(clips[:, 0])) > 5
 
@@ -67,14 +68,14 @@ def test_a_video_is_judged_by_the_mean_of_its_clips(videos):
 def test_a_short_video_is_named_and_repeats_its_last_frame(videos):
     write_video("videos/val/run/a:b.MP4", frames=4)
     prepared = Prepared(*VIDEO)
-    assert numbers(next(prepared.batches("val"))[0]["image"])[0] == [0, 2, 3, 3]
+    assert frame_numbers(next(prepared.batches("val"))[0]["image"])[0] == [0, 2, 3, 3]
     assert "shorter than a clip" in prepared.notices[-1] and "val/run/a:b.MP4" in prepared.notices[-1]
 
 
 def test_broken_videos_are_named_and_replaced_or_missed(videos):
     Path("videos/train/run/text.mp4").write_text("no video")
-    cut = write_video("videos/val/sit/cut.avi", codec="mpeg4")
-    cut.write_bytes(cut.read_bytes()[:5000])
+    truncated = write_video("videos/val/sit/cut.avi", codec="mpeg4")
+    truncated.write_bytes(truncated.read_bytes()[:5000])
     prepared = Prepared(*VIDEO)
     [(batch, unreadable)] = prepared.batches()
     assert [Path(name).name for name in unreadable] == ["text.mp4"] and batch["label"].min() >= 0
@@ -90,17 +91,18 @@ def test_a_video_that_ends_before_its_header_says_is_unreadable():
 
 
 def test_the_index_opens_only_what_is_new_or_changed(videos):
-    def indexed():
+    def scan():
+        """Return the videos' durations, and the start of the notice that says how many were opened."""
         prepared = Prepared(*VIDEO, splits=("train",))
         return prepared.sources["train"].seconds.tolist(), " ".join(prepared.notices)[:9]
 
-    assert indexed() == ([4, 4], "Indexed 2") and indexed() == ([4, 4], "")
+    assert scan() == ([4, 4], "Indexed 2") and scan() == ([4, 4], "")
     write_video("videos/train/sit/a:b.MP4", frames=20)
-    assert indexed() == ([4, 2], "Indexed 1")
+    assert scan() == ([4, 2], "Indexed 1")
     os.utime("videos/train/run/a:b.MP4", (0, 0))
-    assert indexed() == ([4, 2], "Indexed 1")
+    assert scan() == ([4, 2], "Indexed 1")
     next(Path("runs/.video-index").iterdir()).write_text("{")
-    assert indexed() == ([4, 2], "Indexed 2")
+    assert scan() == ([4, 2], "Indexed 2")
 
 
 def test_videos_as_they_are_distributed_load(samples):

@@ -1,7 +1,7 @@
-"""Top-1 and top-5."""
+"""Scoring a classifier of images or videos by its top-1 and top-5 accuracy."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -11,40 +11,44 @@ from launcher.data.normalize import Normalize
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.tasks.classification.dataset import NO_LABEL
-from launcher.tasks.prediction_writer import PredictionWriter, caption, enlarged
+from launcher.tasks.prediction_writer import PredictionWriter, draw_caption, enlarge_for_captions
 
-RIGHT, WRONG = (34, 136, 51), (204, 51, 17)
-STILLS = 4  # of a clip that is drawn
+GREEN, RED = (34, 136, 51), (204, 51, 17)
+MAX_DRAWN_FRAMES = 4  # The picture of a video clip shows up to this many of its frames, side by side.
 
 
 @dataclass
-class Accuracy:
-    """A sample with several views is judged by the mean of their probabilities."""
+class AccuracyEvaluator:
+    """Measures the loss, and top-1 and top-5 accuracy in percent.
+
+    A sample can have several views, such as crops of an image or clips of a video, in consecutive rows of a batch.
+    The prediction for the sample is then the mean of the views' class probabilities.
+    """
 
     normalize: Normalize
     device: torch.device
     classes: list[str]
-    name: Callable[[int], str]
-    prediction_writer: PredictionWriter
+    sample_name: Callable[[int], str]
+    writer: PredictionWriter
     views: int = 1
-    mirrored: bool = False  # each view also counts in its mirror image
-    view_name: str | None = None  # the views are then scored one by one too, under this name
-    _sums: torch.Tensor = field(init=False)
+    add_mirror_images: bool = False  # Whether the mirror image of each view counts as a further view.
+    view_name: str | None = None  # If set, each view is also scored alone, as `NAME_top1` and `NAME_top5`.
 
     def __post_init__(self) -> None:
+        # The five totals of `_batch_totals`: in row 0 for the samples, and in row 1 for the single views.
         self._sums = torch.zeros(2, 5, dtype=torch.float64, device=self.device)
 
     def update(self, model: nn.Module, batch: Batch) -> None:
         labels, logits = batch["label"], model(self.normalize(batch["image"])).float()
         if self.view_name:
-            self._sums[1] += _counts(logits, labels)
+            self._sums[1] += _batch_totals(logits, labels)
         if self.views > 1:
-            sides = [logits, model(self.normalize(batch["image"].flip(2))).float()] if self.mirrored else [logits]
-            views = torch.cat([side.log_softmax(1).unflatten(0, (-1, self.views)) for side in sides], 1)
-            labels, logits = labels[:: self.views], views.logsumexp(1)
-        self._sums[0] += _counts(logits, labels)
-        for index, row in self.prediction_writer.among(batch).items():
-            self._draw(index, batch["image"][row], logits[row // self.views], int(labels[row // self.views]))
+            mirrored = [model(self.normalize(batch["image"].flip(2))).float()] if self.add_mirror_images else []
+            by_view = torch.cat([out.log_softmax(1).unflatten(0, (-1, self.views)) for out in (logits, *mirrored)], 1)
+            labels, logits = labels[:: self.views], by_view.logsumexp(1)
+        self._sums[0] += _batch_totals(logits, labels)
+        for index, row in self.writer.chosen_rows(batch).items():
+            self._draw_prediction(index, batch["image"][row], logits[row // self.views], int(labels[row // self.views]))
 
     def result(self, backend: Backend) -> dict[str, float]:
         (samples, readable, loss, top1, top5), (views, _, _, view_top1, view_top5) = backend.sum(self._sums).tolist()
@@ -54,20 +58,23 @@ class Accuracy:
             scores |= {f"{name}_top1": 100 * view_top1 / views, f"{name}_top5": 100 * view_top5 / views}
         return scores | {"samples": round(samples)}
 
-    def _draw(self, index: int, image: torch.Tensor, logits: torch.Tensor, label: int) -> None:
+    def _draw_prediction(self, index: int, image: torch.Tensor, logits: torch.Tensor, label: int) -> None:
+        """Save the image or clip with the predicted class written on it, and the true class if the two differ."""
         if label == NO_LABEL:
             return
-        stills = image[:: -(-len(image) // STILLS)] if image.dim() == 4 else image[None]
-        pixels, (chance, guess) = enlarged(torch.cat(list(stills), 1).cpu().numpy()), logits.softmax(0).max(0)
-        caption(pixels, f"{self.classes[guess]} {chance:.0%}", 0, 0, RIGHT if guess == label else WRONG)
-        if guess != label:
-            caption(pixels, self.classes[label], 0, 16, RIGHT)
-        self.prediction_writer.show(index, self.name(index), pixels)
+        frames = image[:: -(-len(image) // MAX_DRAWN_FRAMES)] if image.dim() == 4 else image[None]
+        pixels = enlarge_for_captions(torch.cat(list(frames), 1).cpu().numpy())
+        probability, predicted = logits.softmax(0).max(0)
+        draw_caption(pixels, f"{self.classes[predicted]} {probability:.0%}", 0, 0, GREEN if predicted == label else RED)
+        if predicted != label:
+            draw_caption(pixels, self.classes[label], 0, 16, GREEN)
+        self.writer.write_picture(index, self.sample_name(index), pixels)
 
 
-def _counts(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+def _batch_totals(logits: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
+    """Return five totals over a batch: the rows, the readable rows, the loss, the top-1 hits and the top-5 hits."""
     hits = logits.topk(min(5, logits.shape[1])).indices == labels[:, None]
-    hits &= logits.isfinite().all(1, keepdim=True)  # NaNs have an order too, but it is no prediction
+    hits &= logits.isfinite().all(1, keepdim=True)  # `topk` ranks NaNs too, but their order is not a prediction.
     losses = functional.cross_entropy(logits, labels, reduction="none")
-    rows = (torch.ones_like(losses), labels != NO_LABEL, losses, hits[:, 0], hits.any(1))
-    return torch.stack([row.double() for row in rows]).sum(1)
+    terms = (torch.ones_like(losses), labels != NO_LABEL, losses, hits[:, 0], hits.any(1))
+    return torch.stack([term.double() for term in terms]).sum(1)

@@ -1,4 +1,4 @@
-"""Whole batches of labelled images, as uint8."""
+"""The datasets of image classification, which load whole batches of labelled images as uint8."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,12 +14,12 @@ from launcher.data.loader import Dataset, HostBatch
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 
-NO_LABEL = -100  # what torch's cross entropy ignores
+NO_LABEL = -100  # The label of an unreadable sample. torch's cross-entropy ignores this value by default.
 
 
 @dataclass(frozen=True)
 class TrainingImages(Dataset):
-    """An unreadable image is replaced by the next readable one, with that one's label."""
+    """Randomly cropped and augmented images. The next readable image and its label replace an unreadable image."""
 
     source: Source
     max_unreadable: int
@@ -29,44 +29,47 @@ class TrainingImages(Dataset):
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
         labels = np.full(len(images), NO_LABEL, np.int64)
-        filled = HostBatch({"label": labels}, {}, {})
-        stand_ins = Substitutes(self.source.name, len(self), self.max_unreadable, filled.unreadable)
+        batch = HostBatch({"label": labels}, {}, {})
+        substitutes = Substitutes(self.source.name, len(self), self.max_unreadable, batch.unreadable)
 
-        def crop(row: int, draws: list[float], index: int) -> None:
+        def load_row(row: int, draws: list[float], index: int) -> None:
             content = self.source.read(index)
-            if self.decode_on_device and (left := gpu_decoder.leave(content, draws, images[row])):
-                filled.undecoded[row] = left
+            if self.decode_on_device and (undecoded := gpu_decoder.leave(content, draws, images[row])):
+                batch.undecoded[row] = undecoded
             else:
                 crops.random_crop(Encoded(content), draws, images[row])
             labels[row] = self.source.labels[index]
             if self.augment:
-                self.augment(images[row], int(order.keys[row]))
+                self.augment(images[row], int(request.keys[row]))
 
-        for row, draws in enumerate(uniforms(order.keys, crops.DRAWS).tolist()):
-            stand_ins.load(int(order.indices[row]), partial(crop, row, draws))
-        return filled
+        for row, draws in enumerate(uniforms(request.keys, crops.DRAWS).tolist()):
+            substitutes.load(int(request.indices[row]), partial(load_row, row, draws))
+        return batch
 
 
 @dataclass(frozen=True)
 class ValidationImages(Dataset):
-    """An unreadable image is replaced by a blank that counts as a miss: any other would be counted twice."""
+    """Fixed crops of images whose shorter side is resized to `short_side`.
+
+    An unreadable image becomes a blank that counts as a miss, because a substitute would be scored twice.
+    """
 
     source: Source
     short_side: int
-    views: int = 1  # the centre, and then the four corners
+    views: int = 1  # The crops of each image: 1 for the centre, or 5 for the centre and then the four corners.
 
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        labels = self.source.labels[order.indices].astype(np.int64)
-        unreadable = {}
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        labels, unreadable = self.source.labels[request.indices].astype(np.int64), {}
         for row in range(0, len(images), self.views):
-            index, rows = int(order.indices[row]), slice(row, row + self.views)
+            index, rows = int(request.indices[row]), slice(row, row + self.views)
             try:
                 crops.fixed_crops(Encoded(self.source.read(index)), self.short_side, images[rows])
             except UNREADABLE as error:
-                unreadable[self.source.name(index)], labels[rows], images[rows] = why_unreadable(error), NO_LABEL, 0
-        return HostBatch({"label": labels, "index": order.indices}, unreadable, {})
+                unreadable[self.source.name(index)] = why_unreadable(error)
+                labels[rows], images[rows] = NO_LABEL, 0
+        return HostBatch({"label": labels, "index": request.indices}, unreadable, {})

@@ -1,4 +1,4 @@
-"""Image classification."""
+"""The image classification task, on class folders, a pack or generated images."""
 
 from functools import partial
 from pathlib import Path
@@ -19,23 +19,24 @@ from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED, Data
 from launcher.spec.pack import Pack, is_pack, open_pack
-from launcher.tasks.classification.accuracy import Accuracy
+from launcher.tasks.classification.accuracy import AccuracyEvaluator
 from launcher.tasks.classification.dataset import TrainingImages, ValidationImages
 from launcher.tasks.classification.mixup import Mixing
 from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
-CROPS = 5
-AUXILIARY_WEIGHT = 0.3  # of the side heads that GoogLeNet and Inception have while they train
+TEN_CROP_VIEWS = 5  # `data.ten_crop` loads five crops, and the evaluator adds their mirror images.
+AUXILIARY_WEIGHT = 0.3  # The weight in the loss of the auxiliary heads that GoogLeNet and Inception have in training.
 
 
 class Classification(Task):
     score = "top1"
-    family = CLASSIFIER
+    model_family = CLASSIFIER  # Where `build_model` looks up `model.name`. Video classification overrides it.
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
-        self.outputs, self._mixing = len(self._classes), Mixing(job.augment, job.train.seed)
+        self.outputs = len(self._classes)
+        self._mixing = Mixing(job.augment, job.train.seed)
 
     @staticmethod
     def scan_data(
@@ -46,7 +47,7 @@ class Classification(Task):
             notice("The data is generated: JPEGs of ten made-up patterns, not photos.")
             return {"classes": generated.CLASSES}, {split: generated.GeneratedImages(split) for split in splits}
         pack = open_pack(root, splits) if is_pack(root) else None
-        classes, listed_in = classes_of(data, known, pack)
+        classes, listed_in = find_classes(data, known, pack)
         if pack:
             return {"classes": classes}, {s: PackedImages(root, pack.splits[s], classes, listed_in) for s in splits}
         return {"classes": classes}, {split: list_classes(root / split, classes, listed_in, notice) for split in splits}
@@ -54,39 +55,47 @@ class Classification(Task):
     def dataset(self, split: str, source: Any) -> Dataset:
         data = self._job.data
         if split == "val":
-            return ValidationImages(source, data.short_side, CROPS if data.ten_crop else 1)
-        on_device = data.decode == "gpu" and self._device.type == "cuda"
-        return TrainingImages(source, data.max_unreadable, on_device, self._augmentation())
+            return ValidationImages(source, data.short_side, TEN_CROP_VIEWS if data.ten_crop else 1)
+        decode_on_device = data.decode == "gpu" and self._device.type == "cuda"
+        return TrainingImages(source, data.max_unreadable, decode_on_device, self._augmentation())
 
     def model(self) -> nn.Module:
-        return build_model(self._job.model.name, self.outputs, self._job.model.args, self.family)
+        return build_model(self._job.model.name, self.outputs, self._job.model.args, self.model_family)
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        return published_weights(self._job.model.name, self._job.model.args, self.family)
+        return published_weights(self._job.model.name, self._job.model.args, self.model_family)
 
     def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
+        """Return the hook that draws each step's Mixup or CutMix, if the job uses either."""
         augment = self._job.augment
-        self._mixing.until = (self._job.train.epochs - augment.mix_off_epochs) * steps_per_epoch
+        self._mixing.end_step = (self._job.train.epochs - augment.mix_off_epochs) * steps_per_epoch
         return {"mixing": self._mixing} if augment.mixup or augment.cutmix else {}
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        (images, share), labels = self._mixing(self._normalize(batch["image"])), batch["label"]
+        """Return the cross-entropy of the model's main head plus a fraction of that of any auxiliary heads."""
+        images, share = self._mixing(self._normalize(batch["image"]))
+        labels = batch["label"]
 
-        def of_head(logits: torch.Tensor) -> torch.Tensor:
-            against = partial(functional.cross_entropy, logits.float(), label_smoothing=self._job.train.label_smoothing)
-            return against(labels) if share == 1 else torch.lerp(against(labels.roll(1)), against(labels), share)
+        def head_loss(logits: torch.Tensor) -> torch.Tensor:
+            entropy = partial(functional.cross_entropy, logits.float(), label_smoothing=self._job.train.label_smoothing)
+            # A mixed image is `share` of itself, and the rest is the previous image of the batch.
+            return entropy(labels) if share == 1 else torch.lerp(entropy(labels.roll(1)), entropy(labels), share)
 
         output = model(images)
-        main, *auxiliary = (of_head(h) for h in (output if isinstance(output, tuple) else [output]) if h is not None)
+        main, *auxiliary = (head_loss(h) for h in (output if isinstance(output, tuple) else [output]) if h is not None)
         return sum((AUXILIARY_WEIGHT * loss for loss in auxiliary), main)
 
-    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Accuracy:
-        name, mirrored = dataset.source.name, self._job.data.ten_crop
-        return Accuracy(self._normalize, self._device, self._classes, name, prediction_writer, dataset.views, mirrored)
+    def evaluator(self, dataset: Any, writer: PredictionWriter) -> AccuracyEvaluator:
+        name, ten_crop = dataset.source.name, self._job.data.ten_crop
+        return AccuracyEvaluator(self._normalize, self._device, self._classes, name, writer, dataset.views, ten_crop)
 
 
-def classes_of(data: Data, known: DataFacts | None, pack: Pack | None = None) -> tuple[list[str], str]:
-    """The classes in label order, and where they come from."""
+def find_classes(data: Data, known: DataFacts | None, pack: Pack | None = None) -> tuple[list[str], str]:
+    """Return the class names in label order and, for messages, where they come from.
+
+    They come from the first of these that exists: `data.classes`, a checkpoint's facts (`known`), the pack, the class
+    folders of `train`, and the class folders of `val`.
+    """
     if listed := listed_classes(data, known):
         return listed
     if pack:

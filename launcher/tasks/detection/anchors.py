@@ -1,4 +1,8 @@
-"""Between boxes in pixels and a YOLO's maps. Each anchor in each cell is a slot, and predicts one box."""
+"""Converting between boxes in pixels and the output maps of a YOLO.
+
+A slot is one anchor in one cell of one map. Each slot predicts one box, as logits: two for the centre, two for the
+size, one for the objectness, and one for each class.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,93 +14,110 @@ from launcher.errors import RequestError
 from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection.yolo import ANCHORS_PER_CELL, STRIDES
 
-PUBLISHED = {
+DEFAULT_ANCHORS = {  # The published width and height of each anchor in pixels, three for each stride from the finest.
     "yolov3": [[10, 13], [16, 30], [33, 23], [30, 61], [62, 45], [59, 119], [116, 90], [156, 198], [373, 326]],
     "yolov4": [[12, 16], [19, 36], [40, 28], [36, 75], [76, 55], [72, 146], [142, 110], [192, 243], [459, 401]],
 }
-# YOLOv4 stretches the sigmoid, so that a centre can reach the edge of its cell.
-REACH = {"yolov3": (1.0, 1.0, 1.0), "yolov4": (1.2, 1.1, 1.05)}
-CHOICES = 3  # of anchors, for a box whose best slot another box has taken
-MAX_LOG_SIZE = 8
+# YOLOv4 stretches the centre's sigmoid by a factor for each stride, so that a centre can reach the edge of its cell.
+CENTRE_SCALES = {"yolov3": (1.0, 1.0, 1.0), "yolov4": (1.2, 1.1, 1.05)}
+MAX_ANCHOR_CHOICES = 3  # A box whose best slot another box has taken tries its next best anchors, up to this many.
+MAX_LOG_SIZE = 8  # The size logits are clamped to this, so that their exponential stays finite.
 
 
 @dataclass(frozen=True)
 class Targets:
-    """Each is (batch, boxes, ...)."""
+    """What the model should predict for each true box. The first two dimensions of each tensor are (images, boxes)."""
 
-    slot: torch.Tensor
-    taught: torch.Tensor  # false for padding, for crowds, and for a box that found no free slot
-    centre: torch.Tensor  # what the sigmoid should give
-    size: torch.Tensor  # the logit
+    slot: torch.Tensor  # The index of the slot that should predict the box, or 0 if the box is not assigned.
+    assigned: torch.Tensor  # False for padding, for ignored regions, and for a box that found no free slot.
+    centre: torch.Tensor  # The target for the sigmoid of the two centre logits.
+    size: torch.Tensor  # The target for the two size logits: the logarithm of the box's size over the anchor's.
 
 
 class Anchors(nn.Module):
-    sizes: torch.Tensor
-    strides: torch.Tensor
-    reach: torch.Tensor
+    """The nine anchors of a YOLO, with which boxes are encoded as targets and decoded from logits.
 
-    def __init__(self, model: str, options: DetectionOptions) -> None:
+    In all methods, `side` is the height and width of the square input in pixels.
+    """
+
+    sizes: torch.Tensor  # Each anchor's width and height in pixels.
+    strides: torch.Tensor  # The stride of each anchor's map.
+    reach: torch.Tensor  # Each anchor's factor from `CENTRE_SCALES`.
+
+    def __init__(self, model_name: str, options: DetectionOptions) -> None:
         super().__init__()
-        kind = model.lower() if model.lower() in PUBLISHED else "yolov3"
-        self.register_buffer("sizes", torch.tensor(options.anchors or PUBLISHED[kind], dtype=torch.float32))
-        for name, by_level in (("strides", STRIDES), ("reach", REACH[kind])):
+        yolo = model_name.lower() if model_name.lower() in DEFAULT_ANCHORS else "yolov3"
+        self.register_buffer("sizes", torch.tensor(options.anchors or DEFAULT_ANCHORS[yolo], dtype=torch.float32))
+        for name, by_level in (("strides", STRIDES), ("reach", CENTRE_SCALES[yolo])):
             self.register_buffer(name, torch.tensor(by_level, dtype=torch.float32).repeat_interleave(ANCHORS_PER_CELL))
 
-    def slots(self, maps: Sequence[torch.Tensor], side: int) -> torch.Tensor:
-        """(batch, slots, logits): by stride, then row, column and anchor."""
+    def flatten_maps(self, maps: Sequence[torch.Tensor], side: int) -> torch.Tensor:
+        """Join the model's three maps into (images, slots, logits). Slots are ordered by map, row, column, anchor."""
         if [tuple(level.shape[2:]) for level in maps] != [(side // stride,) * 2 for stride in STRIDES]:
             raise RequestError("model.name: a detector must return three maps, at strides 8, 16 and 32 in that order.")
         cells = [level.permute(0, 2, 3, 1).flatten(1, 2) for level in maps]
         return torch.cat(cells, 1).unflatten(2, (ANCHORS_PER_CELL, -1)).flatten(1, 2).float()
 
     def decode(self, slots: torch.Tensor, side: int) -> torch.Tensor:
-        """Left, top, right and bottom."""
-        places = []
+        """Return the box that each slot's logits predict, as left, top, right and bottom in the input's pixels."""
+        by_level = []
         for level, stride in enumerate(STRIDES):
-            numbers = torch.arange((across := side // stride) ** 2 * ANCHORS_PER_CELL, device=slots.device)
-            cell, anchor = numbers // ANCHORS_PER_CELL, numbers % ANCHORS_PER_CELL + level * ANCHORS_PER_CELL
-            places.append(torch.stack([cell % across, cell // across, anchor], 1))
-        place = torch.cat(places)
-        reach, stride_of = self.reach[place[:, 2], None], self.strides[place[:, 2], None]
-        centre = (place[:, :2] + 0.5 + (slots[..., :2].sigmoid() - 0.5) * reach) * stride_of
-        half = self.sizes[place[:, 2]] * slots[..., 2:4].clamp(max=MAX_LOG_SIZE).exp() / 2
-        return torch.cat([centre - half, centre + half], -1)
+            indices = torch.arange((columns := side // stride) ** 2 * ANCHORS_PER_CELL, device=slots.device)
+            cell, anchor = indices // ANCHORS_PER_CELL, indices % ANCHORS_PER_CELL + level * ANCHORS_PER_CELL
+            by_level.append(torch.stack([cell % columns, cell // columns, anchor], 1))
+        grid = torch.cat(by_level)  # Each slot's column, row and anchor.
+        reach, slot_stride = self.reach[grid[:, 2], None], self.strides[grid[:, 2], None]
+        centre = (grid[:, :2] + 0.5 + (slots[..., :2].sigmoid() - 0.5) * reach) * slot_stride
+        half_size = self.sizes[grid[:, 2]] * slots[..., 2:4].clamp(max=MAX_LOG_SIZE).exp() / 2
+        return torch.cat([centre - half_size, centre + half_size], -1)
 
     def encode(self, boxes: torch.Tensor, side: int) -> Targets:
-        """Each box goes to the anchor that is most like it, in the cell of its centre. Nothing waits for the device."""
+        """Assign each true box to a slot, and return what that slot should predict.
+
+        `boxes` is (images, boxes, 5): left, top, right, bottom and label. A box goes to the anchor whose shape has the
+        highest IoU with it, in the cell of its centre. If several boxes want a slot, the first gets it, and the others
+        try their next best anchor. No operation here makes the host wait for the device.
+        """
         centre, size = (boxes[..., :2] + boxes[..., 2:4]) / 2, boxes[..., 2:4] - boxes[..., :2]
-        shared = torch.minimum(size[..., None, :], self.sizes).prod(-1)
-        ranked = (shared / (size.prod(-1, keepdim=True) + self.sizes.prod(-1) - shared)).topk(CHOICES).indices
-        across = (side / self.strides).long()
-        before = ((across**2).cumsum(0) - across**2)[::ANCHORS_PER_CELL].repeat_interleave(ANCHORS_PER_CELL)
+        intersection = torch.minimum(size[..., None, :], self.sizes).prod(-1)
+        shape_iou = intersection / (size.prod(-1, keepdim=True) + self.sizes.prod(-1) - intersection)
+        best_anchors = shape_iou.topk(MAX_ANCHOR_CHOICES).indices
+        # For each anchor: the number of columns of its map, and the index of that map's first slot.
+        columns = (side / self.strides).long()
+        first_slot = ((columns**2).cumsum(0) - columns**2)[::ANCHORS_PER_CELL].repeat_interleave(ANCHORS_PER_CELL)
 
-        def cell_of(anchor: torch.Tensor) -> torch.Tensor:
-            return torch.minimum((centre / self.strides[anchor, None]).long(), across[anchor, None] - 1)
+        def centre_cell(anchor: torch.Tensor) -> torch.Tensor:
+            """Return the column and row of each box's centre, in the map of the anchor given for that box."""
+            return torch.minimum((centre / self.strides[anchor, None]).long(), columns[anchor, None] - 1)
 
-        waiting = boxes[..., 4] >= 0
-        chosen, slot = ranked[..., 0], torch.full_like(ranked[..., 0], -1)
-        for anchor in ranked.unbind(-1):
-            column, row = cell_of(anchor).unbind(-1)
-            wanted = before[anchor] + (row * across[anchor] + column) * ANCHORS_PER_CELL + anchor % ANCHORS_PER_CELL
-            earlier = ((wanted[:, :, None] == wanted[:, None]) & waiting[:, None]).tril(-1).any(-1)
-            wins = waiting & ~earlier & (wanted[:, :, None] != slot[:, None]).all(-1)
+        waiting = boxes[..., 4] >= 0  # The real boxes that have no slot yet.
+        chosen, slot = best_anchors[..., 0], torch.full_like(best_anchors[..., 0], -1)
+        for anchor in best_anchors.unbind(-1):
+            x, y = centre_cell(anchor).unbind(-1)
+            wanted = first_slot[anchor] + (y * columns[anchor] + x) * ANCHORS_PER_CELL + anchor % ANCHORS_PER_CELL
+            wanted_by_earlier_box = ((wanted[:, :, None] == wanted[:, None]) & waiting[:, None]).tril(-1).any(-1)
+            wins = waiting & ~wanted_by_earlier_box & (wanted[:, :, None] != slot[:, None]).all(-1)
             chosen, slot, waiting = anchor.where(wins, chosen), wanted.where(wins, slot), waiting & ~wins
-        within = centre / self.strides[chosen, None] - cell_of(chosen)
-        offsets = 0.5 + (within - 0.5) / self.reach[chosen, None], (size / self.sizes[chosen]).log()
-        return Targets(slot.clamp(min=0), slot >= 0, *offsets)
+        offset_in_cell = centre / self.strides[chosen, None] - centre_cell(chosen)
+        centre_target = 0.5 + (offset_in_cell - 0.5) / self.reach[chosen, None]
+        return Targets(slot.clamp(min=0), slot >= 0, centre_target, (size / self.sizes[chosen]).log())
 
 
 class Detector(nn.Module):
-    """Returns each slot's box in the input's pixels, and its score for each class."""
+    """A YOLO followed by its decoding, for export.
+
+    It returns each slot's box in the input's pixels, and each slot's score for each class, before any suppression.
+    """
 
     def __init__(self, model: nn.Module, anchors: Anchors, side: int) -> None:
         super().__init__()
         self.model, self.anchors, self._side = model, anchors, side
 
     def forward(self, images: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        slots = self.anchors.slots(self.model(images), self._side)
-        return self.anchors.decode(slots, self._side), scores_of(slots)
+        slots = self.anchors.flatten_maps(self.model(images), self._side)
+        return self.anchors.decode(slots, self._side), class_scores(slots)
 
 
-def scores_of(slots: torch.Tensor) -> torch.Tensor:
+def class_scores(slots: torch.Tensor) -> torch.Tensor:
+    """Return each slot's score for each class, from the logits: the objectness times the class's probability."""
     return slots[..., 4:5].sigmoid() * slots[..., 5:].sigmoid()

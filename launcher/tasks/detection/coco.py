@@ -1,4 +1,4 @@
-"""COCO's annotation files, as a few arrays."""
+"""Reading and checking an annotation file in COCO's format, and holding its content as a few compact arrays."""
 
 import json
 import math
@@ -14,30 +14,32 @@ from launcher.data.decode import Encoded, Pixels
 from launcher.data.folder import Files, FolderFiles
 from launcher.errors import RequestError
 
-MAX_BYTES = 4 * 2**30
-OBJECT = np.dtype([("image", "i4"), ("box", "f8", 4), ("area", "f8"), ("label", "i4"), ("crowd", "?")])
-USED = {"images", "annotations", "categories", "id", "name", "file_name", "width", "height"}
-USED |= {"image_id", "category_id", "bbox", "area", "iscrowd"}
+MAX_FILE_BYTES = 4 * 2**30
+OBJECT_DTYPE = np.dtype([("image", "i4"), ("box", "f8", 4), ("area", "f8"), ("label", "i4"), ("crowd", "?")])
+USED_KEYS = {"images", "annotations", "categories", "id", "name", "file_name", "width", "height"}
+USED_KEYS |= {"image_id", "category_id", "bbox", "area", "iscrowd"}
 
 
 @dataclass(frozen=True)
-class Annotated:
-    """Images in the order of their ids, which is the one in which pycocotools breaks ties."""
+class CocoImages:
+    """The images of one split and their objects, in the order of the image ids, by which pycocotools breaks ties."""
 
     files: Files
-    ids: NDArray[Any]
-    sizes: NDArray[np.int32]  # width and height
-    objects: NDArray[Any]  # of OBJECT, sorted by image. A box is left, top, width and height
-    starts: NDArray[np.int64]  # each image's first object, and the end
-    category_ids: dict[int, Any]  # by label, as this file numbers them
+    ids: NDArray[Any]  # Each image's id in the annotation file.
+    sizes: NDArray[np.int32]  # Each image's annotated width and height.
+    objects: NDArray[Any]  # Records of `OBJECT_DTYPE`, sorted by image. A box is left, top, width and height.
+    starts: NDArray[np.int64]  # The index in `objects` of each image's first object, followed by `len(objects)`.
+    category_ids: dict[int, Any]  # For each label, the id of its category in the annotation file.
 
     def __len__(self) -> int:
         return len(self.ids)
 
-    def objects_of(self, index: int) -> NDArray[Any]:
+    def image_objects(self, index: int) -> NDArray[Any]:
+        """Return the records of the objects in the image `index`."""
         return self.objects[self.starts[index] : self.starts[index + 1]]
 
-    def pixels(self, index: int) -> Pixels:
+    def read_pixels(self, index: int) -> Pixels:
+        """Decode the image `index`. Raise `ValueError` if its size is not the annotated size."""
         width, height = self.sizes[index].tolist()
         if (pixels := Encoded(self.files.read(index)).turned_to_fit((height, width))).shape[:2] != (height, width):
             raise ValueError(f"it is {pixels.shape[1]} x {len(pixels)}, but was annotated as {width} x {height}")
@@ -45,11 +47,12 @@ class Annotated:
 
 
 def read_coco(file: Path) -> dict[str, Any]:
+    """Return the JSON content of an annotation file, with only the keys that detection uses."""
     try:
-        if file.stat().st_size > MAX_BYTES:
-            raise RequestError(f"{file} is over {MAX_BYTES >> 30} GB. Leave out its segmentations, or split it.")
-        # The polygons are most of the file, and would take gigabytes.
-        content = json.loads(file.read_bytes(), object_hook=lambda entry: {k: entry[k] for k in entry.keys() & USED})
+        if file.stat().st_size > MAX_FILE_BYTES:
+            raise RequestError(f"{file} is over {MAX_FILE_BYTES >> 30} GB. Leave out its segmentations, or split it.")
+        # Unused keys are dropped during parsing, because the polygons are most of the file and would take gigabytes.
+        content = json.loads(file.read_bytes(), object_hook=lambda item: {k: item[k] for k in item.keys() & USED_KEYS})
     except OSError as error:
         raise RequestError(f"data.root: {file}: {error.strerror}. Every node must be able to read it.") from None
     except json.JSONDecodeError as error:
@@ -62,80 +65,89 @@ def read_coco(file: Path) -> dict[str, Any]:
     return content
 
 
-def classes_of(content: dict[str, Any], file: object) -> list[str]:
-    return list(_categories(content, file).values())
-
-
-def annotated(
+def parse_annotations(
     content: dict[str, Any], file: Path, folder: Path, classes: list[str], listed_in: str, files: Files | None = None
-) -> Annotated:
-    """Categories are matched by name, since ids have gaps and can differ between the splits."""
-    names, label_of = _categories(content, file), {name.casefold(): label for label, name in enumerate(classes)}
-    label_of |= {name: label for label, name in enumerate(classes)}
-    labels = {number: label_of.get(name, label_of.get(name.casefold())) for number, name in names.items()}
-    images = _by_id(_entries(content, "images", file, _image), "images", file)
-    index_of = {number: index for index, number in enumerate(images)}
+) -> CocoImages:
+    """Check the `content` of the annotation `file`, and convert it to arrays.
 
-    def an_object(entry: dict[str, Any]) -> tuple[Any, ...]:
-        image, category, box = entry["image_id"], entry["category_id"], [float(side) for side in entry["bbox"]]
-        if image not in index_of or category not in names:
-            lacking = f"image {image!r}" if image not in index_of else f"category {category!r}"
-            raise ValueError(f"the file lists no {lacking}")
+    An object's label is the position of its category's name in `classes`. Names are matched, and not ids, because ids
+    have gaps and can differ between the splits. `listed_in` says in messages where `classes` comes from. The images
+    are read from `folder`, unless `files` supplies them.
+    """
+    names = category_names(content, file)
+    label_by_name = {name.casefold(): label for label, name in enumerate(classes)}
+    label_by_name |= {name: label for label, name in enumerate(classes)}
+    labels = {category: label_by_name.get(name, label_by_name.get(name.casefold())) for category, name in names.items()}
+    images = _sort_by_id(_parse_entries(content, "images", file, _parse_image), "images", file)
+    index_by_id = {image_id: index for index, image_id in enumerate(images)}
+
+    def parse_object(entry: dict[str, Any]) -> tuple[Any, ...]:
+        """Return an entry of `annotations` as a record of `OBJECT_DTYPE`."""
+        image, category, box = entry["image_id"], entry["category_id"], [float(value) for value in entry["bbox"]]
+        if image not in index_by_id or category not in names:
+            missing = f"image {image!r}" if image not in index_by_id else f"category {category!r}"
+            raise ValueError(f"the file lists no {missing}")
         if labels[category] is None:
             raise ValueError(f"{names[category]} is not among the {len(classes)} classes of {listed_in}")
         if len(box) != 4 or not math.isfinite(sum(box)):
             raise ValueError("its bbox is not four numbers: left, top, width and height")
         area = float(entry.get("area") or box[2] * box[3])
-        return index_of[image], box, area, labels[category], bool(int(entry.get("iscrowd") or 0))
+        return index_by_id[image], box, area, labels[category], bool(int(entry.get("iscrowd") or 0))
 
-    objects = np.array(_entries(content, "annotations", file, an_object), OBJECT)
+    objects = np.array(_parse_entries(content, "annotations", file, parse_object), OBJECT_DTYPE)
     if not len(objects):
         raise RequestError(f"{file} has no boxes, so nothing can be learned or scored. Give a file with annotations.")
     objects = objects[np.argsort(objects["image"], kind="stable")]
-    return Annotated(
-        files or FolderFiles(folder, [name for name, _ in images.values()]),
-        np.array(list(images)),
-        np.array([size for _, size in images.values()], np.int32),
-        objects,
-        np.searchsorted(objects["image"], np.arange(len(images) + 1)),
-        {label: number for number, label in labels.items() if label is not None},
+    return CocoImages(
+        files=files or FolderFiles(folder, [name for name, _ in images.values()]),
+        ids=np.array(list(images)),
+        sizes=np.array([size for _, size in images.values()], np.int32),
+        objects=objects,
+        starts=np.searchsorted(objects["image"], np.arange(len(images) + 1)),
+        category_ids={label: category for category, label in labels.items() if label is not None},
     )
 
 
-def _image(entry: dict[str, Any]) -> tuple[Any, tuple[str, tuple[int, int]]]:
+def _parse_image(entry: dict[str, Any]) -> tuple[Any, tuple[str, tuple[int, int]]]:
+    """Return an entry of `images` as (id, (file name, (width, height)))."""
     size = int(entry["width"]), int(entry["height"])
     if not 0 < min(size) <= max(size) < 2**31:
-        raise ValueError(f"it is {size[0]} x {size[1]} pixels")
+        raise ValueError(f"its size of {size[0]} x {size[1]} pixels is impossible")
     return entry["id"], (str(entry["file_name"]).replace("\\", "/"), size)
 
 
-def _categories(content: dict[str, Any], file: object) -> dict[Any, str]:
-    """Their names by id. Namesakes are told apart by it."""
-    listed = _entries(content, "categories", file, lambda entry: (entry["id"], str(entry["name"])))
-    named, seen = _by_id(listed, "categories", file), set[str]()
-    for number, name in named.items():
-        named[number] = f"{name} ({number})" if name in seen else name
+def category_names(content: dict[str, Any], file: Path) -> dict[Any, str]:
+    """Map each category's id to its name, in the order of the ids. A repeated name gets its id appended."""
+    pairs = _parse_entries(content, "categories", file, lambda entry: (entry["id"], str(entry["name"])))
+    names, seen = _sort_by_id(pairs, "categories", file), set[str]()
+    for category, name in names.items():
+        names[category] = f"{name} ({category})" if name in seen else name
         seen.add(name)
-    return named
+    return names
 
 
-def _by_id(pairs: list[tuple[Any, Any]], key: str, file: object) -> dict[Any, Any]:
-    if {type(number) for number, _ in pairs} not in ({int}, {str}, set()):
-        raise RequestError(f"{file}: the ids of its {key} must be all whole numbers, or all text. Number them anew.")
-    found: dict[Any, Any] = {}
-    for number, value in sorted(pairs, key=lambda pair: pair[0]):
-        if number in found:
-            raise RequestError(f"{file}: two of its {key} have the id {number!r}. Give each its own.")
-        found[number] = value
-    return found
+def _sort_by_id(pairs: list[tuple[Any, Any]], key: str, file: Path) -> dict[Any, Any]:
+    """Return (id, value) pairs as a dict in the order of the ids, which must be unique and all of one type.
+
+    For messages, `key` names the list in `file` that the pairs come from.
+    """
+    if {type(entry_id) for entry_id, _ in pairs} not in ({int}, {str}, set()):
+        raise RequestError(f"{file}: the ids of its {key} must be all whole numbers, or all text. Renumber them.")
+    by_id: dict[Any, Any] = {}
+    for entry_id, value in sorted(pairs, key=lambda pair: pair[0]):
+        if entry_id in by_id:
+            raise RequestError(f"{file}: two of its {key} have the id {entry_id!r}. Give each a different id.")
+        by_id[entry_id] = value
+    return by_id
 
 
-def _entries(content: dict[str, Any], key: str, file: object, read: Callable[[Any], Any]) -> list[Any]:
-    found = []
-    for number, entry in enumerate(content[key]):
+def _parse_entries(content: dict[str, Any], key: str, file: Path, parse: Callable[[Any], Any]) -> list[Any]:
+    """Apply `parse` to each entry of the list `content[key]`. If an entry is bad, the error names it and `file`."""
+    parsed = []
+    for position, entry in enumerate(content[key]):
         try:
-            found.append(read(entry))
+            parsed.append(parse(entry))
         except (KeyError, TypeError, ValueError, OverflowError) as error:
             problem = f"it has no {error}" if isinstance(error, KeyError) else error
-            raise RequestError(f"{file}: {key}[{number}]: {problem}. Correct or remove that entry.") from None
-    return found
+            raise RequestError(f"{file}: {key}[{position}]: {problem}. Correct or remove that entry.") from None
+    return parsed

@@ -1,6 +1,6 @@
-"""Whole batches of images with their boxes.
+"""The datasets of object detection, which load whole batches of images with their boxes.
 
-`boxes` has a row for each object: left, top, right and bottom in the input's pixels, and a label.
+A batch's `boxes` has a row for each object of each image: left, top, right and bottom in the input's pixels, and label.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,93 +18,105 @@ from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 from launcher.data.windows import Box, Window, between, blank
 from launcher.spec.tasks.detection import DetectionOptions
-from launcher.tasks.detection.coco import Annotated
+from launcher.tasks.detection.coco import CocoImages
 
-PADDING, UNSURE = -1, -2  # labels. Where a crowd or a mere sliver of an object is, nothing is taught
-LEAST_VISIBLE, LEAST_SIDE = 0.25, 1
-OF_MOSAIC, OF_IMAGE = 3, 6  # draws: whether, and the centre; which image, zoom, stretch, mirror, left and top
+# `PADDING` labels the rows that give every image of a batch the same number of boxes. `IGNORED` labels a crowd, or an
+# object that is mostly cut off, which is learned neither as an object nor as background.
+PADDING, IGNORED = -1, -2
+MIN_VISIBLE_SHARE = 0.25  # An object is `IGNORED` if less than this share of its box is visible.
+MIN_BOX_SIDE = 1  # A box is dropped if its visible width or height is fewer pixels than this.
+# A sample takes three random numbers: whether it is a mosaic, and the x and y of the mosaic's centre. Each image in the
+# sample takes six more: which image, zoom, stretch, mirror, left and top.
+MOSAIC_DRAWS, IMAGE_DRAWS = 3, 6
 
 
 def letterbox(size: Sequence[int], side: int) -> Window:
-    """The whole image in its own proportions, in the middle."""
+    """Return the window that centres a whole image of `size` (width, height), undistorted, in a square of `side`."""
     return Window.placed(size, [side / max(size)] * 2, (0, 0, side, side), (0.5, 0.5))
 
 
-def boxes_in(window: Window, objects: NDArray[Any]) -> NDArray[np.float64]:
+def visible_boxes(window: Window, objects: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the boxes of an image's `objects` as `window` shows them: rows of left, top, right, bottom and label."""
     corners = objects["box"].reshape(-1, 2, 2).cumsum(1)
-    whole = window.to_canvas(corners)
-    shown = window.clipped(whole)
-    sides, whole_sides = shown[:, 2:] - shown[:, :2], whole[:, 2:] - whole[:, :2]
-    unsure = objects["crowd"] | (sides.prod(1) < LEAST_VISIBLE * whole_sides.prod(1))
-    return np.column_stack([shown, np.where(unsure, UNSURE, objects["label"])])[sides.min(1) >= LEAST_SIDE]
+    full = window.to_canvas(corners)
+    visible = window.clipped(full)
+    sides, full_sides = visible[:, 2:] - visible[:, :2], full[:, 2:] - full[:, :2]
+    ignored = objects["crowd"] | (sides.prod(1) < MIN_VISIBLE_SHARE * full_sides.prod(1))
+    return np.column_stack([visible, np.where(ignored, IGNORED, objects["label"])])[sides.min(1) >= MIN_BOX_SIDE]
 
 
-def _padded(rows: list[list[NDArray[np.float64]]]) -> NDArray[np.float32]:
-    joined = [np.concatenate([np.zeros((0, 5)), *parts]) for parts in rows]
-    boxes = np.tile(np.array([0, 0, 1, 1, PADDING], np.float32), (len(rows), max(1, *map(len, joined)), 1))
-    for row, own in enumerate(joined):
-        boxes[row, : len(own)] = own
-    return boxes
+def _pad_boxes(samples: list[list[NDArray[np.float64]]]) -> NDArray[np.float32]:
+    """Return one array of (samples, boxes, 5), filled up with `PADDING`. Each sample is a list of arrays of boxes."""
+    joined = [np.concatenate([np.zeros((0, 5)), *parts]) for parts in samples]
+    padded = np.tile(np.array([0, 0, 1, 1, PADDING], np.float32), (len(samples), max(1, *map(len, joined)), 1))
+    for row, boxes in enumerate(joined):
+        padded[row, : len(boxes)] = boxes
+    return padded
 
 
 @dataclass(frozen=True)
 class TrainingBoxes(Dataset):
-    source: Annotated
+    """Randomly zoomed, stretched, shifted and mirrored images with their boxes, alone or four in a mosaic."""
+
+    source: CocoImages
     options: DetectionOptions
-    mean: Sequence[float]
+    mean: Sequence[float]  # The colour, from 0 to 1, of the parts of the input that no image covers.
     max_unreadable: int
     augment: Callable[[Pixels, int], None] | None = None
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        found: list[list[NDArray[np.float64]]] = [[] for _ in images]
-        stand_ins, side = Substitutes(self.source.files.name, len(self), self.max_unreadable, {}), order.size
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        boxes: list[list[NDArray[np.float64]]] = [[] for _ in images]
+        substitutes = Substitutes(self.source.files.name, len(self), self.max_unreadable, {})
+        side = request.size
         blank(images, self.mean)
 
-        def paste(row: int, area: Box, draws: list[float], index: int) -> None:
-            zoom, stretch, mirror, *at = draws
-            pixels, size = self.source.pixels(index), self.source.sizes[index].tolist()
+        def paste_image(row: int, area: Box, draws: list[float], index: int) -> None:
+            """Place the image `index` in `area` of the batch's `row`, and add its boxes to that row."""
+            zoom, stretch, mirror, *position = draws
+            pixels, size = self.source.read_pixels(index), self.source.sizes[index].tolist()
             scale = between(self.options.zoom, zoom) * side / max(size)
             wider = (1 + self.options.stretch) ** (stretch - 0.5)
-            window = Window.placed(size, (scale * wider, scale / wider), area, at, mirror < self.options.mirror)
-            part = window.cut(pixels)
+            window = Window.placed(size, (scale * wider, scale / wider), area, position, mirror < self.options.mirror)
+            patch = window.cut(pixels)
             if self.augment:
-                self.augment(part, int(order.keys[row]))
-            window.part_of(images[row])[:] = part
-            found[row].append(boxes_in(window, self.source.objects_of(index)))
+                self.augment(patch, int(request.keys[row]))
+            window.part_of(images[row])[:] = patch
+            boxes[row].append(visible_boxes(window, self.source.image_objects(index)))
 
-        for row, draws in enumerate(uniforms(order.keys, OF_MOSAIC + 4 * OF_IMAGE).tolist()):
+        for row, draws in enumerate(uniforms(request.keys, MOSAIC_DRAWS + 4 * IMAGE_DRAWS).tolist()):
             areas = [(0, 0, side, side)]
             if draws[0] < self.options.mosaic:
-                x, y = (round(side * (0.25 + draw / 2)) for draw in draws[1:OF_MOSAIC])
+                x, y = (round(side * (0.25 + draw / 2)) for draw in draws[1:MOSAIC_DRAWS])
                 areas = [(0, 0, x, y), (x, 0, side, y), (0, y, x, side), (x, y, side, side)]
-            for number, area in enumerate(areas):
-                which, *own = draws[OF_MOSAIC + number * OF_IMAGE :][:OF_IMAGE]
-                index = int(which * len(self)) if number else int(order.indices[row])
-                stand_ins.load(index, partial(paste, row, area, own))
-        return HostBatch({"boxes": _padded(found)}, stand_ins.unreadable, {})
+            for tile, area in enumerate(areas):
+                index_draw, *placement_draws = draws[MOSAIC_DRAWS + tile * IMAGE_DRAWS :][:IMAGE_DRAWS]
+                # The first tile shows the requested image, and the other tiles show random images.
+                index = int(index_draw * len(self)) if tile else int(request.indices[row])
+                substitutes.load(index, partial(paste_image, row, area, placement_draws))
+        return HostBatch({"boxes": _pad_boxes(boxes)}, substitutes.unreadable, {})
 
 
 @dataclass(frozen=True)
 class ValidationBoxes(Dataset):
-    """In an image that cannot be read, nothing is found."""
+    """Letterboxed images with their boxes. An unreadable image is flagged, so that its objects count as missed."""
 
-    source: Annotated
-    mean: Sequence[float]
+    source: CocoImages
+    mean: Sequence[float]  # The colour, from 0 to 1, of the bars around an image.
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        found, readable, unreadable = [], np.ones(len(images), bool), {}
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        boxes, readable, unreadable = [], np.ones(len(images), bool), {}
         blank(images, self.mean)
-        for row, index in enumerate(order.indices.tolist()):
-            window = letterbox(self.source.sizes[index].tolist(), order.size)
-            found.append([boxes_in(window, self.source.objects_of(index))])
+        for row, index in enumerate(request.indices.tolist()):
+            window = letterbox(self.source.sizes[index].tolist(), request.size)
+            boxes.append([visible_boxes(window, self.source.image_objects(index))])
             try:
-                window.part_of(images[row])[:] = window.cut(self.source.pixels(index))
+                window.part_of(images[row])[:] = window.cut(self.source.read_pixels(index))
             except UNREADABLE as error:
                 unreadable[self.source.files.name(index)], readable[row] = why_unreadable(error), False
-        return HostBatch({"boxes": _padded(found), "index": order.indices, "readable": readable}, unreadable, {})
+        return HostBatch({"boxes": _pad_boxes(boxes), "index": request.indices, "readable": readable}, unreadable, {})

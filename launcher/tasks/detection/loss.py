@@ -1,4 +1,4 @@
-"""YOLO's loss, for all of a batch's boxes at once."""
+"""YOLO's loss, computed for all boxes of a batch at once. A box is left, top, right and bottom, in pixels."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,59 +7,63 @@ import torch
 from torch.nn import functional
 
 from launcher.tasks.detection.anchors import Anchors
-from launcher.tasks.detection.dataset import PADDING, UNSURE
+from launcher.tasks.detection.dataset import IGNORED, PADDING
 
-WITHIN_CROWD = 0.5  # of a prediction's area
-TINY = 1e-9
-entropy = partial(functional.binary_cross_entropy_with_logits, reduction="none")
+MIN_IGNORED_SHARE = 0.5  # A prediction with this share of its area inside an `IGNORED` box is not background.
+EPSILON = 1e-9
+binary_entropy = partial(functional.binary_cross_entropy_with_logits, reduction="none")
 
 
 def _area(boxes: torch.Tensor) -> torch.Tensor:
     return (boxes[..., 2] - boxes[..., 0]) * (boxes[..., 3] - boxes[..., 1])
 
 
-def _shared(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    width, height = (
-        (torch.minimum(one[..., axis + 2], other[..., axis + 2]) - torch.maximum(one[..., axis], other[..., axis]))
-        for axis in (0, 1)
-    )
+def _intersection_area(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    width = torch.minimum(a[..., 2], b[..., 2]) - torch.maximum(a[..., 0], b[..., 0])
+    height = torch.minimum(a[..., 3], b[..., 3]) - torch.maximum(a[..., 1], b[..., 1])
     return width.clamp(min=0) * height.clamp(min=0)
 
 
-def generalised_iou(one: torch.Tensor, other: torch.Tensor) -> torch.Tensor:
-    shared = _shared(one, other)
-    union = _area(one) + _area(other) - shared
-    hull = (torch.maximum(one[..., 2:4], other[..., 2:4]) - torch.minimum(one[..., :2], other[..., :2])).prod(-1)
-    return shared / union - (hull - union) / hull
+def generalised_iou(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    """Return the generalised IoU of each box in `a` with the box at the same position in `b`."""
+    intersection = _intersection_area(a, b)
+    union = _area(a) + _area(b) - intersection
+    hull = (torch.maximum(a[..., 2:4], b[..., 2:4]) - torch.minimum(a[..., :2], b[..., :2])).prod(-1)
+    return intersection / union - (hull - union) / hull
 
 
 @dataclass(frozen=True)
 class YoloLoss:
+    """The sum of the box and class losses of each true box, and the objectness loss of each slot (anchor in a cell)."""
+
     anchors: Anchors
-    giou: bool
-    ignore_iou: float
-    smoothing: float = 0
+    use_giou: bool  # Whether the box loss is 1 - GIoU, as in YOLOv4, or YOLOv3's loss on the centre and size logits.
+    ignore_iou: float  # A prediction that has this IoU with a true box is not punished as background.
+    label_smoothing: float = 0
 
     def __call__(self, slots: torch.Tensor, boxes: torch.Tensor, side: int) -> torch.Tensor:
-        """For each image, summed over its boxes and slots."""
+        """Return the loss of each image, given the slots' logits, the true boxes with labels, and the input's side."""
         targets, predicted = self.anchors.encode(boxes, side), self.anchors.decode(slots, side)
-        rows, taught = torch.arange(len(slots), device=slots.device)[:, None], targets.taught.float()
-        own = slots[rows, targets.slot]
-        if self.giou:
-            misplaced = 1 - generalised_iou(predicted[rows, targets.slot], boxes)
+        rows, assigned = torch.arange(len(slots), device=slots.device)[:, None], targets.assigned.float()
+        logits = slots[rows, targets.slot]  # For each true box, the logits of the slot that should predict it.
+        if self.use_giou:
+            box_loss = 1 - generalised_iou(predicted[rows, targets.slot], boxes)
         else:
-            misplaced = (entropy(own[..., :2], targets.centre) + (own[..., 2:4] - targets.size) ** 2 / 2).sum(-1)
+            centre_loss = binary_entropy(logits[..., :2], targets.centre)
+            box_loss = (centre_loss + (logits[..., 2:4] - targets.size) ** 2 / 2).sum(-1)
         classes = torch.arange(slots.shape[-1] - 5, device=slots.device)
-        labels = (boxes[..., 4:] == classes) * (1 - self.smoothing) + self.smoothing / len(classes)
-        of_boxes = (2 - _area(boxes) / side**2) * misplaced + entropy(own[..., 5:], labels).sum(-1)
+        labels = (boxes[..., 4:] == classes) * (1 - self.label_smoothing) + self.label_smoothing / len(classes)
+        # The weight 2 - w * h, in fractions of the image, makes errors in small boxes count more.
+        object_loss = (2 - _area(boxes) / side**2) * box_loss + binary_entropy(logits[..., 5:], labels).sum(-1)
 
-        present = torch.zeros_like(slots[..., 4]).scatter_add_(1, targets.slot, taught)
-        counts = (present > 0) | ~self._excused(predicted.detach(), boxes)
-        return (of_boxes * taught).sum(1) + (entropy(slots[..., 4], present) * counts).sum(1)
+        objectness = torch.zeros_like(slots[..., 4]).scatter_add_(1, targets.slot, assigned)
+        counted = (objectness > 0) | ~self._not_background(predicted.detach(), boxes)
+        return (object_loss * assigned).sum(1) + (binary_entropy(slots[..., 4], objectness) * counted).sum(1)
 
-    def _excused(self, predicted: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
-        """The slots that are not background: those that fit a true box well, or lie in a crowd."""
-        one, other, label = predicted[:, None], boxes[:, :, None], boxes[:, :, None, 4]
-        shared, area = _shared(one, other), _area(one)
-        needed = torch.where(label == UNSURE, WITHIN_CROWD * area, self.ignore_iou * (area + _area(other) - shared))
-        return ((shared >= needed + TINY) & (label != PADDING)).any(1)
+    def _not_background(self, predicted: torch.Tensor, boxes: torch.Tensor) -> torch.Tensor:
+        """Return a mask of the slots whose predicted box fits a true box well, or lies in an `IGNORED` box."""
+        prediction, truth, label = predicted[:, None], boxes[:, :, None], boxes[:, :, None, 4]
+        intersection, area = _intersection_area(prediction, truth), _area(prediction)
+        union = area + _area(truth) - intersection
+        threshold = torch.where(label == IGNORED, MIN_IGNORED_SHARE * area, self.ignore_iou * union)
+        return ((intersection >= threshold + EPSILON) & (label != PADDING)).any(1)

@@ -1,4 +1,4 @@
-"""The parts of detection, for the trainer."""
+"""The object detection task: a YOLO, trained on annotations in COCO's format."""
 
 from dataclasses import replace
 from functools import partial
@@ -21,7 +21,7 @@ from launcher.tasks.detection import coco, yolo
 from launcher.tasks.detection.anchors import Anchors, Detector
 from launcher.tasks.detection.dataset import TrainingBoxes, ValidationBoxes
 from launcher.tasks.detection.loss import YoloLoss
-from launcher.tasks.detection.scoring import CocoScores
+from launcher.tasks.detection.scoring import CocoEvaluator
 from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
@@ -31,7 +31,7 @@ class Detection(Task):
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
-        self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BEFORE_CLASSES + len(self._classes))
+        self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BOX_LOGITS + len(self._classes))
         self.heads = partial(heads_beyond, "body", outputs=self.outputs)
         options, name = job.task_options, job.model.name.lower()
         giou = options.box_loss == "giou" if options.box_loss else name == "yolov4"
@@ -43,15 +43,17 @@ class Detection(Task):
     ) -> ScanResult:
         if job.data.root == GENERATED:
             notice("The data is generated: JPEGs of coloured shapes, not photos.")
-            return {"classes": list(generated_scenes.SHAPES)}, {split: _generated(split) for split in splits}
-        listed, sources = listed_classes(job.data, known), {}
+            return {"classes": list(generated_scenes.SHAPES)}, {split: _generated_images(split) for split in splits}
+        classes, listed_in = listed_classes(job.data, known) or ([], "")
+        sources = {}
         for split in splits:
             folder, file = job.task_options.places(Path(str(job.data.root)), split)
             content = coco.read_coco(file)
-            listed = listed or (coco.classes_of(content, file), str(file))
-            sources[split] = source = coco.annotated(content, file, folder, *listed)
-            _look_over(source, file, notice)
-        return {"classes": listed[0] if listed else []}, sources
+            if not listed_in:  # Without a list of classes, the categories of the first split are the classes.
+                classes, listed_in = list(coco.category_names(content, file).values()), str(file)
+            sources[split] = coco.parse_annotations(content, file, folder, classes, listed_in)
+            _check_annotations(sources[split], file, notice)
+        return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
         data = self._job.data
@@ -63,38 +65,39 @@ class Detection(Task):
         return build_model(self._job.model.name, len(self._classes), self._job.model.args, "detector")
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        """The body's, from ImageNet. The rest keeps what it has."""
+        """Return the state dict of `model` with ImageNet weights for its body. The neck and heads keep their values."""
         name, args = self._job.model.name, self._job.model.args
-        body = args.get("body") or yolo.BODIES.get(name.lower())
+        body = args.get("body") or yolo.DEFAULT_BODIES.get(name.lower())
         with fetching(name if ":" in name else str(body)):
             published = yolo.build_body(str(body), args.get("width", 1), args.get("depth", 1), pretrained=True)
         return model.state_dict() | published.state_dict(prefix="body.")
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         side, maps = batch["image"].shape[1], model(self._normalize(batch["image"]))
-        return self._loss(self._loss.anchors.slots(maps, side), batch["boxes"], side).mean()
+        return self._loss(self._loss.anchors.flatten_maps(maps, side), batch["boxes"], side).mean()
 
-    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> CocoScores:
-        loss = replace(self._loss, smoothing=0)
-        return CocoScores(
-            dataset.source, self._classes, loss, self._job.task_options, self._normalize, prediction_writer
-        )
+    def evaluator(self, dataset: Any, writer: PredictionWriter) -> CocoEvaluator:
+        loss, options = replace(self._loss, label_smoothing=0), self._job.task_options
+        return CocoEvaluator(dataset.source, self._classes, loss, options, self._normalize, writer)
 
     def deployed(self, model: nn.Module) -> nn.Module:
+        """Wrap `model` for export, so that it returns boxes and class scores and not raw maps."""
         return Detector(model, Anchors(self._job.model.name, self._job.task_options), self._job.data.image_size)
 
 
-def _generated(split: str) -> coco.Annotated:
+def _generated_images(split: str) -> coco.CocoImages:
+    """Return the synthetic images and annotations of `split`, for `data.root: generated`."""
     content, files = generated_scenes.as_coco(split), generated_scenes.GeneratedScenes(split)
-    return coco.annotated(content, Path(), Path(), list(generated_scenes.SHAPES), "", files)
+    return coco.parse_annotations(content, Path(), Path(), list(generated_scenes.SHAPES), "", files)
 
 
-def _look_over(source: coco.Annotated, file: Path, notice: Notice) -> None:
+def _check_annotations(source: coco.CocoImages, file: Path, notice: Notice) -> None:
+    """Raise if none of up to 20 sampled images exists, or if the boxes are not in pixels. Report empty boxes."""
     names = [source.files.name(index) for index in range(0, len(source), -(-len(source) // 20))]
     if not any(Path(name).exists() for name in names):
-        raise RequestError(f"{file} lists images that are not there, such as {names[0]}. Move them, or its file_name.")
+        raise RequestError(f"{file} lists images that are not there, such as {names[0]}. Move them, or fix file_name.")
     sides = source.objects["box"][:, 2:]
     if sides.max() <= 1:
         raise RequestError(f"{file}: no box is larger than a pixel. Give each bbox in pixels, not as fractions.")
-    if flat := int((sides.min(1) <= 0).sum()):
-        notice(f"{flat} box(es) in {file} have no width or no height, and are not learned.")
+    if empty_boxes := int((sides.min(1) <= 0).sum()):
+        notice(f"{empty_boxes} box(es) in {file} have no width or no height, and are left out of training.")

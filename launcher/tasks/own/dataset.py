@@ -1,4 +1,4 @@
-"""Batches from a user's map-style dataset."""
+"""Loading batches from the map-style dataset of a user's own task."""
 
 import random
 from collections.abc import Iterator, Mapping
@@ -14,56 +14,65 @@ from launcher.data.loader import Dataset, HostBatch
 from launcher.data.sampler import BatchRequest
 from launcher.errors import RequestError
 
-NAMED, NUMBERED, ALONE = "named ", "numbered ", "alone"  # a sample is a dict, a tuple, or one tensor
+# The loader carries a batch as a flat dict of arrays. Its keys record whether a sample was a dict, a tuple or a tensor.
+DICT_PREFIX, TUPLE_PREFIX, TENSOR_KEY = "named ", "numbered ", "alone"
 
 
 @dataclass(frozen=True)
 class OwnSamples(Dataset):
-    """Whatever a sample draws from Python's, NumPy's or torch's generator is a function of its key."""
+    """Adapts a user's dataset to the loader.
+
+    The global generators of Python, NumPy and torch are seeded with each sample's random key before the sample is
+    read. So the user's random augmentation does not depend on the number of ranks or workers, or on a resume.
+    """
 
     samples: Any
-    most: int | None = None
-    stack = (0,)
+    most: int | None = None  # The limit on the samples in a validation batch: the task's `val_batch_size`.
+    stack = (0,)  # The loader allocates no `image`, because `fill` returns every part of a sample.
 
     def __len__(self) -> int:
         return len(self.samples)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
         rows = []
-        with _generators_restored(), torch.autocast("cpu", enabled=False):  # a validation loads under its autocast
-            for index, key in zip(order.indices.tolist(), order.keys.tolist(), strict=True):
+        # A validation loads its batches under autocast, which must not lower the precision of the samples.
+        with _preserve_generators(), torch.autocast("cpu", enabled=False):
+            for index, key in zip(request.indices.tolist(), request.keys.tolist(), strict=True):
                 seed_generators(key)
-                rows.append(_parts(self.samples[index]))
-        return HostBatch({name: _stacked(name, rows) for name in rows[0]} | {"index": order.indices}, {}, {})
+                rows.append(_sample_as_dict(self.samples[index]))
+        return HostBatch({name: _stack_part(name, rows) for name in rows[0]} | {"index": request.indices}, {}, {})
 
 
-def seed_generators(key: int) -> None:
-    random.seed(key)
-    np.random.seed(key % 2**32)
-    torch.default_generator.manual_seed(key)
+def seed_generators(seed: int) -> None:
+    """Seed the global random generators of Python, NumPy and torch on the CPU."""
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
+    torch.default_generator.manual_seed(seed)
 
 
-def as_given(batch: Mapping[str, torch.Tensor]) -> Any:
-    """In the form that the samples had."""
-    if ALONE in batch:
-        return batch[ALONE]
-    named = {name.removeprefix(NAMED): part for name, part in batch.items() if name.startswith(NAMED)}
-    return named or tuple(part for name, part in batch.items() if name.startswith(NUMBERED))
+def to_user_batch(batch: Mapping[str, torch.Tensor]) -> Any:
+    """Convert the loader's flat `batch` to the form that the user's samples have: a dict, a tuple or one tensor."""
+    if TENSOR_KEY in batch:
+        return batch[TENSOR_KEY]
+    by_name = {name.removeprefix(DICT_PREFIX): part for name, part in batch.items() if name.startswith(DICT_PREFIX)}
+    return by_name or tuple(part for name, part in batch.items() if name.startswith(TUPLE_PREFIX))
 
 
-def _parts(sample: Any) -> dict[str, Any]:
+def _sample_as_dict(sample: Any) -> dict[str, Any]:
+    """Return the parts of a user's sample, under keys from which `to_user_batch` can restore the sample's form."""
     if isinstance(sample, Mapping):
-        return {f"{NAMED}{name}": part for name, part in sample.items()}
+        return {f"{DICT_PREFIX}{name}": part for name, part in sample.items()}
     if isinstance(sample, tuple | list):
-        return {f"{NUMBERED}{number}": part for number, part in enumerate(sample)}
-    return {ALONE: sample}
+        return {f"{TUPLE_PREFIX}{position}": part for position, part in enumerate(sample)}
+    return {TENSOR_KEY: sample}
 
 
-def _stacked(name: str, rows: list[dict[str, Any]]) -> np.ndarray:
+def _stack_part(name: str, samples: list[dict[str, Any]]) -> np.ndarray:
+    """Stack the part `name` of all `samples` into one array."""
     try:
-        return torch.stack([torch.as_tensor(row[name]) for row in rows]).numpy()
+        return torch.stack([torch.as_tensor(sample[name]) for sample in samples]).numpy()
     except (TypeError, ValueError, RuntimeError, KeyError) as error:
-        part = "The samples" if name == ALONE else f"Part {name.partition(' ')[2]} of the samples"
+        part = "The samples" if name == TENSOR_KEY else f"Part {name.partition(' ')[2]} of the samples"
         raise RequestError(
             f"task: {part} cannot be stacked ({error}). Give tensors, arrays or numbers of one shape; "
             "or, if only validation samples differ in size, set val_batch_size = 1 in the task."
@@ -71,10 +80,10 @@ def _stacked(name: str, rows: list[dict[str, Any]]) -> np.ndarray:
 
 
 @contextmanager
-def _generators_restored() -> Iterator[None]:
-    """Without loader workers, they are also the model's."""
-    of_python, of_numpy = random.getstate(), np.random.get_state()
+def _preserve_generators() -> Iterator[None]:
+    """Restore the global random generators after the block. Without loader workers, the model draws from them too."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(devices=[]):
         yield
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

@@ -1,4 +1,4 @@
-"""Whole batches of images with a label for each pixel."""
+"""The datasets of semantic segmentation, which load batches of images with a label for each pixel."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,15 +15,18 @@ from launcher.data.substitutes import Substitutes
 from launcher.data.windows import Window, between, blank
 from launcher.spec.options.training import Data
 from launcher.spec.tasks.segmentation import SegmentationOptions
-from launcher.tasks.segmentation.mask_folders import IGNORED, Labelling, Masked, read_pair
+from launcher.tasks.segmentation.mask_folders import IGNORED, LabelMap, MaskedImages, read_image_and_mask
 
 
 @dataclass(frozen=True)
 class TrainingMasks(Dataset):
-    """What a small image leaves of the crop is blank, and ignored."""
+    """Randomly zoomed, cropped and mirrored images with their masks.
 
-    source: Masked
-    labelling: Labelling
+    Where an image is smaller than the crop, the rest of the crop is blank and has the label `IGNORED`.
+    """
+
+    source: MaskedImages
+    label_map: LabelMap
     options: SegmentationOptions
     data: Data
     augment: Callable[[Pixels, int], None] | None = None
@@ -31,47 +34,52 @@ class TrainingMasks(Dataset):
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
         masks = np.full(images.shape[:3], IGNORED, np.int16)
-        stand_ins = Substitutes(self.source.images.name, len(self), self.data.max_unreadable, {})
+        substitutes = Substitutes(self.source.images.name, len(self), self.data.max_unreadable, {})
         blank(images, self.data.mean)
 
-        def paste(row: int, draws: list[float], index: int) -> None:
-            zoom, mirror, *at = draws
-            pixels, mask = read_pair(self.source, index)
+        def load_row(row: int, draws: list[float], index: int) -> None:
+            zoom, mirror, *position = draws
+            pixels, mask = read_image_and_mask(self.source, index)
             scale = between(self.options.zoom, zoom) * (self.data.val_resize or min(mask.shape)) / min(mask.shape)
-            area = (0, 0, order.size, order.size)
-            window = Window.placed(mask.shape[::-1], (scale, scale), area, at, mirror < self.options.mirror)
-            window.part_of(masks[row])[:], part = self.labelling(window.cut(mask, labels=True)), window.cut(pixels)
+            area = (0, 0, request.size, request.size)
+            window = Window.placed(mask.shape[::-1], (scale, scale), area, position, mirror < self.options.mirror)
+            window.part_of(masks[row])[:] = self.label_map(window.cut(mask, labels=True))
+            patch = window.cut(pixels)
             if self.augment:
-                self.augment(part, int(order.keys[row]))
-            window.part_of(images[row])[:] = part
+                self.augment(patch, int(request.keys[row]))
+            window.part_of(images[row])[:] = patch
 
-        for row, draws in enumerate(uniforms(order.keys, 4).tolist()):
-            stand_ins.load(int(order.indices[row]), partial(paste, row, draws))
-        return HostBatch({"mask": masks}, stand_ins.unreadable, {})
+        for row, draws in enumerate(uniforms(request.keys, 4).tolist()):
+            substitutes.load(int(request.indices[row]), partial(load_row, row, draws))
+        return HostBatch({"mask": masks}, substitutes.unreadable, {})
 
 
 @dataclass(frozen=True)
 class ValidationMasks(Dataset):
-    """One at a time, since they differ in size. The mask always keeps its own; an unreadable pair has none."""
+    """Whole images with their masks, one to a batch, because they differ in size.
 
-    source: Masked
-    labelling: Labelling
+    A batch's `pixels` are resized to `short_side`, if that is given, but its `mask` keeps the original size. The batch
+    of an unreadable sample has neither.
+    """
+
+    source: MaskedImages
+    label_map: LabelMap
     short_side: int | None
     most = 1
-    stack = (0,)
+    stack = (0,)  # The loader allocates no `image`, because `fill` returns the pixels.
 
     def __len__(self) -> int:
         return len(self.source)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        [index] = order.indices.tolist()
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        [index] = request.indices.tolist()
         try:
-            pixels, mask = read_pair(self.source, index)
-            labels = self.labelling(mask)
+            pixels, mask = read_image_and_mask(self.source, index)
+            labels = self.label_map(mask)
         except UNREADABLE as error:
-            return HostBatch({"index": order.indices}, {self.source.images.name(index): why_unreadable(error)}, {})
+            return HostBatch({"index": request.indices}, {self.source.images.name(index): why_unreadable(error)}, {})
         height, width = (round(side * (self.short_side or min(mask.shape)) / min(mask.shape)) for side in mask.shape)
         resized = np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))
-        return HostBatch({"index": order.indices, "pixels": resized[None], "mask": labels[None]}, {}, {})
+        return HostBatch({"index": request.indices, "pixels": resized[None], "mask": labels[None]}, {}, {})

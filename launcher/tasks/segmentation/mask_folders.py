@@ -1,7 +1,7 @@
-"""Images in `images/`, and their labels under the same names in `masks/`."""
+"""Listing, reading and checking segmentation data: images in `images/`, and masks of the same names in `masks/`."""
 
 import io
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,15 +15,20 @@ from launcher.data.decode import UNREADABLE, Encoded, Pixels
 from launcher.data.folder import LISTING_THREADS, SUFFIXES, Files, FolderFiles, files_in
 from launcher.data.sampler import evenly_spaced
 from launcher.errors import RequestError
+from launcher.runtime.distributed.parallel_map import ParallelMap
 
-IGNORED, STRAY = -1, -2
-MAX_CLASSES, MAX_LABEL = 256, 2**16 - 1
-WHITE = 255  # the second class, in a mask of black and white
-LOOKED_AT = 200  # masks of each split, before training, where the number of classes is given
+# `IGNORED` labels a pixel that is neither learned nor scored. `INVALID` marks a mask value that is neither a class nor
+# in `segmentation.ignore`.
+IGNORED, INVALID = -1, -2
+MAX_CLASSES, MAX_MASK_VALUE = 256, 2**16 - 1
+WHITE = 255  # In a black-and-white mask, this value stands for class 1.
+MAX_CHECKED_MASKS = 200  # The number of masks of each split that are checked before training.
 
 
 @dataclass(frozen=True)
-class Masked:
+class MaskedImages:
+    """The images of one split and their masks. An image and its mask have the same index."""
+
     images: Files
     masks: Files
     count: int
@@ -32,27 +37,29 @@ class Masked:
         return self.count
 
 
-class Labelling:
-    """From the numbers in a mask to classes."""
+class LabelMap:
+    """Converts the values in a mask file to class labels. The values in `ignore` become `IGNORED`."""
 
-    def __init__(self, classes: int, ignore: Collection[int]) -> None:
-        self._classes, self._table = classes, np.full(MAX_LABEL + 1, STRAY, np.int16)
-        self._table[:classes] = range(classes)
-        self._table[WHITE] = 1 if classes == 2 else self._table[WHITE]
-        self._table[[label for label in ignore if label <= MAX_LABEL]] = IGNORED
+    def __init__(self, num_classes: int, ignore: Collection[int]) -> None:
+        self._num_classes = num_classes
+        self._table = np.full(MAX_MASK_VALUE + 1, INVALID, np.int16)
+        self._table[:num_classes] = range(num_classes)
+        self._table[WHITE] = 1 if num_classes == 2 else self._table[WHITE]
+        self._table[[value for value in ignore if value <= MAX_MASK_VALUE]] = IGNORED
 
     def __call__(self, mask: NDArray[Any]) -> NDArray[np.int16]:
+        """Return the label of each pixel. Raise `ValueError` for a value that is neither a class nor ignored."""
         labels = self._table.take(mask)
-        if labels.min() == STRAY:
+        if labels.min() == INVALID:
             raise ValueError(
-                f"its mask has the label {mask[labels == STRAY][0]}, but there are {self._classes} classes, from 0. "
-                "Add it to segmentation.ignore, or raise segmentation.num_classes"
+                f"its mask has the label {mask[labels == INVALID][0]}, but the classes run from 0 to "
+                f"{self._num_classes - 1}. Add that label to segmentation.ignore, or raise segmentation.num_classes"
             )
         return labels
 
 
 def decode_mask(content: bytes) -> NDArray[Any]:
-    """Of a palette image, the indices."""
+    """Return the grey values or palette indices of a mask file as a 2D array. Raise `ValueError` for other images."""
     try:
         mask = np.asarray(Image.open(io.BytesIO(content)))
     except Image.UnidentifiedImageError:
@@ -63,80 +70,99 @@ def decode_mask(content: bytes) -> NDArray[Any]:
         mask = mask[..., 0]
     if mask.dtype == np.uint8:
         return mask
-    if mask.dtype.kind == "f" or not 0 <= mask.min() <= mask.max() <= MAX_LABEL:
-        raise ValueError(f"its mask has values that are not whole numbers from 0 to {MAX_LABEL}")
+    if mask.dtype.kind == "f" or not 0 <= mask.min() <= mask.max() <= MAX_MASK_VALUE:
+        raise ValueError(f"its mask has values that are not whole numbers from 0 to {MAX_MASK_VALUE}")
     return mask.astype(np.uint16)
 
 
-def read_pair(source: Masked, index: int) -> tuple[Pixels, NDArray[Any]]:
+def read_image_and_mask(source: MaskedImages, index: int) -> tuple[Pixels, NDArray[Any]]:
+    """Return the pixels of the image `index` and the raw values of its mask. Raise `ValueError` if the sizes differ."""
     mask = decode_mask(source.masks.read(index))
     pixels = Encoded(source.images.read(index)).turned_to_fit(mask.shape)
     if mask.shape != pixels.shape[:2]:
-        raise ValueError("it is {1} x {0}, but its mask is {3} x {2}".format(*pixels.shape[:2], *mask.shape))
+        raise ValueError(f"it is {pixels.shape[1]} x {len(pixels)}, but its mask is {mask.shape[1]} x {len(mask)}")
     return pixels, mask
 
 
-def list_masked(folder: Path, notice: Callable[[str], None]) -> Masked:
+def list_masked_images(folder: Path, notice: Callable[[str], None]) -> MaskedImages:
+    """Pair each image in `folder/images` with the mask in `folder/masks` that has its name, apart from the suffix.
+
+    A mask whose name differs only in letter case is used if there is no exact match.
+    """
+
     def stem(name: str) -> str:
+        """Return a relative path without its first folder (`images/` or `masks/`) and its suffix."""
         return name.partition("/")[2].rpartition(".")[0]
 
-    images, listed = list(files_in(folder, "images")), list(files_in(folder, "masks", "mask"))
+    images, masks = list(files_in(folder, "images")), list(files_in(folder, "masks", "mask"))
     if not images:
-        raise RequestError(f"{folder / 'images'} has no images. These count: {', '.join(SUFFIXES['image'])}.")
-    masks = {stem(name).casefold(): name for name in listed} | {stem(name): name for name in listed}
-    paired = [masks.get(stem(name)) or masks.get(stem(name).casefold(), "") for name in images]
-    if lonely := [name for name, mask in zip(images, paired, strict=True) if not mask]:
+        raise RequestError(f"{folder / 'images'} has no images. The known suffixes are {', '.join(SUFFIXES['image'])}.")
+    mask_by_stem = {stem(name).casefold(): name for name in masks} | {stem(name): name for name in masks}
+    paired_masks = [mask_by_stem.get(stem(name)) or mask_by_stem.get(stem(name).casefold(), "") for name in images]
+    if without_mask := [name for name, mask in zip(images, paired_masks, strict=True) if not mask]:
         raise RequestError(
-            f"{len(lonely)} image(s) have no mask, such as {folder / lonely[0]}. "
-            f"Save it as {folder / 'masks' / stem(lonely[0])}.png, or move the image away."
+            f"{len(without_mask)} image(s) have no mask, such as {folder / without_mask[0]}. "
+            f"Save its mask as {folder / 'masks' / stem(without_mask[0])}.png, or move the image away."
         )
-    if spare := sorted(set(listed) - set(paired)):
-        notice(f"{len(spare)} mask(s) have no image, and are left out, such as {folder / spare[0]}.")
-    return Masked(FolderFiles(folder, images), FolderFiles(folder, paired), len(images))
+    if unused_masks := sorted(set(masks) - set(paired_masks)):
+        notice(f"{len(unused_masks)} mask(s) have no image, and are left out, such as {folder / unused_masks[0]}.")
+    return MaskedImages(FolderFiles(folder, images), FolderFiles(folder, paired_masks), len(images))
 
 
-def _labels_in(file: str) -> list[int]:
+def _mask_values(file: str) -> list[int]:
+    """Return the distinct values in a mask file, or an empty list if the file is unreadable."""
     try:
         return np.flatnonzero(np.bincount(decode_mask(Path(file).read_bytes()).ravel())).tolist()
     except UNREADABLE:
         return []
 
 
-def count_classes(source: Masked, ignore: Collection[int], parallel_map: Callable[..., Iterable[list[int]]]) -> int:
-    """By reading every mask. `parallel_map` is a `map`."""
-    found = parallel_map(_labels_in, map(source.masks.name, range(len(source))))
-    where = {label: index for index, own in enumerate(found) for label in own}
-    labels = where.keys() - set(ignore)
+def count_classes(source: MaskedImages, ignore: Collection[int], parallel_map: ParallelMap) -> int:
+    """Read every mask, and return the number of classes: one more than the highest value that is not in `ignore`.
+
+    The number is at least 2, and black-and-white masks have exactly 2 classes.
+    """
+    values_by_mask = parallel_map(_mask_values, map(source.masks.name, range(len(source))))
+    mask_with_value = {value: index for index, values in enumerate(values_by_mask) for value in values}
+    labels = mask_with_value.keys() - set(ignore)
     if (highest := max(labels | {1})) >= MAX_CLASSES:
         raise RequestError(
-            f"{source.masks.name(where[highest])} has the label {highest}. Number the classes from 0 to at most "
-            f"{MAX_CLASSES - 1}, or add it to segmentation.ignore."
+            f"{source.masks.name(mask_with_value[highest])} has the label {highest}. Number the classes from 0 to at "
+            f"most {MAX_CLASSES - 1}, or add that label to segmentation.ignore."
         )
     return 2 if labels <= {0, WHITE} else highest + 1
 
 
-def check_masks(sources: list[Masked], labelling: Labelling) -> None:
-    """A wrong option or format spoils most masks, and is refused now. A damaged file is left to the loader."""
-    if len({label for source in sources for label in _sampled_labels(source, labelling)} - {IGNORED}) < 2:
+def check_masks(sources: list[MaskedImages], label_map: LabelMap) -> None:
+    """Read a sample of each split's masks, and raise if it shows a wrong option or format, or only one class.
+
+    Such a mistake spoils most masks, so it is refused before training. A few damaged files are left to the loader.
+    """
+    if len({label for source in sources for label in _sampled_labels(source, label_map)} - {IGNORED}) < 2:
         raise RequestError(
             f"Masks such as {sources[0].masks.name(0)} hold only one class that is not ignored, so any model would be "
-            f"perfect. For masks of black and white, which is {WHITE}, set segmentation={{num_classes: 2, ignore: []}}."
+            f"perfect. For black-and-white masks (0 and {WHITE}), set segmentation={{num_classes: 2, ignore: []}}."
         )
 
 
-def _sampled_labels(source: Masked, labelling: Labelling) -> set[int]:
+def _sampled_labels(source: MaskedImages, label_map: LabelMap) -> set[int]:
+    """Return the labels in an evenly spaced sample of the masks.
+
+    Raise if any sampled mask has a value that is not a class, or if more than half of the sample is unreadable.
+    """
     labels: set[int] = set()
 
-    def problem(index: int) -> str | None:
+    def collect_labels(index: int) -> str | None:
+        """Add the labels of the mask `index` to `labels`. Return what is wrong with the sample, if anything."""
         try:
-            labels.update(np.unique(labelling(read_pair(source, index)[1])).tolist())
+            labels.update(np.unique(label_map(read_image_and_mask(source, index)[1])).tolist())
         except UNREADABLE as error:
             return f"{source.images.name(index)}: {error}."
         return None
 
+    indices = evenly_spaced(len(source), MAX_CHECKED_MASKS).tolist()
     with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        found = list(pool.map(problem, evenly_spaced(len(source), LOOKED_AT).tolist()))
-    problems = [text for text in found if text]
-    if fatal := [text for text in problems if "segmentation.ignore" in text or 2 * len(problems) > len(found)]:
+        problems = [problem for problem in pool.map(collect_labels, indices) if problem]
+    if fatal := [text for text in problems if "segmentation.ignore" in text or 2 * len(problems) > len(indices)]:
         raise RequestError(fatal[0])
     return labels

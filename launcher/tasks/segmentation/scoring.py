@@ -1,6 +1,7 @@
-"""One confusion matrix, summed over the ranks."""
+"""Scoring a segmentation model from one confusion matrix, which is summed over the ranks."""
 
 import io
+from dataclasses import dataclass
 from pathlib import PurePath
 
 import numpy as np
@@ -15,75 +16,72 @@ from launcher.runs.metrics import OF_CLASS
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
-from launcher.tasks.prediction_writer import PredictionWriter, caption, colour_of, enlarged
-from launcher.tasks.segmentation.inference import probabilities
-from launcher.tasks.segmentation.mask_folders import IGNORED, Masked
+from launcher.tasks.prediction_writer import PredictionWriter, draw_caption, enlarge_for_captions, label_colour
+from launcher.tasks.segmentation.inference import predict_probabilities
+from launcher.tasks.segmentation.mask_folders import IGNORED, MaskedImages
 
-PALETTE = np.array([colour_of(label) for label in range(256)], np.uint8)
-NAMED_FROM = 0.005  # of the pixels, for a place in the legend
+PALETTE = np.array([label_colour(label) for label in range(256)], np.uint8)
+MIN_LEGEND_SHARE = 0.005  # A picture's legend names the classes that have at least this share of the pixels.
 
 
-class Confusion:
-    def __init__(
-        self,
-        source: Masked,
-        classes: list[str],
-        job: Job,
-        normalize: Normalize,
-        prediction_writer: PredictionWriter,
-        device: torch.device,
-    ) -> None:
-        self._source, self._classes, self._normalize, self._prediction_writer = (
-            source,
-            classes,
-            normalize,
-            prediction_writer,
-        )
-        self._options, self._side = job.task_options, job.data.image_size
-        self._counts = torch.zeros(len(classes), len(classes), dtype=torch.int64, device=device)  # truth by guess
-        self._sums = torch.zeros(2, dtype=torch.float64, device=device)  # samples, and the pixels' losses
+@dataclass
+class IouEvaluator:
+    """Measures the loss and, in percent, each class's IoU, the mean IoU and the pixel accuracy."""
+
+    source: MaskedImages
+    classes: list[str]
+    job: Job
+    normalize: Normalize
+    writer: PredictionWriter
+    device: torch.device
+
+    def __post_init__(self) -> None:
+        # The numbers of pixels, with a row for each true class and a column for each predicted class.
+        self._confusion = torch.zeros(len(self.classes), len(self.classes), dtype=torch.int64, device=self.device)
+        # The number of samples, and the sum of the pixels' losses.
+        self._sums = torch.zeros(2, dtype=torch.float64, device=self.device)
 
     def update(self, model: nn.Module, batch: Batch) -> None:
         self._sums[0] += 1
-        if "mask" not in batch:
+        if "mask" not in batch:  # The image or its mask is unreadable.
             return
-        mask, image = batch["mask"][0].long(), self._normalize(batch["pixels"])
-        [chances] = probabilities(model, image, mask.shape, self._side, self._options)
-        labelled, guess = mask != IGNORED, chances.max(0).indices
-        pairs = (mask * len(self._classes) + guess)[labelled]
-        self._counts += torch.bincount(pairs, minlength=self._counts.numel()).view_as(self._counts)
-        of_truth = chances.gather(0, mask.clamp(min=0)[None])[0][labelled]
-        self._sums[1] -= of_truth.clamp(min=torch.finfo(of_truth.dtype).tiny).log().sum(dtype=torch.float64)
-        for index in self._prediction_writer.among(batch):
-            self._draw(index, guess.byte().cpu().numpy())
+        mask, image, job = batch["mask"][0].long(), self.normalize(batch["pixels"]), self.job
+        [probabilities] = predict_probabilities(model, image, mask.shape, job.data.image_size, job.task_options)
+        labelled, predicted = mask != IGNORED, probabilities.max(0).indices
+        cells = (mask * len(self.classes) + predicted)[labelled]
+        self._confusion += torch.bincount(cells, minlength=self._confusion.numel()).view_as(self._confusion)
+        likelihoods = probabilities.gather(0, mask.clamp(min=0)[None])[0][labelled]
+        self._sums[1] -= likelihoods.clamp(min=torch.finfo(likelihoods.dtype).tiny).log().sum(dtype=torch.float64)
+        for index in self.writer.chosen_rows(batch):
+            self._save_prediction(index, predicted.byte().cpu().numpy())
 
     def result(self, backend: Backend) -> dict[str, float]:
-        counts, (samples, loss) = backend.sum(self._counts).double(), backend.sum(self._sums)
-        right = counts.diagonal()
-        # A class that is neither present nor predicted has no IoU, and an ignored one has none in any case.
-        ious = 100 * right / (counts.sum(0) + counts.sum(1) - right)
-        ious[[label for label in self._options.ignore if label < len(ious)]] = torch.nan
+        confusion = backend.sum(self._confusion).double()
+        samples, loss = backend.sum(self._sums)
+        correct = confusion.diagonal()
+        # The IoU is NaN, and left out of the mean, for a class that is ignored or is neither present nor predicted.
+        ious = 100 * correct / (confusion.sum(0) + confusion.sum(1) - correct)
+        ious[[label for label in self.job.task_options.ignore if label < len(ious)]] = torch.nan
         return {
-            "loss": (loss / counts.sum()).item(),
+            "loss": (loss / confusion.sum()).item(),
             "miou": ious.nanmean().nan_to_num().item(),
-            "pixel_accuracy": (100 * right.sum() / counts.sum()).item(),
+            "pixel_accuracy": (100 * correct.sum() / confusion.sum()).item(),
             "samples": round(samples.item()),
-            **{OF_CLASS + name: iou for name, iou in zip(self._classes, ious.tolist(), strict=True)},
+            **{OF_CLASS + name: iou for name, iou in zip(self.classes, ious.tolist(), strict=True)},
         }
 
-    def _draw(self, index: int, guess: np.ndarray) -> None:
-        images = self._source.images
+    def _save_prediction(self, index: int, predicted: np.ndarray) -> None:
+        """Save the `predicted` labels as a palette PNG, and as colours over the image `index` with a legend."""
+        images = self.source.images
         name = PurePath(images.relative(index).partition("/")[2] if isinstance(images, FolderFiles) else str(index))
-        (labels := Image.fromarray(guess)).putpalette(PALETTE.tobytes())
-        labels.save(content := io.BytesIO(), "PNG")
-        self._prediction_writer.write(f"masks/{name.with_suffix('.png')}", content.getvalue())
-        pixels, left, top = (
-            enlarged(Encoded(images.read(index)).turned_to_fit(guess.shape) // 2 + PALETTE[guess] // 2),
-            0,
-            0,
-        )
-        for label in np.flatnonzero(np.bincount(guess.ravel()) >= NAMED_FROM * guess.size).tolist():
-            if left + 8 * len(self._classes[label]) > pixels.shape[1]:
+        (mask := Image.fromarray(predicted)).putpalette(PALETTE.tobytes())
+        mask.save(content := io.BytesIO(), "PNG")
+        self.writer.write_file(f"masks/{name.with_suffix('.png')}", content.getvalue())
+        photo = Encoded(images.read(index)).turned_to_fit(predicted.shape)
+        pixels = enlarge_for_captions(photo // 2 + PALETTE[predicted] // 2)
+        left, top = 0, 0
+        for label in np.flatnonzero(np.bincount(predicted.ravel()) >= MIN_LEGEND_SHARE * predicted.size).tolist():
+            if left + 8 * len(self.classes[label]) > pixels.shape[1]:  # A character is about 8 pixels wide.
                 left, top = 0, top + 16
-            left += caption(pixels, self._classes[label], left, top, colour_of(label))
-        self._prediction_writer.show(index, images.name(index), pixels)
+            left += draw_caption(pixels, self.classes[label], left, top, label_colour(label))
+        self.writer.write_picture(index, images.name(index), pixels)

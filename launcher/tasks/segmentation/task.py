@@ -1,4 +1,4 @@
-"""The parts of segmentation, for the trainer."""
+"""The semantic segmentation task, on folders of images and masks."""
 
 from functools import partial
 from pathlib import Path
@@ -8,8 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.data import generated_scenes
-from launcher.data.generated_scenes import GeneratedScenes
+from launcher.data.generated_scenes import SHAPES, SIZES, GeneratedScenes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import build_model, published_weights
@@ -21,13 +20,13 @@ from launcher.spec.options.training import GENERATED
 from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.segmentation import mask_folders
 from launcher.tasks.segmentation.dataset import TrainingMasks, ValidationMasks
-from launcher.tasks.segmentation.inference import Logits, resized
-from launcher.tasks.segmentation.mask_folders import IGNORED, Labelling, Masked
-from launcher.tasks.segmentation.scoring import Confusion
+from launcher.tasks.segmentation.inference import PixelLogits, resize_maps
+from launcher.tasks.segmentation.mask_folders import IGNORED, LabelMap, MaskedImages
+from launcher.tasks.segmentation.scoring import IouEvaluator
 from launcher.tasks.task import DataFacts, Notice, ScanResult, Task, listed_classes
 
-FAMILY = "segmentation model"
-WEIGHTS = {"out": 1.0, "aux": 0.5}
+MODEL_FAMILY = "segmentation model"
+LOSS_WEIGHTS = {"out": 1.0, "aux": 0.5}  # By the key of the model's output. Any other key has the weight of "aux".
 
 
 class Segmentation(Task):
@@ -45,58 +44,66 @@ class Segmentation(Task):
     ) -> ScanResult:
         if job.data.root == GENERATED:
             notice("The data is generated: JPEGs of coloured shapes, not photos.")
-            sizes = generated_scenes.SIZES
-            scenes = {s: Masked(GeneratedScenes(s), GeneratedScenes(s, masks=True), sizes[s]) for s in splits}
-            return {"classes": ["background", *generated_scenes.SHAPES]}, scenes
-        sources = {split: mask_folders.list_masked(Path(str(job.data.root), split), notice) for split in splits}
-        classes = _classes(job, known, sources[splits[0]], notice, parallel_map)
-        mask_folders.check_masks(list(sources.values()), Labelling(len(classes), job.task_options.ignore))
+            scenes = {s: MaskedImages(GeneratedScenes(s), GeneratedScenes(s, masks=True), SIZES[s]) for s in splits}
+            return {"classes": ["background", *SHAPES]}, scenes
+        sources = {split: mask_folders.list_masked_images(Path(str(job.data.root), split), notice) for split in splits}
+        classes = _find_classes(job, known, sources[splits[0]], notice, parallel_map)
+        mask_folders.check_masks(list(sources.values()), LabelMap(len(classes), job.task_options.ignore))
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
         data, options = self._job.data, self._job.task_options
-        labelling = Labelling(self.outputs, options.ignore)
+        label_map = LabelMap(self.outputs, options.ignore)
         if split == "val":
-            return ValidationMasks(source, labelling, data.val_resize)
-        return TrainingMasks(source, labelling, options, data, self._augmentation())
+            return ValidationMasks(source, label_map, data.val_resize)
+        return TrainingMasks(source, label_map, options, data, self._augmentation())
 
     def model(self) -> nn.Module:
-        return build_model(self._job.model.name, self.outputs, self._job.model.args, FAMILY)
+        return build_model(self._job.model.name, self.outputs, self._job.model.args, MODEL_FAMILY)
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        """They come with a side head, which this model may lack."""
-        published, own = published_weights(self._job.model.name, {}, FAMILY), model.state_dict()
-        return {name: tensor for name, tensor in published.items() if name in own}
+        """Return torchvision's weights, without those of the auxiliary head if `model` has no such head."""
+        published, model_state = published_weights(self._job.model.name, {}, MODEL_FAMILY), model.state_dict()
+        return {name: tensor for name, tensor in published.items() if name in model_state}
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        """Each image weighs the same, so that the way in which a batch is divided changes nothing."""
+        """Return the cross-entropy, averaged first over each image's labelled pixels and then over the images.
+
+        Each image thus weighs the same, so the loss does not depend on how a batch is divided among ranks and passes.
+        """
         mask, output = batch["mask"].long(), model(self._normalize(batch["image"]))
-        labelled, losses = (mask != IGNORED).sum((1, 2)).clamp(min=1), []
-        options: dict[str, Any] = {
-            "ignore_index": IGNORED,
-            "reduction": "none",
-            "label_smoothing": self._job.train.label_smoothing,
-        }
+        labelled_pixels = (mask != IGNORED).sum((1, 2)).clamp(min=1)
+        cross_entropy = partial(functional.cross_entropy, ignore_index=IGNORED, reduction="none")
+        smoothing, losses = self._job.train.label_smoothing, []
         for name, logits in (output if isinstance(output, dict) else {"out": output}).items():
-            by_pixel = functional.cross_entropy(resized(logits.float(), mask.shape[1:]), mask, **options)
-            losses.append(WEIGHTS.get(name, WEIGHTS["aux"]) * (by_pixel.sum((1, 2)) / labelled).mean())
+            by_pixel = cross_entropy(resize_maps(logits.float(), mask.shape[1:]), mask, label_smoothing=smoothing)
+            losses.append(LOSS_WEIGHTS.get(name, LOSS_WEIGHTS["aux"]) * (by_pixel.sum((1, 2)) / labelled_pixels).mean())
         return torch.stack(losses).sum()
 
-    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Confusion:
-        return Confusion(dataset.source, self._classes, self._job, self._normalize, prediction_writer, self._device)
+    def evaluator(self, dataset: Any, writer: PredictionWriter) -> IouEvaluator:
+        return IouEvaluator(dataset.source, self._classes, self._job, self._normalize, writer, self._device)
 
     def deployed(self, model: nn.Module) -> nn.Module:
-        return Logits(model)
+        """Wrap `model` for export, so that it returns one tensor of logits with the input's height and width."""
+        return PixelLogits(model)
 
 
-def _classes(job: Job, known: DataFacts | None, source: Masked, notice: Notice, parallel_map: ParallelMap) -> list[str]:
-    count, listed = job.task_options.num_classes, listed_classes(job.data, known)
-    if listed and (job.data.classes or count in (None, len(listed[0]))):
-        if count not in (None, len(listed[0])) or len(listed[0]) > mask_folders.MAX_CLASSES:
-            wanted = f"segmentation.num_classes is {count}" if count else f"{mask_folders.MAX_CLASSES} is the most"
-            raise RequestError(f"{listed[1]} lists {len(listed[0])} classes, but {wanted}. Make them agree.")
-        return listed[0]
+def _find_classes(
+    job: Job, known: DataFacts | None, source: MaskedImages, notice: Notice, parallel_map: ParallelMap
+) -> list[str]:
+    """Return the class names in label order.
+
+    They come from `data.classes`, or from a checkpoint's facts (`known`) if those agree with `num_classes`. Otherwise
+    the classes are named by their numbers, and unless `num_classes` is given, every mask is read to count them.
+    """
+    count = job.task_options.num_classes
+    classes, listed_in = listed_classes(job.data, known) or ([], "")
+    if listed_in and (job.data.classes or count in (None, len(classes))):
+        if count not in (None, len(classes)) or len(classes) > mask_folders.MAX_CLASSES:
+            limit = f"segmentation.num_classes is {count}" if count else f"the limit is {mask_folders.MAX_CLASSES}"
+            raise RequestError(f"{listed_in} lists {len(classes)} classes, but {limit}. Make them agree.")
+        return classes
     if count is None:
         count = mask_folders.count_classes(source, job.task_options.ignore, parallel_map)
-        notice(f"The masks have {count} classes. With segmentation.num_classes, they need not all be read first.")
+        notice(f"The masks have {count} classes. Set segmentation.num_classes to skip reading them all at the start.")
     return [str(label) for label in range(count)]

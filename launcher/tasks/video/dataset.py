@@ -1,4 +1,4 @@
-"""Whole batches of labelled clips, as uint8: (batch, frames, height, width, colour)."""
+"""The datasets of video classification, which load uint8 batches of shape (clips, frames, height, width, 3)."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -20,6 +20,8 @@ from launcher.tasks.video.decoder import Video, av, frames_at
 
 
 class VideoSource(Protocol):
+    """The videos of one split, each with its label and its duration in seconds."""
+
     labels: NDArray[np.int32]
     seconds: NDArray[np.float64]
 
@@ -29,61 +31,66 @@ class VideoSource(Protocol):
 
 
 class _Clips(Dataset):
-    def __init__(self, source: VideoSource, options: VideoOptions, data: Data) -> None:
-        self.source, self.stack = source, (options.frames,)
-        self._options, self._data = options, data
+    """The decoding, scaling and cropping of clips, which training and validation share."""
 
-    def _cut(self, index: int, starts: Sequence[float], at: Sequence[float], clips: Pixels) -> None:
-        """`starts` and `at` run from 0 to 1: along the time that a clip leaves, and the rows and columns."""
+    def __init__(self, source: VideoSource, options: VideoOptions, data: Data) -> None:
+        self.source, self._options, self._data = source, options, data
+        self.stack = (options.frames,)
+
+    def _read_clips(self, index: int, starts: Sequence[float], crop_at: Sequence[float], clips: Pixels) -> None:
+        """Decode one clip of the video `index` for each of `starts`, and write the cropped frames into `clips`.
+
+        A start of 0 gives the earliest possible clip, and 1 the latest. `crop_at` likewise places the crop, from 0 to
+        1, vertically and horizontally.
+        """
         options, seconds, size = self._options, float(self.source.seconds[index]), clips.shape[2]
-        spare = max(0, seconds - options.frames / options.frame_rate)
-        times = np.add.outer(np.multiply(starts, spare), np.arange(options.frames) / options.frame_rate).ravel()
-        rising, outs = np.argsort(times, kind="stable"), clips.reshape(-1, size, size, 3)
-        side, scaler, last = (
-            round(self._data.short_side * size / self._data.image_size),
-            av.video.reformatter.VideoReformatter(),
-            None,
-        )
-        for place, frame in zip(
-            rising, frames_at(self.source.video(index), times[rising].tolist(), seconds), strict=True
-        ):
-            if frame is not last:
-                shape = (frame.height, frame.width) if options.keep_aspect else (3, 4)
-                height, width = (round(side * own / min(shape)) for own in shape)
-                top, left = round(at[0] * (height - size)), round(at[1] * (width - size))
-                pixels, last = scaler.reformat(frame, width, height, "rgb24").to_ndarray(), frame
-            outs[place] = pixels[top : top + size, left : left + size]
+        last_start = max(0, seconds - options.frames / options.frame_rate)
+        times = np.add.outer(np.multiply(starts, last_start), np.arange(options.frames) / options.frame_rate).ravel()
+        # Clips can overlap, so their frames are sorted by time and decoded in one pass over the video.
+        by_time = np.argsort(times, kind="stable")
+        frames = frames_at(self.source.video(index), times[by_time].tolist(), seconds)
+        short_side = round(self._data.short_side * size / self._data.image_size)
+        scaler = av.video.reformatter.VideoReformatter()
+        output, previous_frame = clips.reshape(-1, size, size, 3), None
+        for position, frame in zip(by_time, frames, strict=True):
+            if frame is not previous_frame:
+                aspect = (frame.height, frame.width) if options.keep_aspect else (3, 4)
+                height, width = (round(short_side * side / min(aspect)) for side in aspect)
+                top, left = round(crop_at[0] * (height - size)), round(crop_at[1] * (width - size))
+                pixels = scaler.reformat(frame, width, height, "rgb24").to_ndarray()
+                previous_frame = frame
+            output[position] = pixels[top : top + size, left : left + size]
 
 
 class TrainingClips(_Clips):
-    """An epoch has each video `train_clips` times."""
+    """Clips with a random start, crop and mirroring. An epoch takes `video.train_clips` clips from each video."""
 
     augment: Callable[[Pixels, int], None] | None = None
 
     def __len__(self) -> int:
         return len(self.source.labels) * self._options.train_clips
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        labels, videos = np.full(len(images), NO_LABEL, np.int64), len(self.source.labels)
-        stand_ins = Substitutes(self.source.name, videos, self._data.max_unreadable, {})
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        labels, video_count = np.full(len(images), NO_LABEL, np.int64), len(self.source.labels)
+        substitutes = Substitutes(self.source.name, video_count, self._data.max_unreadable, {})
 
-        def cut(row: int, draws: list[float], index: int) -> None:
-            start, mirror, *at = draws
-            self._cut(index, [start], at, images[row : row + 1])
+        def load_row(row: int, draws: list[float], index: int) -> None:
+            start, mirror, *crop_at = draws
+            self._read_clips(index, [start], crop_at, images[row : row + 1])
             labels[row] = self.source.labels[index]
             for frame in images[row]:
                 if mirror < self._options.mirror:
                     cv2.flip(frame, 1, dst=frame)
                 if self.augment:
-                    self.augment(frame, int(order.keys[row]))  # with one key, all frames change alike
+                    self.augment(frame, int(request.keys[row]))  # The same key augments all frames alike.
 
-        for row, draws in enumerate(uniforms(order.keys, 4).tolist()):
-            stand_ins.load(int(order.indices[row]) % videos, partial(cut, row, draws))
-        return HostBatch({"label": labels}, stand_ins.unreadable, {})
+        for row, draws in enumerate(uniforms(request.keys, 4).tolist()):
+            substitutes.load(int(request.indices[row]) % video_count, partial(load_row, row, draws))
+        return HostBatch({"label": labels}, substitutes.unreadable, {})
 
 
 class ValidationClips(_Clips):
-    """A video's clips come from one pass over it. One that cannot be read counts as a miss."""
+    """`video.val_clips` evenly spaced, centre-cropped clips of each video. An unreadable video counts as a miss."""
 
     def __init__(self, source: VideoSource, options: VideoOptions, data: Data) -> None:
         super().__init__(source, options, data)
@@ -92,13 +99,14 @@ class ValidationClips(_Clips):
     def __len__(self) -> int:
         return len(self.source.labels)
 
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        labels, unreadable = self.source.labels[order.indices].astype(np.int64), {}
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        labels, unreadable = self.source.labels[request.indices].astype(np.int64), {}
         starts = np.linspace(0, 1, self.views).tolist() if self.views > 1 else [0.5]
         for row in range(0, len(images), self.views):
-            index, rows = int(order.indices[row]), slice(row, row + self.views)
+            index, rows = int(request.indices[row]), slice(row, row + self.views)
             try:
-                self._cut(index, starts, (0.5, 0.5), images[rows])
+                self._read_clips(index, starts, (0.5, 0.5), images[rows])
             except UNREADABLE as error:
-                unreadable[self.source.name(index)], labels[rows], images[rows] = why_unreadable(error), NO_LABEL, 0
-        return HostBatch({"label": labels, "index": order.indices}, unreadable, {})
+                unreadable[self.source.name(index)] = why_unreadable(error)
+                labels[rows], images[rows] = NO_LABEL, 0
+        return HostBatch({"label": labels, "index": request.indices}, unreadable, {})

@@ -1,4 +1,7 @@
-"""Frames by their times, with PyAV. Going by time and not by number makes every frame rate alike, steady or not."""
+"""Decoding the frames of a video at given times, with PyAV.
+
+Frames are chosen by time and not by number, so that every frame rate, constant or variable, is handled alike.
+"""
 
 import io
 import math
@@ -14,32 +17,36 @@ try:
 except ImportError:
     raise RequestError(task_spec("video").missing_extra_message()) from None
 
-Video = str | bytes  # a path, or a file's content
-SEEK_BEYOND = 5  # seconds ahead. A seek goes back to a key frame, which can be further away than a shorter gap
-SLACK = 1  # seconds that a video may end before its header says
-VAGUE = ("asf", "mpeg")  # as in Matroska, their header has no length of the video alone, or only a guess
-EARLY = 1e-3  # timestamps are rounded, in some formats to milliseconds
+Video = str | bytes  # The path of a video file, or its content.
+# A seek goes back to a key frame, so across a shorter gap than this it can cost more than decoding straight on.
+MIN_SEEK_SECONDS = 5
+MAX_MISSING_SECONDS = 1  # A video may end this much earlier than its header says, and still be readable.
+# As in Matroska, the header of these formats has no duration of the video stream alone, or only an estimate.
+FORMATS_WITHOUT_DURATION = ("asf", "mpeg")
+TIME_TOLERANCE = 1e-3  # In seconds. Timestamps are rounded, in some formats to milliseconds.
 
 
 @contextmanager
-def _opened(video: Video) -> Iterator[tuple[Any, Any]]:
+def _open_video(video: Video) -> Iterator[tuple[Any, Any]]:
+    """Yield PyAV's container and its first video stream. FFmpeg's errors, also in the block, become `ValueError`."""
     try:
-        # With the protocol, since a colon in a name would otherwise be read as the end of one.
+        # Without "file:", FFmpeg would take whatever comes before a colon in the name for a protocol.
         source = io.BytesIO(video) if isinstance(video, bytes) else f"file:{video}"
         with av.open(source, "r", metadata_errors="ignore") as container:
             if not container.streams.video or container.streams.video[0].codec_context is None:
                 raise ValueError("it has no video that can be decoded")
             stream = container.streams.video[0]
-            stream.codec_context.thread_count = 1  # the loader's workers already use every core
+            stream.codec_context.thread_count = 1  # The loader's workers already use every core.
             yield container, stream
     except av.FFmpegError as error:
         raise ValueError(error.strerror) from None
 
 
 def seconds_of(video: Video) -> float:
-    with _opened(video) as (container, stream):
+    """Return the duration of `video` in seconds: from its header if that is reliable, or else from its packets."""
+    with _open_video(video) as (container, stream):
         ticks = stream.duration
-        if not ticks or container.format.name in VAGUE:
+        if not ticks or container.format.name in FORMATS_WITHOUT_DURATION:
             ends = (packet.pts + (packet.duration or 1) for packet in container.demux(stream) if packet.pts is not None)
             ticks = max(ends, default=0) - (stream.start_time or 0)
         if ticks <= 0:
@@ -47,44 +54,52 @@ def seconds_of(video: Video) -> float:
         return float(ticks * stream.time_base)
 
 
-def _decoded(container: Any, stream: Any, wanted: float) -> Iterator[Any]:
-    """On the way to the timestamp `wanted`, a frame that is replaced before it is decoded only if others need it."""
-    latest = -math.inf
+def _decode_frames(container: Any, stream: Any, wanted_pts: float) -> Iterator[Any]:
+    """Yield the frames from the container's current position on, skipping work before the timestamp `wanted_pts`.
+
+    A frame that a later frame replaces on screen by `wanted_pts` is decoded only if other frames refer to it.
+    """
+    latest_pts = -math.inf
     for packet in container.demux(stream):
-        stamp = math.inf if packet.pts is None else packet.pts
-        latest = max(latest, stamp) if stamp <= wanted else latest
-        stream.codec_context.skip_frame = "NONREF" if stamp < latest else "DEFAULT"
+        pts = math.inf if packet.pts is None else packet.pts
+        latest_pts = max(latest_pts, pts) if pts <= wanted_pts else latest_pts
+        stream.codec_context.skip_frame = "NONREF" if pts < latest_pts else "DEFAULT"
         yield from packet.decode()
 
 
-def frames_at(video: Video, times: Sequence[float], seconds: float) -> Iterator[Any]:
-    """For each of the rising `times`, the frame that is on show. After the end, that is the last."""
-    with _opened(video) as (container, stream):
+def frames_at(video: Video, times: Sequence[float], duration: float) -> Iterator[Any]:
+    """Yield the frame that is on screen at each of `times`, which are in seconds and in ascending order.
+
+    A time after the end gives the last frame. If the frames run out well before both that time and the expected
+    `duration`, the file is truncated, and `ValueError` is raised.
+    """
+    with _open_video(video) as (container, stream):
         origin, tick = stream.start_time or 0, float(stream.time_base)
 
-        def when(frame: Any) -> float:
+        def start_time(frame: Any) -> float:
             if frame.pts is None:
-                raise ValueError("its frames have no times")
+                raise ValueError("its frames have no timestamps")
             return (frame.pts - origin) * tick
 
-        def from_before(time: float) -> tuple[Iterator[Any], Any]:
-            # Some formats index the times of decoding, or only guess, and so land late.
+        def seek_before(time: float) -> tuple[Any, Any, Iterator[Any]]:
+            """Seek to a frame at or before `time`. Return that frame, the next frame or None, and the later frames."""
+            # Some formats index by decoding time, or only estimate positions. A seek then lands late, and is retried.
             for target in (time, time - 1, time - 10, 0):
                 if target > 0 or time > 0:
                     container.seek(origin + int(target / tick) if target > 0 else min(origin, 0), stream=stream)
-                first = next(frames := _decoded(container, stream, origin + time / tick), None)
-                if first is not None and (target <= 0 or when(first) <= time + EARLY):
-                    return frames, first
+                first = next(frames := _decode_frames(container, stream, origin + time / tick), None)
+                if first is not None and (target <= 0 or start_time(first) <= time + TIME_TOLERANCE):
+                    return first, next(frames, None), frames
             raise ValueError("it has no frames")
 
-        frames, shown = from_before(times[0])
-        coming = next(frames, None)
-        for before, time in zip([times[0], *times], times, strict=False):
-            if time - before > SEEK_BEYOND:
-                frames, shown = from_before(time)
-                coming = next(frames, None)
-            while coming is not None and when(coming) <= time + EARLY:
-                shown, coming = coming, next(frames, None)
-            if coming is None and (end := when(shown) + (shown.duration or 0) * tick) < min(time, seconds) - SLACK:
-                raise ValueError(f"it ends after {end:.1f} of its {seconds:.1f} s")
-            yield shown
+        current, upcoming, frames = seek_before(times[0])
+        for previous_time, time in zip([times[0], *times], times, strict=False):
+            if time - previous_time > MIN_SEEK_SECONDS:
+                current, upcoming, frames = seek_before(time)
+            while upcoming is not None and start_time(upcoming) <= time + TIME_TOLERANCE:
+                current, upcoming = upcoming, next(frames, None)
+            if upcoming is None:
+                end = start_time(current) + (current.duration or 0) * tick
+                if end < min(time, duration) - MAX_MISSING_SECONDS:
+                    raise ValueError(f"it ends after {end:.1f} of its {duration:.1f} s")
+            yield current

@@ -1,4 +1,4 @@
-"""Video classification: image classification, with clips for images."""
+"""The video classification task, which is image classification with clips in place of images."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,18 +13,17 @@ from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
 from launcher.spec.tasks.video import index_folder
-from launcher.tasks.classification.accuracy import Accuracy
-from launcher.tasks.classification.task import Classification, classes_of
+from launcher.tasks.classification.accuracy import AccuracyEvaluator
+from launcher.tasks.classification.task import Classification, find_classes
 from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import DataFacts, Notice, ScanResult
 from launcher.tasks.video.dataset import TrainingClips, ValidationClips
-from launcher.tasks.video.generated_videos import SPEEDS, GeneratedVideos
-from launcher.tasks.video.index import Videos, indexed
+from launcher.tasks.video.generated_videos import SPEED_BY_CLASS, GeneratedVideos
+from launcher.tasks.video.index import IndexedVideos, index_videos
 
 
 class VideoClassification(Classification):
-    family = "video model"
-    reads_packs = False
+    model_family = "video model"
 
     @staticmethod
     def scan_data(
@@ -32,13 +31,14 @@ class VideoClassification(Classification):
     ) -> ScanResult:
         if job.data.root == GENERATED:
             notice("The data is generated: videos of stripes.")
-            return {"classes": list(SPEEDS)}, {split: GeneratedVideos(split) for split in splits}
-        (classes, listed_in), sources = classes_of(job.data, known), {}
+            return {"classes": list(SPEED_BY_CLASS)}, {split: GeneratedVideos(split) for split in splits}
+        classes, listed_in = find_classes(job.data, known)
+        sources = {}
         for split in splits:
             folder = Path(str(job.data.root), split)
             files = list_classes(folder, classes, listed_in, notice, "video")
-            sources[split] = indexed(files, folder, index_folder(job), notice, parallel_map)
-        _name_the_odd(list(sources.values()), job, notice)
+            sources[split] = index_videos(files, folder, index_folder(job), notice, parallel_map)
+        _check_videos(list(sources.values()), job, notice)
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
@@ -51,18 +51,20 @@ class VideoClassification(Classification):
     def example_input(self) -> torch.Tensor:
         return torch.zeros(2, 3, self._job.task_options.frames, self._job.data.image_size, self._job.data.image_size)
 
-    def evaluator(self, dataset: Any, prediction_writer: PredictionWriter) -> Accuracy:
-        return replace(super().evaluator(dataset, prediction_writer), view_name="clip")
+    def evaluator(self, dataset: Any, writer: PredictionWriter) -> AccuracyEvaluator:
+        """Return an evaluator that scores each video by the mean of its clips, and also each clip alone."""
+        return replace(super().evaluator(dataset, writer), view_name="clip")
 
 
-def _name_the_odd(splits: list[Videos], job: Job, notice: Notice) -> None:
-    broken = [f"{videos.name(index)} ({why})" for videos in splits for index, why in videos.broken.items()]
+def _check_videos(splits: list[IndexedVideos], job: Job, notice: Notice) -> None:
+    """Raise if too many videos, or all of a split, cannot be opened. Report videos that are shorter than a clip."""
+    broken = [f"{videos.name(index)} ({reason})" for videos in splits for index, reason in videos.broken.items()]
     if len(broken) > job.data.max_unreadable or any(len(videos.broken) == len(videos.labels) for videos in splits):
         print(*broken, sep="\n")
         raise RequestError(
             f"{len(broken)} videos cannot be opened, such as {broken[0]}. Rank 0's log lists them all. "
             f"Repair or remove them, or raise data.max_unreadable from {job.data.max_unreadable}."
         )
-    needed = (job.task_options.frames - 1) / job.task_options.frame_rate
-    if short := [v.name(int(index)) for v in splits for index in ((v.seconds > 0) & (v.seconds < needed)).nonzero()[0]]:
+    clip_seconds = (job.task_options.frames - 1) / job.task_options.frame_rate
+    if short := [v.name(i) for v in splits for i, seconds in enumerate(v.seconds) if 0 < seconds < clip_seconds]:
         notice(f"{len(short)} video(s) are shorter than a clip, and repeat their last frame, such as {short[0]}.")
