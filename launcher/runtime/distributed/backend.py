@@ -1,6 +1,6 @@
 """What ranks do together. Only a backend imports a library of collectives."""
 
-import importlib
+import pkgutil
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
 from typing import Protocol, TypeVar
@@ -60,8 +60,7 @@ class Backend(Protocol):
 
 
 def connect(name: str, world: World) -> Backend:
-    module, _, attribute = BACKENDS[name].partition(":")
-    return getattr(importlib.import_module(module), attribute)(world)
+    return pkgutil.resolve_name(BACKENDS[name])(world)
 
 
 def run_on_rank_zero(backend: Backend, work: Callable[[], T]) -> T:
