@@ -1,1 +1,1 @@
-"""Building models and reading their weights."""
+"""Building models, changing their layers, and loading their weights."""

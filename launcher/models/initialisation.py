@@ -1,4 +1,4 @@
-"""A model's weights before training, and which of them stay so."""
+"""Initialising a model's weights, and freezing those that must not be trained."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -18,6 +18,7 @@ INITIALISATIONS: dict[str, Callable[[torch.Tensor], Any]] = {
     "orthogonal": nn.init.orthogonal_,
     "truncated-normal": partial(nn.init.trunc_normal_, std=0.02, a=-0.04, b=0.04),
 }
+# For each of torchvision's residual blocks, the name of the last batch norm in its residual branch.
 LAST_NORMS = {
     "torchvision.models.resnet.BasicBlock": "bn2",
     "torchvision.models.resnet.Bottleneck": "bn3",
@@ -25,38 +26,43 @@ LAST_NORMS = {
 }
 
 
-def initialise(model: nn.Module, how: str) -> None:
-    for module in model.modules() if how in INITIALISATIONS else ():
-        if isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
-            INITIALISATIONS[how](module.weight)
+def initialise(model: nn.Module, method: str) -> None:
+    """Reinitialise linear and convolution weights by `method`, and zero their biases. `default` changes nothing."""
+    for module in model.modules():
+        if method in INITIALISATIONS and isinstance(module, nn.Linear | nn.modules.conv._ConvNd):
+            INITIALISATIONS[method](module.weight)
             if module.bias is not None:
                 nn.init.zeros_(module.bias)
 
 
 def zero_last_gammas(model: nn.Module) -> None:
-    def last_norm(block: nn.Module) -> str | None:
+    """Zero the scale of the last norm in each residual block, so that the block starts as the identity."""
+
+    def last_norm_name(block: nn.Module) -> str | None:
         return LAST_NORMS.get(f"{type(block).__module__}.{type(block).__name__}")
 
-    blocks: list[Any] = [m for m in model.modules() if last_norm(m) or hasattr(m, "zero_init_last")]
+    blocks: list[Any] = [m for m in model.modules() if last_norm_name(m) or hasattr(m, "zero_init_last")]
     if not blocks:
         raise RequestError(
-            "model.zero_last_gamma: the model has no residual block that is known. Remove it, or give your blocks "
-            "a method zero_init_last, as timm's have."
+            "model.zero_last_gamma: the model has no residual block of a known type. Remove the option, or give your "
+            "blocks a zero_init_last method, as timm's blocks have."
         )
     for block in blocks:
-        if norm := last_norm(block):
+        if norm := last_norm_name(block):
             nn.init.zeros_(block.get_submodule(norm).weight)
         else:
             block.zero_init_last()
 
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
+    """Stop training the parameters that `patterns` match. A fully frozen batch norm also keeps its statistics."""
     frozen = matching_any(model, patterns, "optimizer.freeze")
     for name in frozen:
         model.get_parameter(name).requires_grad_(False)
     if not any(weight.requires_grad for weight in model.parameters()):
-        raise RequestError("optimizer.freeze leaves nothing to train. Leave out the head, at least.")
+        raise RequestError("optimizer.freeze leaves nothing to train. Leave at least the head unfrozen.")
     for name, module in model.named_modules():
         if isinstance(module, nn.modules.batchnorm._BatchNorm) and {f"{name}.weight", f"{name}.bias"} <= frozen:
             module.eval()
+            # Without this, the next model.train() would put the batch norm back in training mode.
             module.train = lambda mode=True, module=module: module  # type: ignore[method-assign, misc]

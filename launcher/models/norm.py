@@ -1,6 +1,6 @@
 """Batch norm that is synchronised over the ranks, or fused with an activation as InPlace-ABN, or both.
 
-torch's SyncBatchNorm needs a GPU and torch.distributed. This one needs only a function that sums over the ranks.
+torch's SyncBatchNorm needs a GPU and torch.distributed. `Norm` needs only a function that sums over the ranks.
 """
 
 from collections.abc import Callable
@@ -10,26 +10,29 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-Total = Callable[[torch.Tensor], torch.Tensor]
-SLOPE = 0.01
+RankSum = Callable[[torch.Tensor], torch.Tensor]  # returns the sum of a tensor over all ranks
+LEAKY_SLOPE = 0.01
 
 
-def _across(maps: torch.Tensor) -> list[int]:
+def _non_channel_dims(maps: torch.Tensor) -> list[int]:
     return [0, *range(2, maps.dim())]
 
 
-def _by_channel(values: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+def _per_channel(values: torch.Tensor, maps: torch.Tensor) -> torch.Tensor:
+    """Reshape `values`, which has one value for each channel, so that it broadcasts against `maps`."""
     return values.view(-1, *[1] * (maps.dim() - 2))
 
 
-def _wide(tensor: torch.Tensor) -> torch.Tensor:
+def _upcast(tensor: torch.Tensor) -> torch.Tensor:
+    """Return `tensor` in float32, or unchanged if it is float64."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 class _Normalize(torch.autograd.Function):
-    """Given the batch's own statistics, whose dependence on the input the backward pass accounts for.
+    """Batch norm in training mode, given the batch's `mean` and `variance` over `count` values per channel.
 
-    Activated, it keeps its output, which the next layer keeps anyway, and not its input (Rota Bulò et al. 2018).
+    The backward pass accounts for the dependence of these statistics on the input. With a fused activation, the
+    function saves its output, which the next layer saves anyway, instead of its input (Rota Bulò et al. 2018).
     """
 
     @staticmethod
@@ -37,68 +40,75 @@ class _Normalize(torch.autograd.Function):
         mean, variance = mean.to(scale.dtype), variance.to(scale.dtype)
         output = functional.batch_norm(maps, mean, variance, scale, shift, False, 0, norm.eps)
         if norm.activated:
-            functional.leaky_relu_(output, SLOPE)
-        ctx.activated, ctx.total = norm.activated, norm.total
-        ctx.save_for_backward(
-            output if norm.activated else maps, scale, shift, mean, (_wide(variance) + norm.eps).rsqrt(), count
-        )
+            functional.leaky_relu_(output, LEAKY_SLOPE)
+        ctx.activated, ctx.rank_sum = norm.activated, norm.rank_sum
+        inverse_std = (_upcast(variance) + norm.eps).rsqrt()
+        ctx.save_for_backward(output if norm.activated else maps, scale, shift, mean, inverse_std, count)
         return output
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
-        kept, scale, shift, mean, inverse, count = ctx.saved_tensors
-        gradient, maps = _wide(gradients[0]), _wide(kept)
+        saved, scale, shift, mean, inverse_std, count = ctx.saved_tensors
+        gradient, maps = _upcast(gradients[0]), _upcast(saved)
         if ctx.activated:
-            gradient = torch.where(maps > 0, gradient, gradient * SLOPE)
-            normal = (functional.leaky_relu(maps, 1 / SLOPE) - _by_channel(shift, maps)) / _by_channel(scale, maps)
+            # `maps` is the output, so invert the activation and the affine transform to get the normalized input.
+            gradient = torch.where(maps > 0, gradient, gradient * LEAKY_SLOPE)
+            before_activation = functional.leaky_relu(maps, 1 / LEAKY_SLOPE)
+            normalized = (before_activation - _per_channel(shift, maps)) / _per_channel(scale, maps)
         else:
-            normal = (maps - _by_channel(mean, maps)) * _by_channel(inverse, maps)
-        own = torch.stack([(gradient * normal).sum(_across(maps)), gradient.sum(_across(maps))])
-        along, level = (_by_channel(part, maps) for part in (ctx.total(own) if ctx.total else own) / count)
-        of_input = (gradient - level - normal * along) * _by_channel(scale * inverse, maps)
-        return of_input.to(kept.dtype), own[0].to(scale.dtype), own[1].to(scale.dtype), None, None, None, None
+            normalized = (maps - _per_channel(mean, maps)) * _per_channel(inverse_std, maps)
+        dims = _non_channel_dims(maps)
+        # These sums are this rank's gradients of the scale and the shift. The input's gradient needs all ranks' sums.
+        sums = torch.stack([(gradient * normalized).sum(dims), gradient.sum(dims)])
+        means = (ctx.rank_sum(sums) if ctx.rank_sum else sums) / count
+        mean_product, mean_gradient = (_per_channel(row, maps) for row in means)
+        input_grad = (gradient - mean_gradient - normalized * mean_product) * _per_channel(scale * inverse_std, maps)
+        return input_grad.to(saved.dtype), sums[0].to(scale.dtype), sums[1].to(scale.dtype), None, None, None, None
 
 
 class Norm(nn.modules.batchnorm._BatchNorm):
-    """Takes the place of a batch norm, and its very parameters."""
+    """A replacement for the batch norm `original` that shares its parameters and buffers.
 
-    def __init__(self, plain: nn.modules.batchnorm._BatchNorm, activated: bool, total: Total | None) -> None:
-        super().__init__(plain.num_features, plain.eps, plain.momentum)
-        self.weight, self.bias, self.activated, self.total = plain.weight, plain.bias, activated, total
-        self._buffers = plain._buffers
-        self._modules = plain._modules  # timm's BatchNormAct2d has the layers that follow it as children
-        self._following = list(plain._modules)
+    With `activated`, a leaky ReLU is fused in (InPlace-ABN). With `rank_sum`, the statistics cover every rank's batch.
+    """
+
+    def __init__(self, original: nn.modules.batchnorm._BatchNorm, activated: bool, rank_sum: RankSum | None) -> None:
+        super().__init__(original.num_features, original.eps, original.momentum)
+        self.weight, self.bias, self.activated, self.rank_sum = original.weight, original.bias, activated, rank_sum
+        self._buffers = original._buffers
+        self._modules = original._modules  # timm's BatchNormAct2d has the layers that follow it as children.
+        self._following_layers = list(original._modules)
 
     @staticmethod
-    def can_replace(plain: nn.modules.batchnorm._BatchNorm) -> bool:
-        return plain.affine and plain.track_running_stats and plain.momentum is not None
+    def can_replace(original: nn.modules.batchnorm._BatchNorm) -> bool:
+        return original.affine and original.track_running_stats and original.momentum is not None
 
     def forward(self, maps: torch.Tensor) -> torch.Tensor:
-        # Inverting needs a scale that is never 0. Not abs, which has no gradient at 0, where it would then stay.
+        # InPlace-ABN's backward pass divides by the scale, so it uses |weight| + eps, which is never 0.
+        # torch.abs is avoided because its gradient at 0 is 0, so a weight that starts at 0 would stay there.
         scale = torch.where(self.weight < 0, -self.weight, self.weight) + self.eps if self.activated else self.weight
         if self.training:
-            output = (_train_together if self.total else _train)(self, maps, scale)
+            output = (_normalize_batch_uncompiled if self.rank_sum else _normalize_batch)(self, maps, scale)
         else:
-            output = functional.batch_norm(
-                maps, self.running_mean, self.running_var, scale, self.bias, False, 0, self.eps
-            )
-            output = functional.leaky_relu(output, SLOPE) if self.activated else output
-        for name in self._following:
+            mean, variance = self.running_mean, self.running_var
+            output = functional.batch_norm(maps, mean, variance, scale, self.bias, False, 0, self.eps)
+            output = functional.leaky_relu(output, LEAKY_SLOPE) if self.activated else output
+        for name in self._following_layers:
             output = getattr(self, name)(output)
         return output
 
 
-def _train(norm: Any, maps: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+def _normalize_batch(norm: Any, maps: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
+    """Normalize `maps` by the batch's statistics, and update the running statistics of `norm`, which is a `Norm`."""
     with torch.no_grad():
-        variance, mean = torch.var_mean(_wide(maps), _across(maps), correction=0)
+        variance, mean = torch.var_mean(_upcast(maps), _non_channel_dims(maps), correction=0)
         count = mean.new_full((), maps.numel() // len(mean))
-        if norm.total:
-            # In double precision, because the variance is then a difference of squares.
-            sums = torch.stack([torch.ones_like(mean), mean.double(), variance + mean.double() ** 2]) * count
-            counts, first, second = norm.total(sums)
-            count, mean, variance = (
-                x.to(mean.dtype) for x in (counts[0], first / counts, second / counts - (first / counts) ** 2)
-            )
+        if norm.rank_sum:
+            # The sums are in double precision because the variance is computed from them as a difference of squares.
+            local_sums = torch.stack([torch.ones_like(mean), mean.double(), variance + mean.double() ** 2]) * count
+            counts, sums, squares = norm.rank_sum(local_sums)
+            statistics = (counts[0], sums / counts, squares / counts - (sums / counts) ** 2)
+            count, mean, variance = (statistic.to(mean.dtype) for statistic in statistics)
             variance = variance.clamp(min=0)
         norm.running_mean.lerp_(mean.to(norm.running_mean.dtype), norm.momentum)
         norm.running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(norm.running_var.dtype), norm.momentum)
@@ -106,4 +116,4 @@ def _train(norm: Any, maps: torch.Tensor, scale: torch.Tensor) -> torch.Tensor:
     return _Normalize.apply(maps, scale, norm.bias, mean, variance, count, norm)
 
 
-_train_together = torch.compiler.disable(_train)  # a backend's collectives cannot be compiled
+_normalize_batch_uncompiled = torch.compiler.disable(_normalize_batch)  # A backend's collectives cannot be compiled.

@@ -1,4 +1,4 @@
-"""A model with the fewer channels that pruning left."""
+"""Recording how many channels pruning left in each layer, and shrinking a newly built model to match."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,42 +8,47 @@ from torch import nn
 
 from launcher.errors import RequestError
 
-# By layer, those of "outputs", "inputs" and "groups" that are not the original's. Checkpoints store it as JSON.
+# For each pruned layer, its number of "outputs", "inputs" and "groups", where these differ from the unpruned model's.
+# Checkpoints store this as JSON.
 Widths = dict[str, dict[str, int]]
-METADATA = "launcher.widths.1"  # its key in a safetensors file
+METADATA = "launcher.widths.1"  # the key of the widths in the metadata of an exported safetensors file
 
 
 def widths_for(model: nn.Module, state: Mapping[str, Any]) -> Widths:
-    """What would make `state` fit."""
+    """Return the widths that `model` must be narrowed to before it can load the pruned state dict `state`."""
     widths: Widths = {}
-    for name, own in model.state_dict().items():
-        if torch.is_tensor(own) and (shape := state[name].shape) != own.shape:
-            layer: Any = model.get_submodule(path := name.rpartition(".")[0])
-            changes, groups = widths.setdefault(path, {}), getattr(layer, "groups", 1)
-            if shape[0] != len(own):
+    for name, tensor in model.state_dict().items():
+        if torch.is_tensor(tensor) and (shape := state[name].shape) != tensor.shape:
+            layer_name = name.rpartition(".")[0]
+            layer: Any = model.get_submodule(layer_name)
+            changes, groups = widths.setdefault(layer_name, {}), getattr(layer, "groups", 1)
+            if shape[0] != len(tensor):
                 changes["outputs"] = shape[0]
-            if own.dim() > 1 and 1 < groups == layer.in_channels == layer.out_channels:
+            if tensor.dim() > 1 and 1 < groups == layer.in_channels == layer.out_channels:  # a depthwise convolution
                 changes["inputs"] = changes["groups"] = shape[0]
-            elif own.dim() > 1 and shape[1] != own.shape[1]:
+            elif tensor.dim() > 1 and shape[1] != tensor.shape[1]:
                 changes["inputs"] = shape[1] * groups
     return widths
 
 
-def combined(first: Widths, then: Widths) -> Widths:
-    return {layer: first.get(layer, {}) | then.get(layer, {}) for layer in first | then}
+def combined(earlier: Widths, later: Widths) -> Widths:
+    """Return the widths after two rounds of pruning. Where both rounds changed a number, the later one wins."""
+    return {layer: earlier.get(layer, {}) | later.get(layer, {}) for layer in earlier | later}
 
 
 def narrow(model: nn.Module, widths: Widths) -> None:
-    """In place. Each tensor keeps its first rows and columns, so a layer that is not loaded is still initialised."""
+    """Shrink the model's layers to `widths`, in place.
+
+    Each tensor keeps its first rows and columns, so a layer is still initialised even if no weights are loaded into it.
+    """
     layers: dict[str, Any] = dict(model.named_modules())
     for name, changes in widths.items():
-        if not isinstance(
-            layer := layers.get(name), nn.Linear | nn.modules.conv._ConvNd | nn.modules.batchnorm._NormBase
-        ):
-            raise RequestError(f"model.weights: they are of a pruned model with a layer {name}. Check model.name.")
+        layer = layers.get(name)
+        if not isinstance(layer, nn.Linear | nn.modules.conv._ConvNd | nn.modules.batchnorm._NormBase):
+            raise RequestError(f"model.weights: the pruned layer {name} does not fit this model. Check model.name.")
         outputs, inputs = changes.get("outputs"), changes.get("inputs")
-        named = {"out_channels": outputs, "out_features": outputs, "num_features": outputs}
-        for attribute, value in (named | {"in_channels": inputs, "in_features": inputs} | changes).items():
+        sizes = {"out_channels": outputs, "out_features": outputs, "num_features": outputs}
+        for attribute, value in (sizes | {"in_channels": inputs, "in_features": inputs} | changes).items():
             if value is not None and isinstance(getattr(layer, attribute, None), int):
                 setattr(layer, attribute, value)
         for tensor in (*layer.parameters(recurse=False), *layer.buffers(recurse=False)):

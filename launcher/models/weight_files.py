@@ -1,4 +1,4 @@
-"""Named tensors in the files that other tools read and write: safetensors, torch's own, and HDF5."""
+"""Reading and writing named tensors in the formats that other tools use: safetensors, torch.save and HDF5."""
 
 import argparse
 import io
@@ -6,7 +6,6 @@ import json
 import pickle
 import struct
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,17 +17,21 @@ from launcher.models.pruned_widths import METADATA, Widths
 from launcher.runs.checkpoints import HDF5, TORCH
 
 Tensors = dict[str, torch.Tensor]
-INSIDE = ("state_dict", "model", "model_state_dict", "model_state", "net")  # where training scripts put the model
+# The keys under which training scripts usually store the model's state dict in a checkpoint.
+MODEL_KEYS = ("state_dict", "model", "model_state_dict", "model_state", "net")
 
 
 def read_tensors(path: Path, prefix: str | None = None) -> Tensors:
-    """With a `prefix` that names another part of a torch file than its model, such as `model_ema`, the whole file."""
+    """Return the tensors in a weights file, whose suffix decides its format.
+
+    From a training script's torch checkpoint, only the model's tensors are returned. But if `prefix` names another
+    entry, such as `model_ema`, the whole file is returned, so that the caller can select by that prefix.
+    """
     suffix = path.suffix.lower()
-    read = (
-        partial(_from_torch, prefix=prefix) if suffix in TORCH else _from_hdf5 if suffix in HDF5 else _from_safetensors
-    )
     try:
-        return read(path)
+        if suffix in TORCH:
+            return _read_torch(path, prefix)
+        return _read_hdf5(path) if suffix in HDF5 else safetensors.torch.load(path.read_bytes())
     except pickle.UnpicklingError:
         raise RequestError(
             f"{path} is damaged, or holds objects whose loading would run code. Save only model.state_dict()."
@@ -46,12 +49,15 @@ def read_tensors(path: Path, prefix: str | None = None) -> Tensors:
         if "TorchScript" in str(error):
             raise RequestError(f"{path} is a TorchScript program. Save its state_dict().") from None
         raise RequestError(
-            f"{path} is not a whole {suffix} file of tensors ({str(error)[:200]}). Copy it again."
+            f"{path} is not a complete {suffix} file of tensors ({str(error)[:200]}). Copy it again."
         ) from None
 
 
 def read_widths(path: Path) -> Widths:
-    """Those that the export of a pruned model notes. `path` has been read once."""
+    """Return the layer widths that `export` records in a pruned model's safetensors file, or {} for other files.
+
+    Call `read_tensors` first, because only that function reports a damaged file clearly.
+    """
     if path.suffix.lower() != ".safetensors":
         return {}
     with safetensors.safe_open(path, "pt") as file:
@@ -59,51 +65,53 @@ def read_widths(path: Path) -> Widths:
 
 
 def file_content(tensors: Mapping[str, torch.Tensor], suffix: str) -> bytes:
-    """For a torch or an HDF5 file."""
+    """Return the bytes of a file that holds `tensors`: a torch file if `suffix` is one of torch's, or else HDF5."""
     content = io.BytesIO()
     if suffix.lower() in TORCH:
         torch.save(dict(tensors), content)
     else:
-        with _h5py().File(content, "w") as file:
+        with _import_h5py().File(content, "w") as file:
             for name, tensor in tensors.items():
                 file[name] = (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
     return content.getvalue()
 
 
-def _from_safetensors(path: Path) -> Tensors:
-    return safetensors.torch.load(path.read_bytes())
-
-
-def _from_torch(path: Path, prefix: str | None) -> Tensors:
-    with torch.serialization.safe_globals([argparse.Namespace]):  # most scripts save their arguments too
+def _read_torch(path: Path, prefix: str | None) -> Tensors:
+    """Return the model's tensors from a torch.save file, or all of its tensors if `prefix` names another entry."""
+    with torch.serialization.safe_globals([argparse.Namespace]):  # Most scripts save their arguments too.
         stored = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(stored, Mapping):
         raise RequestError(f"{path} holds a {type(stored).__name__}. Save model.state_dict().")
-    if prefix and (part := prefix.partition(".")[0]) not in INSIDE and isinstance(stored.get(part), Mapping):
-        return _flat(stored)
-    return _flat(next((stored[key] for key in INSIDE if isinstance(stored.get(key), Mapping)), stored))
+    if prefix and (entry := prefix.partition(".")[0]) not in MODEL_KEYS and isinstance(stored.get(entry), Mapping):
+        return _flatten(stored)
+    return _flatten(next((stored[key] for key in MODEL_KEYS if isinstance(stored.get(key), Mapping)), stored))
 
 
-def _flat(tree: Mapping[Any, Any], prefix: str = "") -> Tensors:
-    found = {f"{prefix}{name}": value for name, value in tree.items() if torch.is_tensor(value)}
+def _flatten(tree: Mapping[Any, Any], prefix: str = "") -> Tensors:
+    """Return the tensors in nested mappings, named by their keys joined with dots. Other values are dropped."""
+    tensors = {f"{prefix}{name}": value for name, value in tree.items() if torch.is_tensor(value)}
     for name, value in tree.items():
-        found |= _flat(value, f"{prefix}{name}.") if isinstance(value, Mapping) else {}
-    return found
+        if isinstance(value, Mapping):
+            tensors |= _flatten(value, f"{prefix}{name}.")
+    return tensors
 
 
-def _from_hdf5(path: Path) -> Tensors:
-    h5py, found = _h5py(), {}
+def _read_hdf5(path: Path) -> Tensors:
+    """Return the numeric datasets of an HDF5 file, named by their paths with dots for slashes."""
+    h5py = _import_h5py()
+    tensors = {}
 
-    def take(name: str, entry: Any) -> None:
+    def collect(name: str, entry: Any) -> None:
         if isinstance(entry, h5py.Dataset) and entry.dtype.kind in "fiub":
-            found[name.replace("/", ".")] = torch.as_tensor(entry.astype(entry.dtype.newbyteorder("="))[()])
+            # torch accepts only the native byte order.
+            tensors[name.replace("/", ".")] = torch.as_tensor(entry.astype(entry.dtype.newbyteorder("="))[()])
 
     with h5py.File(path) as file:
-        file.visititems(take)
-    return found
+        file.visititems(collect)
+    return tensors
 
 
-def _h5py() -> Any:
+def _import_h5py() -> Any:
     try:
         import h5py
     except ImportError:

@@ -1,4 +1,4 @@
-"""Putting initial weights into a model."""
+"""Loading initial weights into a model, and explaining any that do not fit."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,8 +10,8 @@ from launcher.errors import RequestError, suggest
 from launcher.models.patterns import head_of
 from launcher.spec.options.training import Model
 
-WRAPPERS = ("module.", "_orig_mod.")  # of DDP and torch.compile
-NAMED = 4
+WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # what DDP and torch.compile put before each weight's name
+MAX_LISTED_NAMES = 4
 
 
 def load_weights(
@@ -22,60 +22,68 @@ def load_weights(
     notice: Callable[[str], None],
     heads: Callable[[nn.Module], list[str]] | None = None,
 ) -> int | None:
-    """Every tensor must fit, but for a head with another number of `outputs`. Returns that number.
+    """Load `weights` into the model. Every tensor must fit, unless `options.partial` is set.
 
-    `heads` names the layers that `new_head` leaves out. By default that is the last one with so many outputs.
+    A head that was trained for a different number of outputs than `outputs` is skipped, and that number is returned.
+    Otherwise the result is None. `heads` returns the names of the layers that `options.new_head` skips, by default
+    the last layer with `outputs` outputs. `notice` shows a message to the user.
     """
-    own = model.state_dict()
-    weights = _renamed(weights, own, options.strip_prefix)
-    reshaped = [
-        name
-        for name, v in own.items()
-        if torch.is_tensor(v) and getattr(weights.get(name), "shape", v.shape) != v.shape
-    ]
-    resized = [name for name in reshaped if own[name].shape == (outputs, *weights[name].shape[1:])]
+    state = model.state_dict()
+    weights = _strip_prefixes(weights, state, options.strip_prefix)
+    shapes = {name: value.shape for name, value in state.items() if torch.is_tensor(value)}
+    wrong_shape = [name for name, shape in shapes.items() if getattr(weights.get(name), "shape", shape) != shape]
+    resized_head = [name for name in wrong_shape if shapes[name] == (outputs, *weights[name].shape[1:])]
     heads = heads or (lambda model: [head_of(model, outputs, "model.new_head")])
-    layers = heads(model) if options.new_head else []
-    head = {*resized, *(name for name in own if name.rpartition(".")[0] in layers)}
-    partition_problems = {
-        "missing": [n for n in own if n not in weights and n not in head and not n.endswith("num_batches_tracked")],
-        "unexpected": [name for name in weights if name not in own],
-        "of another shape": [name for name in reshaped if name not in head],
+    new_layers = heads(model) if options.new_head else []
+    head = {*resized_head, *(name for name in state if name.rpartition(".")[0] in new_layers)}
+    required = [name for name in state if name not in head and not name.endswith("num_batches_tracked")]
+    problems = {
+        "missing": [name for name in required if name not in weights],
+        "unexpected": [name for name in weights if name not in state],
+        "of another shape": [name for name in wrong_shape if name not in head],
     }
-    fitting = {name: value for name, value in weights.items() if name in own and name not in (*head, *reshaped)}
-    report = "; ".join(f"{len(names)} {kind} ({_some(names)})" for kind, names in partition_problems.items() if names)
-    if report and not (options.partial and fitting):
-        remedy = _prefix_hint(weights, own) or "Check model.name, or load those that fit with model.partial=true."
+    usable = {name: value for name, value in weights.items() if name in state and name not in (*head, *wrong_shape)}
+    report = "; ".join(f"{len(names)} {kind} ({_abbreviate(names)})" for kind, names in problems.items() if names)
+    if report and not (options.partial and usable):
+        remedy = _prefix_hint(weights, state) or "Check model.name, or load those that fit with model.partial=true."
         raise RequestError(f"model.weights: the tensors of {options.weights} do not fit: {report}. {remedy}")
     if report:
-        print(*(f"{kind}: {name}" for kind, names in partition_problems.items() for name in names), sep="\n")
-        notice(f"{len(fitting)} of the model's {len(own)} tensors are loaded: {report}. Rank 0's log lists them all.")
-    own.update(fitting)  # some layers need the versions that it carries
-    model.load_state_dict(own)
-    return len(weights[resized[0]]) if resized else None
+        print(*(f"{kind}: {name}" for kind, names in problems.items() for name in names), sep="\n")
+        notice(f"{len(usable)} of the model's {len(state)} tensors are loaded: {report}. Rank 0's log lists them all.")
+    # The model's own state dict is reused because some layers need the version metadata that it carries.
+    state.update(usable)
+    model.load_state_dict(state)
+    return len(weights[resized_head[0]]) if resized_head else None
 
 
-def _some(names: list[str]) -> str:
-    return ", ".join(names[:NAMED]) + (", ..." if names[NAMED:] else "")
+def _abbreviate(names: list[str]) -> str:
+    return ", ".join(names[:MAX_LISTED_NAMES]) + (", ..." if len(names) > MAX_LISTED_NAMES else "")
 
 
-def _renamed(weights: Mapping[str, Any], own: Mapping[str, Any], prefix: str | None) -> Mapping[str, Any]:
-    def unwrapped(named: Mapping[str, Any]) -> Mapping[str, Any]:
-        while named and not own.keys() & named.keys() and all(name.startswith(WRAPPERS) for name in named):
-            named = {name.partition(".")[2]: value for name, value in named.items()}
-        return named
+def _strip_prefixes(weights: Mapping[str, Any], state: Mapping[str, Any], prefix: str | None) -> Mapping[str, Any]:
+    """Return `weights` renamed to match the model's state dict `state`.
+
+    The prefixes of DDP and torch.compile are removed. With a `prefix`, only the weights under it are kept, without it.
+    """
+
+    def strip_wrappers(tensors: Mapping[str, Any]) -> Mapping[str, Any]:
+        while tensors and state.keys().isdisjoint(tensors) and all(n.startswith(WRAPPER_PREFIXES) for n in tensors):
+            tensors = {name.partition(".")[2]: value for name, value in tensors.items()}
+        return tensors
 
     if not prefix:
-        return unwrapped(weights)
-    for named in (weights, unwrapped(weights)):
-        start = prefix if prefix.endswith((".", "_")) else f"{prefix}."
-        if chosen := {name.removeprefix(start): value for name, value in named.items() if name.startswith(start)}:
-            return unwrapped({name: value for name, value in chosen.items() if name != "n_averaged"})  # torch's EMA
-    tops = dict.fromkeys(name.partition(".")[0] for name in unwrapped(weights))
-    raise RequestError(f"model.strip_prefix: no tensor's name starts with {prefix}. {suggest(prefix, tops)}")
+        return strip_wrappers(weights)
+    start = prefix if prefix.endswith((".", "_")) else f"{prefix}."
+    for tensors in (weights, strip_wrappers(weights)):
+        if selected := {name.removeprefix(start): value for name, value in tensors.items() if name.startswith(start)}:
+            # torch's AveragedModel stores the counter n_averaged beside the weights.
+            return strip_wrappers({name: value for name, value in selected.items() if name != "n_averaged"})
+    top_level = dict.fromkeys(name.partition(".")[0] for name in strip_wrappers(weights))
+    raise RequestError(f"model.strip_prefix: no tensor's name starts with {prefix}. {suggest(prefix, top_level)}")
 
 
-def _prefix_hint(weights: Mapping[str, Any], own: Mapping[str, Any]) -> str | None:
-    first = next(iter(own))
+def _prefix_hint(weights: Mapping[str, Any], state: Mapping[str, Any]) -> str | None:
+    """Suggest a `model.strip_prefix` if `weights` has the first tensor of the model's `state` only under a prefix."""
+    first = next(iter(state))
     prefixes = (name.removesuffix(first) for name in weights if first not in weights and name.endswith(f".{first}"))
     return next((f"Try model.strip_prefix={prefix}" for prefix in prefixes), None)
