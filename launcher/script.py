@@ -1,4 +1,7 @@
-"""For a user's own script: learning of a stop, and reporting progress. It needs only Python's own library."""
+"""What a user's own script calls to learn that it should stop, and to report progress.
+
+This module imports only the standard library.
+"""
 
 import faulthandler
 import json
@@ -7,13 +10,14 @@ import sys
 import time
 from pathlib import Path
 
-_beat_at = 0.0
+_next_heartbeat_at = 0.0
 
 
 def should_stop() -> bool:
-    """Whether to save now, and exit with status 75. Outside a run it is always False.
+    """Return whether the script should save its state now and exit with status 75. Outside a run this is False.
 
-    Once torch.distributed is initialised this is a collective, so that all ranks stop on one step: call it on each.
+    Once torch.distributed is initialised, every rank must call this function: it is then a collective, so that all
+    ranks stop at the same step.
     """
     stop_file = os.environ.get("LAUNCHER_STOP_FILE")
     if stop_file is None:
@@ -27,25 +31,36 @@ def should_stop() -> bool:
 
 
 def heartbeat(step: int) -> None:
-    """Report that `step` steps are done. From the first call on, `launch.hang_timeout` without another is a hang."""
-    global _beat_at
-    if "LAUNCHER_PROGRESS_FILE" not in os.environ or time.monotonic() < _beat_at:
+    """Report that `step` steps are done. Outside a run this does nothing.
+
+    After the first call, going for `launch.hang_timeout` without another call counts as a hang.
+    """
+    global _next_heartbeat_at
+    if "LAUNCHER_PROGRESS_FILE" not in os.environ or time.monotonic() < _next_heartbeat_at:
         return
-    _beat_at = time.monotonic() + 0.5
+    _next_heartbeat_at = time.monotonic() + 0.5
     dump_stacks_unless_called_again()
     if os.environ.get("RANK") == "0":
         file = Path(os.environ["LAUNCHER_PROGRESS_FILE"])
-        scratch = file.with_suffix(".partial")
-        scratch.write_text(json.dumps({"step": int(step)}))
-        scratch.replace(file)
+        temporary = file.with_suffix(".partial")
+        temporary.write_text(json.dumps({"step": int(step)}))
+        temporary.replace(file)
 
 
 def allowed_silence(hang_timeout: float, starting: bool) -> float:
-    """A short timeout is stretched until the trainer's first step: importing torch from a busy disk takes minutes."""
+    """Return how many seconds a rank may go without a heartbeat before it counts as hung.
+
+    While the trainer is `starting`, before its first step, a short timeout is stretched tenfold, to at most five
+    minutes, because importing torch from a busy disk takes minutes.
+    """
     return max(hang_timeout, min(10 * hang_timeout, 300)) if starting else hang_timeout
 
 
 def dump_stacks_unless_called_again(starting: bool = False) -> None:
-    """A timer, not a signal: it needs no way into a container, and fires even while C code holds the interpreter."""
+    """Restart a timer that prints every thread's stack to stderr once the hang timeout has passed.
+
+    Unlike a signal, a timer needs no way into a container, and it fires even while C code holds the interpreter.
+    `starting` allows the longer timeout that applies before the trainer's first step.
+    """
     if seconds := os.environ.get("LAUNCHER_HANG_SECONDS"):
         faulthandler.dump_traceback_later(allowed_silence(float(seconds), starting), file=2)

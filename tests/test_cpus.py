@@ -1,6 +1,6 @@
 import pytest
 
-from launcher.cpus import quotas
+from launcher.cpus import read_cpu_quotas
 
 
 @pytest.mark.parametrize(
@@ -15,4 +15,4 @@ def test_a_quota_is_found_in_any_group_above_the_process(membership, files, expe
     for name, text in (files | {"cpu,cpuacct/cpu.cfs_period_us": "100000"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    assert quotas(membership, tmp_path) == expected
+    assert read_cpu_quotas(membership, tmp_path) == expected

@@ -1,4 +1,4 @@
-"""One optimizer step."""
+"""Running one training step: the forward and backward passes, the hooks and the optimizer's update."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,9 +16,11 @@ Batch = dict[str, torch.Tensor]
 
 @dataclass(frozen=True)
 class Learner:
-    model: nn.Module  # as the backend wrapped it
-    loss: Callable[[nn.Module, Batch], torch.Tensor]  # the mean over the batch that it is given
-    shares: list[float]  # of the global batch, for each of this rank's forward passes
+    """Runs training steps on one rank, accumulating gradients over the step's micro-batches."""
+
+    model: nn.Module  # the module that `Backend.wrap` returned
+    loss: Callable[[nn.Module, Batch], torch.Tensor]  # returns the mean loss over one micro-batch
+    shares: list[float]  # for each of this rank's micro-batches in a step, its fraction of the global batch
     optimizer: torch.optim.Optimizer
     precision: Precision
     backend: Backend
@@ -26,10 +28,10 @@ class Learner:
     watch: Stopwatch
 
     def rehearse(self, batch: Batch) -> None:
-        """A pass that leaves no trace.
+        """Run a warm-up forward and backward pass that changes neither the weights nor the buffers.
 
-        DDP regroups its gradients after its first backward pass, which changes the order of a sum over three or more
-        ranks. Without this, the first step after a resume would be rounded differently from an unbroken run's.
+        DDP rebuilds its gradient buckets after its first backward pass, which changes the order of a sum over three or
+        more ranks. Without the warm-up, the first step after a resume would round differently from an unbroken run's.
         """
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         with self.backend.gradient_sync(last=True):
@@ -38,24 +40,27 @@ class Learner:
             loss.backward()
         self.backend.finish_gradients()
         self.backend.zero_gradients()
-        for buffer, before in buffers:
-            buffer.copy_(before)
+        for buffer, saved in buffers:
+            buffer.copy_(saved)
 
     def learn(self, step: int, batches: Iterator[Batch]) -> torch.Tensor:
-        """Returns this rank's term of the global batch's mean loss, still on the device."""
+        """Run training step `step`, taking one micro-batch from `batches` for each of `shares`.
+
+        Return this rank's part of the loss, still on the device. Its sum over the ranks is the global batch's mean.
+        """
         for hook in self.hooks:
             hook.before_step(step)
-        terms = []
+        weighted_losses = []
         for number, share in enumerate(self.shares, 1):
             self.watch.lap("compute")
             batch = next(batches)
             self.watch.lap("data")
             with self.backend.gradient_sync(last=number == len(self.shares)):
                 with self.precision.autocast():
-                    term = self.loss(self.model, batch).float() * share
-                # The backend takes the mean over the ranks, where the terms need a sum.
-                self.precision.backward(term * self.backend.world.size)
-            terms.append(term.detach())
+                    weighted_loss = self.loss(self.model, batch).float() * share
+                # The backend averages gradients over the ranks, but these weighted losses must be summed.
+                self.precision.backward(weighted_loss * self.backend.world.size)
+            weighted_losses.append(weighted_loss.detach())
         self.backend.finish_gradients()
         self.watch.lap_since_gradients("communication")
         self.precision.unscale(self.optimizer)
@@ -66,4 +71,4 @@ class Learner:
         for hook in self.hooks:
             hook.after_update(step)
         self.watch.lap("compute")
-        return torch.stack(terms).sum()
+        return torch.stack(weighted_losses).sum()

@@ -34,11 +34,11 @@ def backend():
 def test_each_optimizer_gives_the_weights_of_a_textbook_loop(name, reference, backend):
     learner, parts = learner_for(backend, name=name)
     learn(learner, batches())
-    ours, theirs = parts["model"].state_dict(), plainly_trained(reference)
-    # A bias before batch norm has only rounding for a gradient, which Adam scales up to full steps.
-    for weights in (ours, theirs):
+    ours, expected = parts["model"].state_dict(), plainly_trained(reference)
+    # The gradient of a bias before batch norm is only rounding error, which Adam scales up to full steps.
+    for weights in (ours, expected):
         del weights["0.bias"], weights["1.running_mean"]
-    assert largest_difference(ours, theirs) < 1e-5
+    assert largest_difference(ours, expected) < 1e-5
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_lars_and_lamb_follow_their_papers(name, weight_decay):
     assert largest_difference(weights, {key: w for key, (w, *_) in expected.items()}) < 1e-5
 
 
-def test_a_static_loss_scale_skips_an_overflow_and_stays():
+def test_a_static_loss_scale_skips_overflows_and_does_not_change():
     model = new_model()
     precision = Precision("fp16", model, torch.device("cpu"), static_scale=2.0**40)
     optimizer = build_optimizer(precision.parameters, Optimizer())
@@ -110,9 +110,9 @@ def test_a_static_loss_scale_skips_an_overflow_and_stays():
 
 def test_a_penalty_a_mask_and_clipping_give_the_weights_of_a_textbook_loop(backend):
     learner, parts = learner_for(backend)
-    ours, mask = learner.precision.parameters, torch.arange(32) % 2
-    learner.hooks.append(L1Penalty([(ours["1.weight"], 0.02)]))
-    learner.hooks.extend([Masks(ours, {"7.weight": mask}), Clipping(list(ours.values()), 0.1, 0.05)])
+    parameters, mask = learner.precision.parameters, torch.arange(32) % 2
+    learner.hooks.append(L1Penalty([(parameters["1.weight"], 0.02)]))
+    learner.hooks.extend([Masks(parameters, {"7.weight": mask}), Clipping(list(parameters.values()), 0.1, 0.05)])
     learn(learner, batches())
     optimizer = SGD((model := new_model()).parameters(), 0.1, 0.9, weight_decay=1e-4)
     for batch in batches():
@@ -126,34 +126,34 @@ def test_a_penalty_a_mask_and_clipping_give_the_weights_of_a_textbook_loop(backe
     assert largest_difference(parts["model"].state_dict(), model.state_dict()) < 1e-5
 
 
-def test_the_moving_average_is_timms_and_validating_it_leaves_no_trace(backend):
+def test_the_moving_average_matches_timm_and_swapping_it_in_keeps_the_trained_weights(backend):
     learner, parts = learner_for(backend, "fp16-master")
-    average, plain, theirs = MovingAverage(parts["model"], 0.3, every=1), new_model(), None
+    average, plain, timm_average = MovingAverage(parts["model"], 0.3, every=1), new_model(), None
     learner.hooks.append(average)
     for step, batch in enumerate(batches()):
         learner.learn(step, iter([batch]))
         plain.load_state_dict(parts["model"].state_dict())
-        theirs = theirs or ModelEmaV2(plain)
-        theirs.decay = min(0.3, (1 + step) / (10 + step))
-        theirs.update(plain)
+        timm_average = timm_average or ModelEmaV2(plain)
+        timm_average.decay = min(0.3, (1 + step) / (10 + step))
+        timm_average.update(plain)
     with average.in_place():
         for name in ("0.weight", "1.running_var"):
-            torch.testing.assert_close(parts["model"].state_dict()[name], theirs.module.state_dict()[name])
+            torch.testing.assert_close(parts["model"].state_dict()[name], timm_average.module.state_dict()[name])
     assert largest_difference(parts["model"].state_dict(), plain.state_dict()) == 0
 
 
-def test_a_hook_sees_the_true_gradients(backend):
-    class Peek(Hook):
+def test_a_hook_sees_unscaled_gradients(backend):
+    class GradientRecorder(Hook):
         def before_update(self, step):
             self.gradient = learner.precision.parameters["0.weight"].grad.clone()
 
-    learner, _ = learner_for(backend, "fp16-master", hooks=[peek := Peek()])
+    learner, _ = learner_for(backend, "fp16-master", hooks=[recorder := GradientRecorder()])
     learn(learner, batches()[:1])
     loss(model := new_model(), batches()[0]).backward()
-    torch.testing.assert_close(peek.gradient, model[0].weight.grad, atol=1e-3, rtol=0)
+    torch.testing.assert_close(recorder.gradient, model[0].weight.grad, atol=1e-3, rtol=0)
 
 
-def save(parts):
+def save_checkpoint(parts):
     write_checkpoint(Checkpoint("train", {}, {}, {name: part.state_dict() for name, part in parts.items()}), Path())
 
 
@@ -171,7 +171,7 @@ def save(parts):
 def test_a_restored_learner_ends_exactly_as_an_unbroken_one(precision, name, backend):
     unbroken, unbroken_parts = learner_for(backend, precision, name=name)
     learn(unbroken, batches()[:5])
-    save(unbroken_parts)
+    save_checkpoint(unbroken_parts)
     learn(unbroken, batches()[5:])
     restored, parts = learner_for(backend, precision, name=name)
     for part, state in read_checkpoint(Path()).parts.items():
@@ -183,7 +183,7 @@ def test_a_restored_learner_ends_exactly_as_an_unbroken_one(precision, name, bac
 
 @pytest.mark.parametrize("file", ["model.safetensors", "manifest.json"])
 def test_a_changed_byte_is_noticed(file, backend):
-    save(learner_for(backend)[1])
+    save_checkpoint(learner_for(backend)[1])
     Path(file).write_bytes(Path(file).read_bytes().replace(b"train", b"trein").replace(b"weight", b"wright", 1))
     with pytest.raises(DamagedCheckpoint, match=f"{file} does not match"):
         read_checkpoint(Path())

@@ -6,9 +6,10 @@ from launcher.runtime.hooks.schedules import rate_factor
 from launcher.spec.options.optimizer import Schedule
 
 
-def torchs(make, steps):
+def torch_rates(make_scheduler, steps):
+    """Return the learning rate at each step under a torch scheduler, starting from a rate of 1."""
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1)
-    scheduler, rates = make(optimizer), []
+    scheduler, rates = make_scheduler(optimizer), []
     for _ in range(steps):
         rates.append(optimizer.param_groups[0]["lr"])
         optimizer.step()
@@ -16,19 +17,19 @@ def torchs(make, steps):
     return rates
 
 
-def test_multistep_is_torchs():
+def test_multistep_matches_torch():
     ours = [rate_factor(Schedule(name="multistep", milestones=[3, 6]), step, 7, 9) for step in range(63)]
-    assert ours == pytest.approx(torchs(lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [21, 42]), 63))
+    assert ours == pytest.approx(torch_rates(lambda optimizer: lr_scheduler.MultiStepLR(optimizer, [21, 42]), 63))
 
 
-def test_cosine_is_torchs_after_a_linear_warm_up():
+def test_cosine_matches_torch_after_a_linear_warm_up():
     ours = [rate_factor(Schedule(warmup_epochs=0.5), step, 8, 5) for step in range(40)]
-    cosine = torchs(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 36), 36)
+    cosine = torch_rates(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, 36), 36)
     assert ours == pytest.approx([0.25, 0.5, 0.75, 1, *cosine])
 
 
 @pytest.mark.parametrize(
-    ("options", "make"),
+    ("options", "make_scheduler"),
     [
         ({"name": "constant"}, lambda o: lr_scheduler.ConstantLR(o, 1)),
         ({"name": "step", "period": 2, "gamma": 0.5}, lambda o: lr_scheduler.StepLR(o, 2, 0.5)),
@@ -38,14 +39,14 @@ def test_cosine_is_torchs_after_a_linear_warm_up():
         ({"name": "cosine", "final": 0.2}, lambda o: lr_scheduler.CosineAnnealingLR(o, 9, 0.2)),
     ],
 )
-def test_by_the_epoch_each_schedule_is_torchs(options, make):
+def test_each_per_epoch_schedule_matches_torch(options, make_scheduler):
     ours = [rate_factor(Schedule(**options, per="epoch"), step, 7, 9) for step in range(63)]
-    assert ours == pytest.approx([rate for rate in torchs(make, 9) for _ in range(7)])
+    assert ours == pytest.approx([rate for rate in torch_rates(make_scheduler, 9) for _ in range(7)])
 
 
 def test_the_yolo_schedules_are_made_of_torchs_cosines():
     def cosine(epochs):
-        return torchs(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, epochs), epochs)
+        return torch_rates(lambda optimizer: lr_scheduler.CosineAnnealingLR(optimizer, epochs), epochs)
 
     def ours(name):
         return [rate_factor(Schedule(name=name), epoch, 1, 300) for epoch in range(300)]

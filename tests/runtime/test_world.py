@@ -21,13 +21,13 @@ def test_the_first_host_of_a_list(hosts, first):
     assert first_host(hosts) == first
 
 
-def test_srun_gives_the_place_and_a_port_for_each_step():
+def test_srun_variables_give_the_ranks_and_a_port_for_each_step():
     world = find_world(SRUN)
     assert world == World(17, 20, 1, 4, ("a01", world.master[1]))
     assert find_world(SRUN | {"SLURM_STEP_ID": "1"}).master != world.master
 
 
-def test_mpis_variables_win_over_slurms():
+def test_mpi_variables_win_over_slurm_variables():
     mpi = {f"OMPI_COMM_WORLD_{name}": "3" for name in ("RANK", "LOCAL_RANK")}
     mpi |= {f"OMPI_COMM_WORLD_{name}": "4" for name in ("SIZE", "LOCAL_SIZE")}
     assert find_world(SRUN | mpi) == World(3, 4, 3, 4)

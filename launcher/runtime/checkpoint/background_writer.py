@@ -12,14 +12,18 @@ Parts = dict[str, State]
 
 
 class BackgroundWriter:
-    """One write at a time, from a copy on the host. The copy's memory is kept: fresh pages cost more than copying."""
+    """Copies the training state to host memory, and writes the copy from a thread, one checkpoint at a time.
+
+    The host buffers are reused, because allocating fresh pages costs more than the copy itself.
+    """
 
     def __init__(self) -> None:
         self._buffers: dict[tuple[str, str], torch.Tensor] = {}
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._writing: Future[None] | None = None
+        self._pending: Future[None] | None = None
 
     def copy(self, parts: Mapping[str, State]) -> Parts:
+        """Return a copy of `parts` in the host buffers, after waiting for any write that still reads them."""
         self.wait()
         on_gpu = False
         copies: Parts = {name: {} for name in parts}
@@ -38,14 +42,16 @@ class BackgroundWriter:
         return copies
 
     def write(self, parts: Mapping[str, State], write: Callable[[Parts], None]) -> None:
-        self._writing = self._thread.submit(write, self.copy(parts))
+        """Copy `parts`, and return while the thread calls `write` with the copy."""
+        self._pending = self._thread.submit(write, self.copy(parts))
 
     def check(self) -> None:
-        """Raise what a finished write raised."""
-        if self._writing and self._writing.done():
+        """Raise the error of the last write if it has failed. This never waits."""
+        if self._pending and self._pending.done():
             self.wait()
 
     def wait(self) -> None:
-        writing, self._writing = self._writing, None
-        if writing:
-            writing.result()
+        """Wait for the write in progress, if any, and raise its error if it fails."""
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()

@@ -1,4 +1,8 @@
-"""What is inside a checkpoint: a safetensors file for each part with tensors, and a manifest. Nothing is pickled."""
+"""Reading and writing a checkpoint's folder.
+
+The folder holds a JSON manifest, and a safetensors file for each part (the model, the optimizer and so on) that has
+tensors. Nothing is pickled.
+"""
 
 import errno
 import hashlib
@@ -19,36 +23,42 @@ from launcher.runtime.checkpoint import encryption
 from launcher.runtime.checkpoint.encryption import Cipher
 
 FORMAT = 1
-State = dict[str, Any]  # flat: each value is a tensor, or something that JSON holds
+State = dict[str, Any]  # A state is not nested: each value is a tensor or can be stored as JSON.
 
 
 class Stateful(Protocol):
+    """An object whose state is saved as one part of a checkpoint."""
+
     def state_dict(self) -> State: ...
 
     def load_state_dict(self, state: State) -> None: ...
 
 
 class DamagedCheckpoint(RequestError):
-    pass
+    """A checkpoint's file is missing, unreadable or fails its checksum. An older checkpoint may still be usable."""
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    phase: str  # which call of the loop
-    position: dict[str, Any]  # step, epoch and steps_per_epoch
-    architecture: dict[str, Any]  # enough to build the model, with no data at hand
-    parts: dict[str, State]
+    """A checkpoint's content. The field names are keys of the stored manifest, so they cannot be renamed."""
+
+    phase: str  # the phase of the run that saved it, such as "train" or "prune"
+    position: dict[str, Any]  # step, epoch, steps_per_epoch and owes_validation
+    architecture: dict[str, Any]  # what is needed to build the model without the dataset
+    parts: dict[str, State]  # by name, such as "model" or "optimizer"
 
 
-def serialized(tensors: Mapping[str, torch.Tensor], notes: Mapping[str, str] | None = None) -> bytes:
-    # Copied, because safetensors takes neither channels-last tensors nor tied ones.
-    dense = {
+def serialized(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
+    """Return the bytes of a safetensors file that holds `tensors`, with `metadata` in its header."""
+    # The tensors are copied because safetensors accepts neither channels-last nor tied tensors.
+    copies = {
         name: t.detach().to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in tensors.items()
     }
-    return safetensors.torch.save(dense, {"format": "pt", **(notes or {})})
+    return safetensors.torch.save(copies, {"format": "pt", **(metadata or {})})
 
 
 def write_checkpoint(checkpoint: Checkpoint, folder: Path, cipher: Cipher | None = None) -> None:
+    """Write the checkpoint's tensor files into `folder`, then its manifest. `cipher` encrypts only the tensor files."""
     entries: dict[str, dict[str, Any]] = {}
     for name, state in checkpoint.parts.items():
         tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
@@ -60,45 +70,49 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, cipher: Cipher | None
             entries[name] |= {"file": file, "sha256": hashlib.sha256(content).hexdigest()}
     manifest = {"format": FORMAT, "time": time.time()} | vars(checkpoint) | {"parts": entries}
     if cipher:
-        manifest["encryption"] = {"scheme": encryption.NAME, "salt": cipher.salt.hex()}
-    write_file(folder / MANIFEST, json.dumps(manifest | {"sha256": _digest(manifest)}, indent=1).encode())
+        manifest["encryption"] = {"scheme": encryption.SCHEME, "salt": cipher.salt.hex()}
+    write_file(folder / MANIFEST, json.dumps(manifest | {"sha256": _checksum(manifest)}, indent=1).encode())
 
 
 def read_checkpoint(folder: Path, secret: bytes | None = None, only: Iterable[str] | None = None) -> Checkpoint:
-    folder = folder.resolve()  # a link may move on while we read
+    """Read the checkpoint in `folder` and verify its checksums.
+
+    `secret` decrypts an encrypted checkpoint. `only` names the parts to read, by default all of them.
+    """
+    folder = folder.resolve()  # A link such as `latest` may be pointed elsewhere during the read.
     try:
         manifest = json.loads((folder / MANIFEST).read_bytes())
         if manifest["format"] > FORMAT:
             raise RequestError(
-                f"{folder} has format {manifest['format']}, but this release reads {FORMAT}. Upgrade it."
+                f"{folder} has format {manifest['format']}, but this release reads format {FORMAT}. Upgrade launcher."
             )
-        if manifest.pop("sha256") != _digest(manifest):
+        if manifest.pop("sha256") != _checksum(manifest):
             raise ValueError(f"{MANIFEST} does not match its checksum")
         cipher = None
         if "encryption" in manifest:
             if secret is None:
                 raise RequestError(f"{folder} is encrypted. Give checkpoint.key_file or checkpoint.key_variable.")
             cipher = Cipher.derive(secret, bytes.fromhex(manifest["encryption"]["salt"]))
-        parts = {
-            name: _part(folder, part, cipher) for name, part in manifest["parts"].items() if not only or name in only
-        }
+        entries = {name: entry for name, entry in manifest["parts"].items() if not only or name in only}
+        parts = {name: _read_part(folder, entry, cipher) for name, entry in entries.items()}
     except (OSError, ValueError, KeyError, TypeError) as error:
         if isinstance(error, OSError) and error.errno not in (errno.ENOENT, errno.EIO):
-            raise  # such as a stale handle, which says nothing of the checkpoint
+            raise  # An error such as a stale NFS handle does not mean that the checkpoint is damaged.
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {error}.") from None
     return Checkpoint(manifest["phase"], manifest["position"], manifest["architecture"], parts)
 
 
-def _digest(manifest: dict[str, Any]) -> str:
+def _checksum(manifest: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
-def _part(folder: Path, entry: dict[str, Any], cipher: Cipher | None) -> State:
+def _read_part(folder: Path, entry: dict[str, Any], cipher: Cipher | None) -> State:
+    """Return the state of one part: the plain values in its manifest `entry`, and the tensors in its file."""
     if "file" not in entry:
         return entry["values"]
     content = (folder / entry["file"]).read_bytes()
     if hashlib.sha256(content).hexdigest() != entry["sha256"]:
         raise ValueError(f"{entry['file']} does not match its checksum")
-    if (plain := cipher.decrypt(content, entry["file"]) if cipher else content) is None:
-        raise RequestError(f"{folder} was encrypted with another key. Give the one that the run was started with.")
-    return entry["values"] | safetensors.torch.load(plain)
+    if (plaintext := cipher.decrypt(content, entry["file"]) if cipher else content) is None:
+        raise RequestError(f"{folder} was encrypted with another key. Give the key that the run was started with.")
+    return entry["values"] | safetensors.torch.load(plaintext)

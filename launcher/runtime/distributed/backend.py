@@ -1,4 +1,4 @@
-"""What ranks do together. Only a backend imports a library of collectives."""
+"""The interface through which ranks communicate. Only its implementations use torch.distributed or Horovod."""
 
 import pkgutil
 from collections.abc import Callable, Iterable
@@ -14,57 +14,64 @@ from launcher.runtime.stop_request import Stopped
 
 T = TypeVar("T")
 
-# By name, because a backend's library need not be installed.
+# The classes are given as strings and imported on demand, because a backend's library may not be installed.
 BACKENDS = {"ddp": "launcher.runtime.distributed.ddp:DDP", "horovod": "launcher.runtime.distributed.horovod:Horovod"}
 
 
 class Backend(Protocol):
-    """Every rank makes the same calls in the same order."""
+    """Collective operations over all ranks. Every rank must make the same calls in the same order."""
 
     world: World
 
-    # On the host: these never wait for the device.
+    # Collectives on the host. These never wait for the device.
 
     def share(self, value: T) -> T:
-        """Rank 0's value."""
+        """Return rank 0's `value` on every rank. The value must be picklable."""
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value."""
+        """Return every rank's `value` on every rank, in rank order. The values must be picklable."""
 
     def any(self, flags: list[bool]) -> list[bool]:
-        """For each flag, whether any rank has it set. Cheap enough for every step."""
+        """Return, for each flag, whether any rank has it set. This is cheap enough to call at every step."""
 
-    # On the device.
+    # Collectives on the device.
 
     def use(self, device: torch.device) -> None:
-        """Called before those below."""
+        """Prepare for tensors on `device`. Call this before `sum`, `broadcast` or `wrap`."""
 
-    def sum(self, tensor: torch.Tensor) -> torch.Tensor: ...
+    def sum(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the sum of `tensor` over all ranks, as a new tensor."""
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        """Overwrite them with rank 0's."""
+        """Overwrite `tensors` in place with rank 0's values."""
 
-    # Gradients, which end as the mean over the ranks.
+    # Averaging gradients over the ranks.
 
     def wrap(self, model: nn.Module, compress: bool) -> nn.Module:
-        """The module to train through. `compress` sends gradients as fp16."""
+        """Return the module to call in training so that gradients are averaged. `compress` sends them as fp16."""
 
     def gradient_sync(self, last: bool) -> AbstractContextManager[None]:
-        """Around a forward and backward pass. Those before a step's `last` only accumulate."""
+        """Return a context for one forward and backward pass.
 
-    def finish_gradients(self) -> None: ...
+        Gradients are sent only in the `last` pass of a step. In earlier passes they accumulate on each rank.
+        """
+
+    def finish_gradients(self) -> None:
+        """Wait until each parameter's gradient is the mean over the ranks."""
 
     def zero_gradients(self) -> None: ...
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Wait for all ranks, then disconnect."""
 
 
 def connect(name: str, world: World) -> Backend:
+    """Connect this rank to the others through the backend `name`, which is a key of `BACKENDS`."""
     return pkgutil.resolve_name(BACKENDS[name])(world)
 
 
 def run_on_rank_zero(backend: Backend, work: Callable[[], T]) -> T:
-    """Do `work` on rank 0 alone. Every rank gets its result, or its refusal."""
+    """Call `work` on rank 0 only. Every rank returns its result, or raises its `RequestError` or `Stopped`."""
     outcome: T | RequestError | Stopped | None = None
     if backend.world.is_rank_zero:
         try:

@@ -1,4 +1,4 @@
-"""The `ddp` backend: gloo between the hosts' processes, and NCCL between GPUs."""
+"""The `ddp` backend: gloo for values in host memory, and NCCL for tensors on GPUs."""
 
 import inspect
 import os
@@ -12,30 +12,32 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
-from launcher.runtime.distributed.mpi import agreed_master
+from launcher.runtime.distributed.mpi import exchange_master_address
 from launcher.runtime.distributed.world import World
 
 T = TypeVar("T")
 
 
 class DDP:
+    """Implements `Backend` with torch.distributed and DistributedDataParallel."""
+
     def __init__(self, world: World) -> None:
         self.world = world
         if world.size == 1:
             dist.init_process_group("gloo", rank=0, world_size=1, store=dist.HashStore())
         else:
-            with nullcontext(world.master) if world.master else agreed_master(world) as (host, port):
-                # Through the environment, because only then does torch use the store that torchrun has already opened.
+            with nullcontext(world.master) if world.master else exchange_master_address(world) as (host, port):
+                # torch reuses the store that torchrun has opened only if the address comes from the environment.
                 os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
                 dist.init_process_group("gloo", rank=world.rank, world_size=world.size)
-        self._devices: Any = None  # the group for tensors on the device
+        self._device_group: Any = None  # the NCCL group on GPUs; None selects the default gloo group
 
     def share(self, value: T) -> T:
         if self.world.size == 1:
             return value
-        box = [value]
-        dist.broadcast_object_list(box, src=0)
-        return box[0]
+        objects = [value]
+        dist.broadcast_object_list(objects, src=0)
+        return objects[0]
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.world.size
@@ -48,36 +50,37 @@ class DDP:
         return counts.bool().tolist()
 
     def use(self, device: torch.device) -> None:
-        if device.type == "cuda" and self._devices is None:
-            self._devices = dist.new_group(backend="nccl")
+        if device.type == "cuda" and self._device_group is None:
+            self._device_group = dist.new_group(backend="nccl")
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:
         total = tensor.clone()
-        dist.all_reduce(total, group=self._devices)
+        dist.all_reduce(total, group=self._device_group)
         return total
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
-            dense = tensor.detach().contiguous()
-            dist.broadcast(dense, src=0, group=self._devices)
-            tensor.detach().copy_(dense)
+            contiguous = tensor.detach().contiguous()
+            dist.broadcast(contiguous, src=0, group=self._device_group)
+            tensor.detach().copy_(contiguous)
 
     def wrap(self, model: nn.Module, compress: bool) -> nn.Module:
-        # The weights have been broadcast, and training never reads batch norm's running statistics.
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
-        no_buffers: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+        # DDP need not synchronise parameters or buffers: the weights have already been broadcast, and training never
+        # reads batch norm's running statistics. The name of the option for buffers depends on torch's version.
+        has_new_name = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+        no_buffers: dict[str, Any] = {"forward_sync_buffers" if has_new_name else "broadcast_buffers": False}
         self._wrapped = DistributedDataParallel(
-            model, process_group=self._devices, init_sync=False, gradient_as_bucket_view=True, **no_buffers
+            model, process_group=self._device_group, init_sync=False, gradient_as_bucket_view=True, **no_buffers
         )
         if compress:
-            self._wrapped.register_comm_hook(self._devices, fp16_compress_hook)
+            self._wrapped.register_comm_hook(self._device_group, fp16_compress_hook)
         return self._wrapped
 
     def gradient_sync(self, last: bool) -> AbstractContextManager[None]:
         return nullcontext() if last else self._wrapped.no_sync()
 
     def finish_gradients(self) -> None:
-        """The last backward pass has done it."""
+        """Do nothing, because DDP has averaged the gradients by the end of the last backward pass."""
 
     def zero_gradients(self) -> None:
         self._wrapped.zero_grad(set_to_none=True)

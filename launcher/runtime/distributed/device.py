@@ -1,4 +1,4 @@
-"""Choosing the device, with every rank agreeing on its kind."""
+"""Choosing each rank's device, so that either all ranks use GPUs or none does."""
 
 import ctypes
 import platform
@@ -12,12 +12,17 @@ from launcher.runtime.distributed.backend import Backend
 
 
 def choose_device(wants_gpu: bool, backend: Backend, notice: Callable[[str], None]) -> torch.device:
+    """Return this rank's device, and prepare torch and the backend for it. Every rank must call this.
+
+    If GPUs are wanted but no rank sees any, the CPU is used and `notice` tells the user. If some rank sees GPUs, a node
+    that has fewer GPUs than ranks is an error.
+    """
     world = backend.world
-    visible = torch.cuda.device_count() if wants_gpu and torch.cuda.is_available() else 0
+    visible_gpus = torch.cuda.device_count() if wants_gpu and torch.cuda.is_available() else 0
     device = torch.device("cpu")
-    seen = backend.gather((socket.gethostname(), visible, world.local_size))
-    if any(gpus for _, gpus, _ in seen):
-        for host, gpus, ranks in seen:
+    reports = backend.gather((socket.gethostname(), visible_gpus, world.local_size))
+    if any(gpus for _, gpus, _ in reports):
+        for host, gpus, ranks in reports:
             if gpus < ranks:
                 raise RequestError(
                     f"{host} has {ranks} ranks, but torch sees {gpus} GPUs there. Check `nvidia-smi` on it; "
@@ -27,18 +32,21 @@ def choose_device(wants_gpu: bool, backend: Backend, notice: Callable[[str], Non
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
     elif wants_gpu:
-        notice(f"The job asks for GPUs, but torch {torch.__version__} can use none here. It runs on the CPU.")
+        notice(f"The job asks for GPUs, but torch {torch.__version__} cannot use any here. It runs on the CPU.")
     if device.type == "cpu":
         keep_freed_memory()
     backend.use(device)
     return device
 
 
-M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
+M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4  # mallopt's parameter numbers, from glibc's malloc.h
 
 
 def keep_freed_memory() -> None:
-    """glibc hands each large tensor back to the kernel, which then has to map and zero it anew at every step."""
+    """Make glibc keep freed memory for reuse.
+
+    By default it returns each large tensor's memory to the kernel, which must map and zero it again at every step.
+    """
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(M_MMAP_MAX, 0)

@@ -1,7 +1,8 @@
 """The `horovod` backend.
 
-Gradients go to Horovod from hooks, as its DistributedOptimizer sends them. That class is not used because it must wrap
-the optimizer that owns the model's parameters, which with master weights there is not, and cannot take channels-last.
+Gradients are sent from autograd hooks, as Horovod's DistributedOptimizer sends them. That class is not used for two
+reasons. It must wrap an optimizer that owns the model's parameters, and with master weights the optimizer owns copies.
+It also cannot handle channels-last tensors.
 """
 
 from collections.abc import Iterable, Iterator
@@ -13,26 +14,28 @@ import torch
 from torch import nn
 
 from launcher.errors import RequestError
-from launcher.runtime.distributed.mpi import check_size
+from launcher.runtime.distributed.mpi import check_mpi_size
 from launcher.runtime.distributed.world import World
 
 try:
     import horovod.torch as hvd
 except ImportError as error:
-    raise RequestError(f"backend: horovod did not load: {error}. containers/build-horovod.sh builds it.") from None
+    raise RequestError(f"backend: horovod did not load: {error}. Run containers/build-horovod.sh.") from None
 
 T = TypeVar("T")
 
 
 class Horovod:
+    """Implements `Backend` with Horovod."""
+
     def __init__(self, world: World) -> None:
-        if not hasattr(hvd, "init"):  # it imports all the same
-            raise RequestError("This Horovod was built for another torch. containers/build-horovod.sh builds it anew.")
+        if not hasattr(hvd, "init"):  # horovod.torch imports without an error even if its extension did not load.
+            raise RequestError("This Horovod was built for another torch. Rebuild it with containers/build-horovod.sh.")
         hvd.init()
-        check_size("Horovod's MPI", hvd.size(), world)
+        check_mpi_size("Horovod's MPI", hvd.size(), world)
         self.world = world
-        self._last = False
-        self._sent: dict[str, tuple[int, torch.Tensor]] = {}
+        self._is_last_pass = False
+        self._sent: dict[str, tuple[int, torch.Tensor]] = {}  # by parameter name: Horovod's handle and the tensor sent
 
     def share(self, value: T) -> T:
         return hvd.broadcast_object(value, name="share") if self.world.size > 1 else value
@@ -51,7 +54,7 @@ class Horovod:
         return hvd.allreduce(tensor.reshape(-1), op=hvd.Sum).reshape(tensor.shape)
 
     def broadcast(self, tensors: Iterable[torch.Tensor]) -> None:
-        # As bytes, since Horovod knows neither bool nor bf16.
+        # The tensors are sent as bytes, because Horovod supports neither bool nor bf16.
         pairs = [(tensor.detach(), tensor.detach().flatten().clone()) for tensor in tensors if tensor.numel()]
         for handle in [hvd.broadcast_async_(flat.view(torch.uint8), 0) for _, flat in pairs]:
             hvd.synchronize(handle)
@@ -67,26 +70,27 @@ class Horovod:
 
     @contextmanager
     def gradient_sync(self, last: bool) -> Iterator[None]:
-        self._last = last
+        self._is_last_pass = last
         yield
 
     def _send(self, name: str, weight: torch.Tensor) -> None:
-        if self._last:
-            gradient = _in_memory_order(weight)
-            wire = gradient.half() if self._compress else gradient
-            wire = wire.float() if wire.dtype == torch.bfloat16 else wire
-            # Divided before the sum, which in fp16 could overflow.
-            handle = hvd.allreduce_async_(wire, name=name, op=hvd.Sum, prescale_factor=1 / self.world.size)
-            self._sent[name] = handle, wire
+        """Start the all-reduce of the weight's gradient, if this is the step's last backward pass."""
+        if self._is_last_pass:
+            gradient = _flat_gradient(weight)
+            payload = gradient.half() if self._compress else gradient
+            payload = payload.float() if payload.dtype == torch.bfloat16 else payload
+            # The gradients are divided before they are summed, because the sum could overflow in fp16.
+            handle = hvd.allreduce_async_(payload, name=name, op=hvd.Sum, prescale_factor=1 / self.world.size)
+            self._sent[name] = handle, payload
 
     def finish_gradients(self) -> None:
         for name, weight in self._weights.items():
-            if name not in self._sent:  # unused on this rank, while the others wait for it
+            if name not in self._sent:  # This rank did not use the weight, but the others wait for its gradient.
                 self._send(name, weight)
-        for name, (handle, wire) in self._sent.items():
+        for name, (handle, payload) in self._sent.items():
             hvd.synchronize(handle)
-            if wire.dtype != self._weights[name].dtype:
-                _in_memory_order(self._weights[name]).copy_(wire)
+            if payload.dtype != self._weights[name].dtype:
+                _flat_gradient(self._weights[name]).copy_(payload)
         self._sent = {}
 
     def zero_gradients(self) -> None:
@@ -94,12 +98,15 @@ class Horovod:
             weight.grad = None
 
     def close(self) -> None:
-        self.any([False])
+        self.any([False])  # This collective serves as a barrier.
         hvd.shutdown()
 
 
-def _in_memory_order(weight: torch.Tensor) -> torch.Tensor:
-    """The gradient as a flat view, which is all the same to a sum whether it is channels-last or not."""
+def _flat_gradient(weight: torch.Tensor) -> torch.Tensor:
+    """Return the weight's gradient as a flat view in memory order, after setting a missing gradient to zeros.
+
+    The order of the elements does not matter to an all-reduce, so this works for channels-last gradients too.
+    """
     if weight.grad is None:
         weight.grad = torch.zeros_like(weight)
     return weight.grad.as_strided([weight.grad.numel()], [1])

@@ -1,4 +1,4 @@
-"""Rank 0's work on very many files, with the help of the ranks that would only wait for it."""
+"""Spreading rank 0's work on very many files over the other ranks, which would otherwise only wait for it."""
 
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -12,49 +12,58 @@ from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import Stopped, StopRequest
 
 T = TypeVar("T")
-ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # like `map`, for what can be pickled
+ParallelMap = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]  # like `map`; all values must be picklable
 
-THREADS, MAX_HELPERS = 16, 32  # more would only crowd the file system
-OF_ROUND = 256  # items for each rank. Rounds are short, so that no collective times out, and a stop is heard
+THREADS_PER_RANK, MAX_WORKING_RANKS = 16, 32  # More would only overload the file system.
+ITEMS_PER_RANK = 256  # in one round. Rounds are short, so that no collective times out and a stop is noticed soon.
 
 
 def map_across_ranks(backend: Backend, reporter: Reporter, stop: StopRequest, work: Callable[[ParallelMap], T]) -> T:
-    """As `run_on_rank_zero`. Raises `Stopped` if the run should stop while there is more to spread."""
-    world = backend.world
-    helpers = min(world.size, MAX_HELPERS)
+    """Call `work(parallel_map)` on rank 0, and return its result on every rank. Every rank must call this.
 
-    def do_round(function: Callable[[Any], Any], items: list[Any]) -> list[tuple[list[Any], bool]]:
-        with reporter.busy(), ThreadPoolExecutor(THREADS) as pool:
-            own = items[world.rank :: helpers] if world.rank < helpers else []
-            return backend.gather((list(pool.map(partial(_caught, function), own)), stop.is_set()))
+    `parallel_map(function, items)` acts like `map`, but deals the items out to the ranks, in rounds. It raises
+    `Stopped` if the run is asked to stop while rounds remain.
+    """
+    world = backend.world
+    working_ranks = min(world.size, MAX_WORKING_RANKS)
+
+    def run_round(function: Callable[[Any], Any], items: list[Any]) -> list[tuple[list[Any], bool]]:
+        """Process this rank's share of `items`. Return each rank's results, and whether it was asked to stop."""
+        with reporter.busy(), ThreadPoolExecutor(THREADS_PER_RANK) as pool:
+            share = items[world.rank :: working_ranks] if world.rank < working_ranks else []
+            return backend.gather((list(pool.map(partial(_call_catching, function), share)), stop.is_set()))
 
     def parallel_map(function: Callable[[Any], Any], items: Iterable[Any]) -> Iterator[Any]:
-        left, stopping = iter(items), False
-        while some := list(islice(left, OF_ROUND * helpers)):
+        remaining, stopping = iter(items), False
+        while round_items := list(islice(remaining, ITEMS_PER_RANK * working_ranks)):
             if stopping:
                 raise Stopped
-            results, flags = zip(*do_round(*backend.share((function, some))), strict=True)
-            for number, item in enumerate(some):
-                result, error = results[number % helpers][number // helpers]
+            results, stop_flags = zip(*run_round(*backend.share((function, round_items))), strict=True)
+            for index, item in enumerate(round_items):
+                result, error = results[index % working_ranks][index // working_ranks]
                 if error:
                     raise RuntimeError(f"{item}: {error}")
                 yield result
-            stopping = any(flags)
+            stopping = any(stop_flags)
 
-    def lead() -> T:
+    def work_then_release_ranks() -> T:
         try:
             return work(parallel_map)
         finally:
             backend.share(None)
 
-    asked: Any = None
-    while not world.is_rank_zero and (asked := backend.share(asked)):
-        do_round(*asked)
-    return run_on_rank_zero(backend, lead)
+    # The other ranks serve each round that rank 0 shares with them, until it shares None.
+    request: Any = None
+    while not world.is_rank_zero and (request := backend.share(request)):
+        run_round(*request)
+    return run_on_rank_zero(backend, work_then_release_ranks)
 
 
-def _caught(function: Callable[[Any], Any], item: Any) -> tuple[Any, str | None]:
-    """A rank that left the round would leave the others waiting in it."""
+def _call_catching(function: Callable[[Any], Any], item: Any) -> tuple[Any, str | None]:
+    """Return `(function(item), None)`, or `(None, message)` if the call raises.
+
+    An exception must not escape, because a rank that left the round would keep the others waiting for it.
+    """
     try:
         return function(item), None
     except Exception as error:

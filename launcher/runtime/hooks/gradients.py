@@ -1,4 +1,4 @@
-"""What is done to the gradients between their reduction and the update."""
+"""Hooks that change the gradients after they are averaged over the ranks and before the optimizer uses them."""
 
 from typing import Any
 
@@ -8,6 +8,8 @@ from launcher.runtime.hooks.hook import Hook
 
 
 class L1Penalty(Hook):
+    """Adds the gradient of an L1 penalty. `strengths` pairs each penalised weight with its coefficient."""
+
     def __init__(self, strengths: list[tuple[torch.Tensor, float]]) -> None:
         self._strengths = strengths
 
@@ -18,7 +20,10 @@ class L1Penalty(Hook):
 
 
 class Masks(Hook):
-    """The masks are state: a resumed run needs neither their files nor the weights that they were made from."""
+    """Multiplies gradients by fixed masks. `parameters` and `masks` are both keyed by parameter name.
+
+    Checkpoints store the masks, so a resumed run needs neither their files nor the weights that they were made from.
+    """
 
     def __init__(self, parameters: dict[str, torch.Tensor], masks: dict[str, torch.Tensor]) -> None:
         self._parameters = parameters
@@ -34,6 +39,8 @@ class Masks(Hook):
 
 
 class Clipping(Hook):
+    """Clips each gradient element to ±`value`, then the gradients' total norm to `norm`. None skips that limit."""
+
     def __init__(self, weights: list[torch.Tensor], norm: float | None, value: float | None) -> None:
         self._weights, self._norm, self._value = weights, norm, value
 

@@ -1,4 +1,4 @@
-"""`train.profile`."""
+"""Recording a torch profiler trace, for the option `train.profile`."""
 
 from pathlib import Path
 
@@ -7,15 +7,18 @@ import torch
 from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.reporter import Reporter
 
-SKIPPED, RECORDED = 5, 3
+SKIPPED_STEPS, RECORDED_STEPS = 5, 3
 
 
 class Profile(Hook):
-    """A trace of a few steps, after the first ones, which compile and tune."""
+    """Writes a Chrome trace of a few of `steps` to `file`.
+
+    The first steps are skipped if there are enough, because they include compilation and cuDNN's tuning.
+    """
 
     def __init__(self, file: Path, steps: range, reporter: Reporter) -> None:
         self._file, self._reporter = file, reporter
-        self._steps = steps[: SKIPPED + RECORDED][-RECORDED:]
+        self._steps = steps[: SKIPPED_STEPS + RECORDED_STEPS][-RECORDED_STEPS:]
         self._profiler = torch.profiler.profile(record_shapes=True)
 
     def before_step(self, step: int) -> None:
