@@ -1,4 +1,4 @@
-"""Which filters are alike."""
+"""Clustering the filters that respond alike, for Centripetal SGD."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -7,54 +7,57 @@ from typing import Any
 import torch
 from torch import nn
 
-from launcher.compress.channels import Group, Reader
-from launcher.compress.trim import filters_of
+from launcher.compress.channels import ChannelGroup, Consumer
+from launcher.compress.trim import filter_matrix
 
-ROUNDS = 10
-PLACES = 16  # of each sample
+KMEANS_ITERATIONS = 10
+POSITIONS_PER_MAP = 16
 
 
-def responses(model: nn.Module, groups: Sequence[Group], exercise: Callable[[], None]) -> list[torch.Tensor]:
-    """For each group, a row for each channel: what the next layers get from it, while `exercise` runs the model.
+def channel_responses(model: nn.Module, groups: Sequence[ChannelGroup], run: Callable[[], None]) -> list[torch.Tensor]:
+    """Return a matrix for each group, with a row for each channel: activations that the next layers receive from it.
 
-    Filters with like weights can respond quite differently after their batch norms, and merging those costs more.
+    `run` runs the model on some samples. Activations are compared, not weights, because filters with similar weights
+    can respond quite differently after their batch norms, and merging such filters costs more accuracy.
     """
-    seen: list[list[torch.Tensor]] = [[] for _ in groups]
+    recorded: list[list[torch.Tensor]] = [[] for _ in groups]
 
-    def note(number: int, reader: Reader, layer: nn.Module, given: Any) -> None:
-        size = groups[number].size
-        maps = given[0][:, reader.offset : reader.offset + size * reader.repeat].reshape(len(given[0]), size, -1)
-        places = torch.linspace(0, maps.shape[2] - 1, min(PLACES, maps.shape[2])).long()
-        seen[number].append(maps.detach()[:, :, places].transpose(0, 1).flatten(1).float().cpu())
+    def record(index: int, consumer: Consumer, layer: nn.Module, args: Any) -> None:
+        size = groups[index].size
+        maps = args[0][:, consumer.offset : consumer.offset + size * consumer.repeat].reshape(len(args[0]), size, -1)
+        positions = torch.linspace(0, maps.shape[2] - 1, min(POSITIONS_PER_MAP, maps.shape[2])).long()
+        recorded[index].append(maps.detach()[:, :, positions].transpose(0, 1).flatten(1).float().cpu())
 
     hooks = [
-        model.get_submodule(reader.layer).register_forward_pre_hook(partial(note, number, reader))
-        for number, group in enumerate(groups)
-        for reader in group.readers
+        model.get_submodule(consumer.layer).register_forward_pre_hook(partial(record, index, consumer))
+        for index, group in enumerate(groups)
+        for consumer in group.consumers
     ]
-    exercise()
+    run()
     for hook in hooks:
         hook.remove()
-    # A side head does not run in inference.
-    rows = (
-        torch.cat(own, 1) if own else filters_of(model.state_dict(), g) for g, own in zip(groups, seen, strict=True)
-    )
-    return [own - own.mean(1, keepdim=True) for own in rows]
+    # An auxiliary head does not run in inference, so its filters are compared by their weights.
+    pairs = zip(groups, recorded, strict=True)
+    matrices = (torch.cat(parts, 1) if parts else filter_matrix(model.state_dict(), group) for group, parts in pairs)
+    return [matrix - matrix.mean(1, keepdim=True) for matrix in matrices]
 
 
-def clustered(filters: torch.Tensor, count: int) -> torch.Tensor:
-    """k-means, from the filters that lie furthest apart. Each of those stays in its cluster, so none is empty."""
-    apart = torch.cdist(filters, filters)
-    seeds, nearest = [int(filters.norm(dim=1).argmax())], torch.full([len(filters)], torch.inf)
+def cluster_filters(filters: torch.Tensor, count: int) -> torch.Tensor:
+    """Cluster the rows of `filters` into `count` clusters by k-means, and return the index of each row's seed row.
+
+    The seeds are chosen farthest-first. Each seed stays in its own cluster, so no cluster is empty.
+    """
+    distances = torch.cdist(filters, filters)
+    seeds, to_nearest = [int(filters.norm(dim=1).argmax())], torch.full([len(filters)], torch.inf)
     while len(seeds) < count:
-        nearest = torch.minimum(nearest, apart[seeds[-1]]).index_fill_(0, torch.tensor(seeds[-1]), -1)
-        seeds.append(int(nearest.argmax()))
-    cluster = apart[:, seeds].argmin(1)
-    for _ in range(ROUNDS):
+        to_nearest = torch.minimum(to_nearest, distances[seeds[-1]]).index_fill_(0, torch.tensor(seeds[-1]), -1)
+        seeds.append(int(to_nearest.argmax()))
+    cluster = distances[:, seeds].argmin(1)
+    for _ in range(KMEANS_ITERATIONS):
         cluster[seeds] = torch.arange(count)
         centres = torch.zeros(count, filters.shape[1]).index_add_(0, cluster, filters) / cluster.bincount()[:, None]
-        before, cluster = cluster, torch.cdist(filters, centres).argmin(1)
+        previous, cluster = cluster, torch.cdist(filters, centres).argmin(1)
         cluster[seeds] = torch.arange(count)
-        if torch.equal(before, cluster):
+        if torch.equal(previous, cluster):
             break
     return torch.tensor(seeds)[cluster]

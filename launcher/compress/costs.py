@@ -1,4 +1,4 @@
-"""What a model costs to run. A multiplication and its addition are two FLOPs."""
+"""What a model costs to run, in FLOPs and in time. A multiplication and its addition count as two FLOPs."""
 
 import statistics
 import time
@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import nn
 
-LEAST_RUNS, SECONDS = 3, 1.0
+MIN_TIMED_RUNS, MIN_TIMED_SECONDS = 3, 1.0
 
 
 def flops_of(model: nn.Module, example: torch.Tensor) -> int:
-    """For one sample."""
-    from torch.utils.flop_counter import FlopCounterMode  # slow to import, and every rank imports this file
+    """Return the FLOPs of a forward pass on the first sample of the batch `example`."""
+    from torch.utils.flop_counter import FlopCounterMode  # It is slow to import, and every rank imports this file.
 
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         model(example[:1])
@@ -22,29 +22,34 @@ def flops_of(model: nn.Module, example: torch.Tensor) -> int:
 
 
 def layer_costs(model: nn.Module, example: torch.Tensor) -> dict[str, tuple[float, int, int]]:
-    """For each convolution and linear layer that is called: its share of the FLOPs, its outputs and its inputs."""
-    found: dict[str, tuple[int, int, int]] = {}
+    """Return (share of the FLOPs, output channels, input channels) for each convolution and linear layer that runs."""
+    costs: dict[str, tuple[int, int, int]] = {}
 
-    def note(name: str, layer: Any, given: Any, output: torch.Tensor) -> None:
+    def record(name: str, layer: Any, args: Any, output: torch.Tensor) -> None:
         outputs, inputs = layer.weight.shape[:2]
-        found[name] = 2 * output.numel() * layer.weight[0].numel(), outputs, inputs * getattr(layer, "groups", 1)
+        costs[name] = 2 * output.numel() * layer.weight[0].numel(), outputs, inputs * getattr(layer, "groups", 1)
 
     kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
-    hooks = [m.register_forward_hook(partial(note, name)) for name, m in model.named_modules() if isinstance(m, kinds)]
+    layers = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
+    hooks = [layer.register_forward_hook(partial(record, name)) for name, layer in layers.items()]
     total = flops_of(model, example)
     for hook in hooks:
         hook.remove()
-    return {name: (flops / total, outputs, inputs) for name, (flops, outputs, inputs) in found.items()}
+    return {name: (flops / total, outputs, inputs) for name, (flops, outputs, inputs) in costs.items()}
 
 
 def milliseconds(model: Callable[[torch.Tensor], Any], example: torch.Tensor, batch: int) -> float:
-    """The median for a batch, on one thread, after a pass that warms up."""
-    images, threads, times = torch.randn(batch, *example.shape[1:]), torch.get_num_threads(), list[float]()
+    """Return the median milliseconds of a forward pass on `batch` random samples shaped like those of `example`.
+
+    It is timed on one thread, after one warm-up pass.
+    """
+    images, threads = torch.randn(batch, *example.shape[1:]), torch.get_num_threads()
+    times: list[float] = []
     torch.set_num_threads(1)
     with torch.no_grad():
-        while len(times) <= LEAST_RUNS or sum(times[1:]) < SECONDS:
-            began = time.perf_counter()
+        while len(times) <= MIN_TIMED_RUNS or sum(times[1:]) < MIN_TIMED_SECONDS:
+            start = time.perf_counter()
             model(images)
-            times.append(time.perf_counter() - began)
+            times.append(time.perf_counter() - start)
     torch.set_num_threads(threads)
     return 1000 * statistics.median(times[1:])

@@ -1,4 +1,4 @@
-"""A way to choose the channels that go, and the simplest one."""
+"""The interface of a pruning method, and the simplest such method: pruning by magnitude."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from launcher.compress.channels import Channels
-from launcher.compress.trim import filters_of, keeping
+from launcher.compress.trim import filter_matrix, keeping
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.hooks.hook import Hook
 from launcher.spec.job import Job
@@ -16,54 +16,66 @@ from launcher.spec.job import Job
 
 @dataclass(frozen=True)
 class PruningContext:
+    """What a pruner needs from the run that it is part of."""
+
     job: Job
     channels: Channels
     model: nn.Module
-    parameters: dict[str, torch.Tensor]  # those that the optimizer updates
-    multipliers: dict[str, float]  # of their rates, where not 1
+    parameters: dict[str, torch.Tensor]  # The tensors that the optimizer updates, by name.
+    multipliers: dict[str, float]  # A parameter's learning-rate multiplier, where that is not 1.
     backend: Backend
     steps_per_epoch: int
-    peak_rate: float
-    exercise: Callable[[], None]  # runs the model on some training samples, on this rank alone
+    peak_rate: float  # The learning rate that the schedule multiplies.
+    exercise: Callable[[], None]  # Runs the model on some training samples, on the calling rank alone.
 
     @property
     def last_step(self) -> int:
+        """The number of steps that pruning may take: `compress.epochs`, or else two thirds of the training."""
         epochs = self.job.compress.epochs or 2 * self.job.train.epochs / 3
         return max(1, round(epochs * self.steps_per_epoch))
 
 
 class Pruner(Hook, ABC):
-    """Every rank comes to the same choice."""
+    """A hook that chooses which channels to remove. Every rank must come to the same choice."""
 
-    def __init__(self, setting: PruningContext) -> None:
-        self._setting, self._groups, self._options = setting, setting.channels.groups, setting.job.compress
+    def __init__(self, context: PruningContext) -> None:
+        self._context = context
+        self._groups = context.channels.groups
+        self._options = context.job.compress
 
     def start(self) -> str | None:
-        """In place of `load_state_dict`, for a run with no checkpoint. Returns what the user should know."""
+        """Set up a run that has no checkpoint, in place of `load_state_dict`. Return a notice for the user, or None."""
         return None
 
     @abstractmethod
-    def is_over(self, steps_done: int) -> bool: ...
+    def is_over(self, steps_done: int) -> bool:
+        """Return whether the pruning phase should end, so that the model is trimmed and then fine-tuned."""
 
     @abstractmethod
     def merge_targets(self) -> list[torch.Tensor]:
-        """For `trimming`."""
+        """Return a tensor for each group that says, for each channel, which channel replaces it.
 
-    def objection(self, change: float) -> str | None:
-        """To a trim that would change the model's outputs by so much."""
+        A channel that stays names itself, one that is merged names its twin, and one that is dropped has DROPPED.
+        """
+
+    def objection(self, output_change: float) -> str | None:
+        """Return a message that says why the model should not be trimmed yet, or None if it may be.
+
+        `output_change` is the most that trimming would change any output of the model, on a trial batch.
+        """
         return None
 
 
 class Magnitude(Pruner):
-    """The filters with the smallest L1 norms go at once (Li et al. 2017): the yardstick for the others."""
+    """Drops the filters with the smallest L1 norms, at once (Li et al. 2017). It is the other methods' baseline."""
 
     def is_over(self, steps_done: int) -> bool:
         return True
 
     def merge_targets(self) -> list[torch.Tensor]:
-        state, merge_targets = self._setting.model.state_dict(), []
-        for group, count in zip(self._groups, self._setting.channels.evenly_narrowed(self._options), strict=True):
-            norms = filters_of(state, group).abs().sum(1).view(group.blocks, -1)
-            places = norms.argsort(dim=1, descending=True, stable=True).argsort(1)
-            merge_targets.append(keeping(places < count // group.blocks))
-        return merge_targets
+        state, targets = self._context.model.state_dict(), []
+        for group, count in zip(self._groups, self._context.channels.uniform_kept_counts(self._options), strict=True):
+            norms = filter_matrix(state, group).abs().sum(1).view(group.blocks, -1)
+            ranking = norms.argsort(dim=1, descending=True, stable=True).argsort(1)
+            targets.append(keeping(ranking < count // group.blocks))
+        return targets

@@ -1,71 +1,75 @@
-"""Removing channels from a state dict.
+"""Trimming: removing the pruned channels from a state dict.
 
-A group's `merge_targets` has, for each channel, the channel that stands for it: itself if it stays, its twin
-if it is merged, and GONE if it is dropped.
+A group's merge targets say, for each channel, which channel replaces it: the channel itself if it stays, its identical
+twin if it is merged, and DROPPED if nothing replaces it.
 """
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from launcher.compress.channels import Group
+from launcher.compress.channels import ChannelGroup
 
-GONE = -1
+DROPPED = -1
 State = Mapping[str, Any]
 
 
-def trimmed(state: State, groups: Sequence[Group], merge_targets: Sequence[torch.Tensor]) -> dict[str, Any]:
+def trimmed(state: State, groups: Sequence[ChannelGroup], merge_targets: Sequence[Tensor]) -> dict[str, Any]:
+    """Return a copy of the state dict without the channels that `merge_targets`, one for each group, merge or drop."""
     result = dict(state)
-    for name, places in input_targets(state, groups, merge_targets).items():
-        # What a merged channel contributed, its twin now does.
-        weight, parts = state[name], []
-        for block, own in zip(weight.chunk(len(places)), places, strict=True):
-            summed = torch.zeros_like(block).index_add_(1, own[own != GONE], block[:, own != GONE])
-            parts.append(summed[:, staying(own)])
-        result[name] = torch.cat(parts)
-    for name, own in row_targets(state, groups, merge_targets).items():
-        result[name] = result[name][staying(own)]
+    for name, block_targets in input_targets(state, groups, merge_targets).items():
+        # A merged channel's input weights are added to those of its twin, so that the layer's output does not change.
+        blocks = []
+        for block, targets in zip(state[name].chunk(len(block_targets)), block_targets, strict=True):
+            summed = torch.zeros_like(block).index_add_(1, targets[targets != DROPPED], block[:, targets != DROPPED])
+            blocks.append(summed[:, staying(targets)])
+        result[name] = torch.cat(blocks)
+    for name, targets in row_targets(state, groups, merge_targets).items():
+        result[name] = result[name][staying(targets)]
     return result
 
 
-def row_targets(
-    state: State, groups: Sequence[Group], merge_targets: Sequence[torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    """The same for each tensor's rows, which may be those of several groups."""
-    found: dict[str, torch.Tensor] = {}
-    for group, own in zip(groups, merge_targets, strict=True):
+def row_targets(state: State, groups: Sequence[ChannelGroup], merge_targets: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Translate the groups' merge targets into those of each tensor's rows (dimension 0), by the tensor's name.
+
+    After a concatenation, one tensor has the rows of several groups.
+    """
+    by_tensor: dict[str, Tensor] = {}
+    for group, targets in zip(groups, merge_targets, strict=True):
         for name, offset in group.rows:
-            every = found.setdefault(name, torch.arange(len(state[name])))
-            every[offset : offset + group.size] = (own + offset).where(own != GONE, GONE)
-    return found
+            rows = by_tensor.setdefault(name, torch.arange(len(state[name])))
+            rows[offset : offset + group.size] = (targets + offset).where(targets != DROPPED, DROPPED)
+    return by_tensor
 
 
-def input_targets(
-    state: State, groups: Sequence[Group], merge_targets: Sequence[torch.Tensor]
-) -> dict[str, torch.Tensor]:
-    """The same for each weight's columns: a row for each group of a convolution."""
-    found: dict[str, torch.Tensor] = {}
-    for group, own in zip(groups, merge_targets, strict=True):
-        for layer, offset, repeat, parts in group.readers:
-            columns = state[name := f"{layer}.weight"].shape[1]
-            every = found.setdefault(name, torch.arange(columns).repeat(parts, 1))
-            places = ((offset + own[:, None] * repeat + torch.arange(repeat)) % columns).where(
-                own[:, None] != GONE, GONE
-            )
-            every.view(-1)[offset : offset + group.size * repeat] = places.flatten()
-    return found
+def input_targets(state: State, groups: Sequence[ChannelGroup], merge_targets: Sequence[Tensor]) -> dict[str, Tensor]:
+    """Translate the groups' merge targets into those of each consuming weight's inputs (dimension 1), by its name.
+
+    Each result has one row, or for a grouped convolution, one row for each of the convolution's groups.
+    """
+    by_weight: dict[str, Tensor] = {}
+    for group, targets in zip(groups, merge_targets, strict=True):
+        for layer, offset, repeat, conv_groups in group.consumers:
+            width = state[name := f"{layer}.weight"].shape[1]
+            inputs = by_weight.setdefault(name, torch.arange(width).repeat(conv_groups, 1))
+            columns = (offset + targets[:, None] * repeat + torch.arange(repeat)) % width
+            columns = columns.where(targets[:, None] != DROPPED, DROPPED)
+            inputs.view(-1)[offset : offset + group.size * repeat] = columns.flatten()
+    return by_weight
 
 
-def filters_of(state: State, group: Group) -> torch.Tensor:
-    """A row for each channel: all the weights that make it."""
+def filter_matrix(state: State, group: ChannelGroup) -> Tensor:
+    """Return a matrix with a row for each channel of the group: its filter's weights, from all the group's layers."""
     return torch.cat([state[f"{layer}.weight"].detach().flatten(1).float().cpu() for layer in group.layers], 1)
 
 
-def keeping(mask: torch.Tensor) -> torch.Tensor:
-    """The homes with which the other channels are dropped."""
-    return torch.arange(mask.numel()).where(mask.flatten(), GONE)
+def keeping(mask: Tensor) -> Tensor:
+    """Return the merge targets that keep the channels where `mask` is true, and drop the others."""
+    return torch.arange(mask.numel()).where(mask.flatten(), DROPPED)
 
 
-def staying(merge_targets: torch.Tensor) -> torch.Tensor:
+def staying(merge_targets: Tensor) -> Tensor:
+    """Return a mask of the channels that remain after trimming, which are those that are their own merge target."""
     return merge_targets == torch.arange(len(merge_targets))

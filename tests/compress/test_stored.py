@@ -1,4 +1,4 @@
-"""Checkpoints as the first release that compressed wrote them. Never write them anew."""
+"""Checkpoints that the first release with compression wrote must still load. Never regenerate those files."""
 
 import pytest
 from driving import TESTS

@@ -6,9 +6,9 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from launcher.compress.channel_tracer import trace_channels
-from launcher.compress.clustering import clustered
+from launcher.compress.clustering import cluster_filters
 from launcher.compress.costs import flops_of
-from launcher.compress.trim import GONE, filters_of, input_targets, keeping, row_targets, trimmed
+from launcher.compress.trim import DROPPED, filter_matrix, input_targets, keeping, row_targets, trimmed
 from launcher.models.pruned_widths import combined, narrow, widths_for
 from launcher.spec.options.compression import Compress
 from launcher.tasks.detection import yolo
@@ -43,7 +43,7 @@ MODELS = {
     "resnet50": torchvision.models.resnet50,
     "mobilenet_v2": torchvision.models.mobilenet_v2,
 }
-MORE = {
+SLOW_MODELS = {
     "resnext50": torchvision.models.resnext50_32x4d,
     "densenet121": torchvision.models.densenet121,
     "efficientnet_b0": torchvision.models.efficientnet_b0,
@@ -54,8 +54,8 @@ MORE = {
 }
 
 
-def warmed(build, images):
-    """In double precision, with batch norms that do something."""
+def build_with_statistics(build, images):
+    """Build the model in double precision, with random batch-norm parameters and the statistics of `images`."""
     torch.manual_seed(0)
     model = build().double()
     for norm in (module for module in model.modules() if isinstance(module, nn.BatchNorm2d)):
@@ -65,49 +65,50 @@ def warmed(build, images):
     return model.eval()
 
 
-def smaller(build, state, widths=None):
+def load_narrowed(build, state, widths=None):
+    """Build the model with layers as narrow as those of the trimmed `state`, and load `state` into it."""
     narrow(model := build().double(), widths or widths_for(model, state))
     model.load_state_dict(state)
     return model.eval()
 
 
-def difference(one, other, images):
-    pairs = list(zip(tree_leaves(one(images)), tree_leaves(other(images)), strict=True))
+def max_output_difference(model, other, images):
+    pairs = list(zip(tree_leaves(model(images)), tree_leaves(other(images)), strict=True))
     assert all(first.std(0).max() > 1e-6 for first, _ in pairs)
     return max((first - second).abs().max() for first, second in pairs)
 
 
-@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.verify) for name in MORE)])
+@pytest.mark.parametrize("name", [*MODELS, *(pytest.param(name, marks=pytest.mark.verify) for name in SLOW_MODELS)])
 @torch.no_grad()
 def test_trimming_merged_clusters_changes_no_output(name):
-    build, images = (MODELS | MORE)[name], torch.randn(4, 3, 64, 64, dtype=torch.float64)
-    channels, model = trace_channels(build(), images[:2].float()), warmed(build, images)
-    state, counts, merge_targets = model.state_dict(), channels.evenly_narrowed(Compress(keep_flops=0.65)), []
+    build, images = (MODELS | SLOW_MODELS)[name], torch.randn(4, 3, 64, 64, dtype=torch.float64)
+    channels, model = trace_channels(build(), images[:2].float()), build_with_statistics(build, images)
+    state, counts, merge_targets = model.state_dict(), channels.uniform_kept_counts(Compress(keep_flops=0.65)), []
     for group, count in zip(channels.groups, counts, strict=True):
-        blocks = enumerate(filters_of(state, group)[:, :16].chunk(group.blocks))
-        merge_targets.append(torch.cat([clustered(own, count // group.blocks) + at * len(own) for at, own in blocks]))
-    for tensor, own in row_targets(state, channels.groups, merge_targets).items():
-        state[tensor].copy_(state[tensor][own])
-    small = smaller(build, trimmed(state, channels.groups, merge_targets))
-    assert difference(model, small, images) < 1e-8
+        blocks, per_block = filter_matrix(state, group)[:, :16].chunk(group.blocks), count // group.blocks
+        merge_targets.append(torch.cat([cluster_filters(b, per_block) + i * len(b) for i, b in enumerate(blocks)]))
+    for tensor, targets in row_targets(state, channels.groups, merge_targets).items():
+        state[tensor].copy_(state[tensor][targets])
+    small = load_narrowed(build, trimmed(state, channels.groups, merge_targets))
+    assert max_output_difference(model, small, images) < 1e-8
     left = flops_of(small, images) / flops_of(model, images)
     assert 0.55 < left <= 0.65 and left == pytest.approx(channels.flops_left(counts))
 
 
 @torch.no_grad()
-def test_dropping_channels_twice_is_as_masking_their_inputs():
+def test_dropping_channels_twice_equals_masking_their_inputs():
     images = torch.randn(4, 3, 16, 16, dtype=torch.float64)
-    model, widths = warmed(Tangled, images), {}
+    model, widths = build_with_statistics(Tangled, images), {}
     for _ in range(2):
         groups, state = trace_channels(model, images).groups, model.eval().state_dict()
         merge_targets = [keeping(torch.rand(g.blocks, g.size // g.blocks).argsort(1) > 0) for g in groups]
         after = trimmed(state, groups, merge_targets)
-        for name, own in input_targets(state, groups, merge_targets).items():
-            for block, columns in zip(state[name].chunk(len(own)), own, strict=True):
-                block[:, columns == GONE] = 0
+        for name, targets in input_targets(state, groups, merge_targets).items():
+            for block, columns in zip(state[name].chunk(len(targets)), targets, strict=True):
+                block[:, columns == DROPPED] = 0
         widths = combined(widths, widths_for(model, after))
-        small = smaller(Tangled, after, widths)
-        assert difference(model, small, images) < 1e-10
+        small = load_narrowed(Tangled, after, widths)
+        assert max_output_difference(model, small, images) < 1e-10
         model = small
 
 
@@ -123,8 +124,6 @@ def test_what_cannot_be_pruned_is_named_with_the_reason():
 def test_k_means_finds_planted_clusters_and_leaves_none_empty():
     torch.manual_seed(0)
     truth = torch.randint(7, [60])
-    merge_targets = clustered(torch.randn(7, 9)[truth] + 0.01 * torch.randn(60, 9), 7)
-    assert torch.equal(merge_targets[:, None] == merge_targets, truth[:, None] == truth) and torch.equal(
-        merge_targets[merge_targets], merge_targets
-    )
-    assert len(clustered(torch.zeros(10, 3), 6).unique()) == 6
+    targets = cluster_filters(torch.randn(7, 9)[truth] + 0.01 * torch.randn(60, 9), 7)
+    assert torch.equal(targets[:, None] == targets, truth[:, None] == truth) and torch.equal(targets[targets], targets)
+    assert len(cluster_filters(torch.zeros(10, 3), 6).unique()) == 6
