@@ -1,1 +1,1 @@
-"""From files to batches on the device."""
+"""The data pipeline, from files on disk to batches on the device."""

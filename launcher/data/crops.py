@@ -1,4 +1,4 @@
-"""The random crop of training, and the centre crop of validation."""
+"""The random crop for training, and the centre and corner crops for validation."""
 
 import math
 from collections.abc import Sequence
@@ -9,55 +9,58 @@ from PIL import Image
 
 from launcher.data.decode import Encoded, Pixels
 
-AREA = (0.08, 1.0)
-RATIO = 4 / 3
-TRIES = 10
-DRAWS = 3 + 2 * TRIES  # left, top, flip; then an area and a shape for each try
+AREA_RANGE = (0.08, 1.0)  # A random crop's share of the image.
+MAX_ASPECT_RATIO = 4 / 3
+MAX_TRIES = 10
+# A random crop takes this many uniform numbers: left, top and flip, and then an area and an aspect ratio for each try.
+DRAWS = 3 + 2 * MAX_TRIES
 
 
 def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, int, int, int]:
-    """Left, top, width and height, distributed as in torchvision's RandomResizedCrop."""
+    """Return a crop's (left, top, width, height), distributed as in torchvision's RandomResizedCrop.
+
+    `draws` are the crop's uniform random numbers in [0, 1).
+    """
     for area_draw, ratio_draw in zip(draws[3::2], draws[4::2], strict=True):
-        area = width * height * (AREA[0] + area_draw * (AREA[1] - AREA[0]))
-        ratio = RATIO ** (2 * ratio_draw - 1)
+        area = width * height * (AREA_RANGE[0] + area_draw * (AREA_RANGE[1] - AREA_RANGE[0]))
+        ratio = MAX_ASPECT_RATIO ** (2 * ratio_draw - 1)
         w, h = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
         if 0 < w <= width and 0 < h <= height:
             return int(draws[0] * (width - w + 1)), int(draws[1] * (height - h + 1)), w, h
-    w, h = min(width, round(height * RATIO)), min(height, round(width * RATIO))
+    w, h = min(width, round(height * MAX_ASPECT_RATIO)), min(height, round(width * MAX_ASPECT_RATIO))
     return (width - w) // 2, (height - h) // 2, w, h
 
 
-def flips(draws: Sequence[float]) -> bool:
+def should_flip(draws: Sequence[float]) -> bool:
+    """Return whether the crop with these uniform random numbers is mirrored left to right."""
     return draws[2] < 0.5
 
 
 def random_crop(image: Encoded, draws: Sequence[float], out: Pixels) -> None:
+    """Write into the square `out` a resized, and perhaps mirrored, crop that the uniform numbers `draws` choose."""
     size = len(out)
     left, top, width, height = random_box(image.width, image.height, draws)
-    # OpenCV's linear resize does not antialias. The decoder's reduction does, and leaves it a factor under 2.
-    times = min(width, height) // size
-    pixels, by = image.top(top + height, 8 if times >= 8 else 4 if times >= 4 else 2 if times >= 2 else 1)
-    crop = pixels[top // by : -(-(top + height) // by), left // by : -(-(left + width) // by)]
-    far = min(crop.shape[:2]) > 2 * size
-    cv2.resize(crop, (size, size), dst=out, interpolation=cv2.INTER_AREA if far else cv2.INTER_LINEAR)
-    if flips(draws):
+    # OpenCV's linear resize does not antialias. The JPEG decoder's reduction does, and leaves OpenCV a factor under 2.
+    shrink = min(width, height) // size
+    pixels, factor = image.decode_top(top + height, 8 if shrink >= 8 else 4 if shrink >= 4 else 2 if shrink >= 2 else 1)
+    crop = pixels[top // factor : -(-(top + height) // factor), left // factor : -(-(left + width) // factor)]
+    needs_antialias = min(crop.shape[:2]) > 2 * size
+    cv2.resize(crop, (size, size), dst=out, interpolation=cv2.INTER_AREA if needs_antialias else cv2.INTER_LINEAR)
+    if should_flip(draws):
         cv2.flip(out, 1, dst=out)
 
 
 def fixed_crops(image: Encoded, short_side: int, outs: Pixels) -> None:
-    """torchvision's Resize and CenterCrop, on which published scores rest; with room for more, also the corners.
+    """Write the centre crop into `outs[0]`, and the four corner crops into any further rows of `outs`.
 
-    Only what a crop keeps is resized.
+    The centre crop equals torchvision's Resize(short_side) and CenterCrop, on which published scores rest. Only the
+    part of the image that a crop keeps is resized.
     """
-    size, shorter, whole = outs.shape[1], min(image.width, image.height), Image.fromarray(image.pixels())
+    size, shorter, full = outs.shape[1], min(image.width, image.height), Image.fromarray(image.pixels())
     width, height = int(short_side * image.width / shorter), int(short_side * image.height / shorter)
     right, bottom = width - size, height - size
-    places = ((round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom))
-    for out, (left, top) in zip(outs, places, strict=False):
-        box = (
-            left * image.width / width,
-            top * image.height / height,
-            (left + size) * image.width / width,
-            (top + size) * image.height / height,
-        )
-        out[:] = np.asarray(whole.resize((size, size), Image.Resampling.BILINEAR, box))
+    origins = ((round(right / 2), round(bottom / 2)), (0, 0), (right, 0), (0, bottom), (right, bottom))
+    for out, (left, top) in zip(outs, origins, strict=False):
+        x0, x1 = left * image.width / width, (left + size) * image.width / width
+        y0, y1 = top * image.height / height, (top + size) * image.height / height
+        out[:] = np.asarray(full.resize((size, size), Image.Resampling.BILINEAR, (x0, y0, x1, y1)))

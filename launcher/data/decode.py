@@ -1,4 +1,4 @@
-"""Encoded images to RGB pixels."""
+"""Decoding the content of image files into RGB pixels."""
 
 import io
 import re
@@ -9,98 +9,112 @@ import simplejpeg
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
 
-Pixels = NDArray[np.uint8]  # height, width, RGB
+Pixels = NDArray[np.uint8]  # An image is shaped (height, width, 3), in RGB order.
 MAX_PIXELS = 200_000_000
-UNREADABLE = (OSError, ValueError, SyntaxError, TypeError, Image.DecompressionBombError)  # Pillow raises each
+# Pillow raises each of these errors for some kind of damaged file.
+UNREADABLE = (OSError, ValueError, SyntaxError, TypeError, Image.DecompressionBombError)
 
-PPM = re.compile(rb"P6\n(\d+) (\d+)\n255\n")
-SEQUENTIAL_FRAME, END = (0xC0, 0xC1), b"\xff\xd9"
-BLOCK_ROWS = 16
+PPM_HEADER = re.compile(rb"P6\n(\d+) (\d+)\n255\n")
+SEQUENTIAL_FRAME_MARKERS, END_OF_IMAGE = (0xC0, 0xC1), b"\xff\xd9"
+JPEG_BLOCK_ROWS = 16
 
 
 class Encoded:
-    """An image whose size is known before it is decoded, so that the crop can decide how much decoding is needed.
+    """An encoded image whose width and height are read first, so that a crop can decide how much of it to decode.
 
-    libjpeg-turbo takes what it reads cleanly. Pillow takes the rest: CMYK, other formats under a JPEG's name, and
-    JPEGs with harmless defects. Like torchvision's loader, neither applies EXIF rotation.
+    libjpeg-turbo decodes the JPEGs that it reads cleanly. Pillow decodes the rest: CMYK, other formats under a JPEG's
+    name, and JPEGs with harmless defects. Like torchvision's loader, neither applies EXIF rotation.
     """
 
     def __init__(self, content: bytes) -> None:
-        self._content, self._plain = content, False
-        self._raw = PPM.match(content)
-        if self._raw:
-            self.width, self.height = int(self._raw[1]), int(self._raw[2])
+        self._content, self._is_plain_jpeg = content, False
+        self._ppm_header = PPM_HEADER.match(content)
+        if self._ppm_header:
+            self.width, self.height = int(self._ppm_header[1]), int(self._ppm_header[2])
         else:
             try:
-                self.height, self.width, colours, _ = simplejpeg.decode_jpeg_header(content)
-                self._plain = colours in ("YCbCr", "Gray", "RGB")
+                self.height, self.width, colour_space, _ = simplejpeg.decode_jpeg_header(content)
+                self._is_plain_jpeg = colour_space in ("YCbCr", "Gray", "RGB")
             except (ValueError, KeyError):
-                self.width, self.height = self._with_pillow().size
+                self.width, self.height = self._open_with_pillow().size
         if not 0 < self.height * self.width <= MAX_PIXELS:
-            raise ValueError(f"{self.width} x {self.height} is not from 1 to {MAX_PIXELS} pixels")
+            raise ValueError(f"its size, {self.width} x {self.height}, is not between 1 and {MAX_PIXELS} pixels")
 
     @property
-    def is_whole_jpeg(self) -> bool:
-        return self._plain and self._content.endswith(END)
+    def is_complete_jpeg(self) -> bool:
+        """Whether this is a JPEG in a colour space that libjpeg-turbo reads, and is not cut short."""
+        return self._is_plain_jpeg and self._content.endswith(END_OF_IMAGE)
 
     def pixels(self) -> Pixels:
-        if self._raw:
-            flat = np.frombuffer(self._content, np.uint8, self.height * self.width * 3, self._raw.end())
+        """Decode the whole image at its full size."""
+        if self._ppm_header:
+            flat = np.frombuffer(self._content, np.uint8, self.height * self.width * 3, self._ppm_header.end())
             return flat.reshape(self.height, self.width, 3)
-        if self._plain:
+        if self._is_plain_jpeg:
             try:
                 return simplejpeg.decode_jpeg(self._content)
             except ValueError:
                 pass
-        return np.asarray(self._with_pillow().convert("RGB"))
+        return np.asarray(self._open_with_pillow().convert("RGB"))
 
     def turned_to_fit(self, shape: tuple[int, ...]) -> Pixels:
-        """As its EXIF tag says, if its annotation of this height and width shows that it was seen so."""
+        """Decode the image for an annotation, such as a mask, whose (height, width) is `shape`.
+
+        If `shape` has the image's sides swapped, the annotator saw the image rotated, so its EXIF rotation is applied.
+        """
         if (self.width, self.height) == tuple(shape) and self.width != self.height:
-            return np.asarray(ImageOps.exif_transpose(self._with_pillow()).convert("RGB"))
+            return np.asarray(ImageOps.exif_transpose(self._open_with_pillow()).convert("RGB"))
         return self.pixels()
 
-    def top(self, rows: int, reduction: int) -> tuple[Pixels, int]:
-        """At least these rows, and how many times smaller they are: `reduction` (1, 2, 4 or 8), or else 1."""
-        if self.is_whole_jpeg:
-            # A JPEG is decoded from the top, and the decoder stops at the height that the header gives.
+    def decode_top(self, rows: int, reduction: int) -> tuple[Pixels, int]:
+        """Decode at least the image's top `rows` rows, shrunk by the factor `reduction` (1, 2, 4 or 8) if possible.
+
+        Return the pixels and the factor by which they were shrunk, which is either `reduction` or 1.
+        """
+        if self.is_complete_jpeg:
+            # The decoder works from the top and stops at the header's height, so lowering that height saves work.
             content: bytes | bytearray = self._content
             height = self.height
-            if rows + BLOCK_ROWS < height and (at := _place_of_height(content)):
+            if rows + JPEG_BLOCK_ROWS < height and (offset := _find_height_field(content)):
                 content, height = bytearray(content), rows
-                content[at : at + 2] = rows.to_bytes(2, "big")
-            least = {"min_height": -(-height // reduction), "min_width": -(-self.width // reduction)}
+                content[offset : offset + 2] = rows.to_bytes(2, "big")
+            min_size = {"min_height": -(-height // reduction), "min_width": -(-self.width // reduction)}
             try:
-                # Not strict, or it would complain of the rows that are left over.
-                pixels = simplejpeg.decode_jpeg(content, fastupsample=True, strict=False, **least)
-                if pixels.shape[:2] == tuple(least.values()):
+                # In strict mode, the decoder would complain about the rows that are left over.
+                pixels = simplejpeg.decode_jpeg(content, fastupsample=True, strict=False, **min_size)
+                if pixels.shape[:2] == tuple(min_size.values()):
                     return pixels, reduction
             except ValueError:
                 pass
         return self.pixels(), 1
 
-    def _with_pillow(self) -> Image.Image:
+    def _open_with_pillow(self) -> Image.Image:
         with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # about EXIF data, which is not used
+            warnings.simplefilter("ignore")  # Pillow warns about odd EXIF data, which is not needed to open it.
             try:
                 return Image.open(io.BytesIO(self._content))
             except Image.UnidentifiedImageError:
                 raise ValueError("not an image" if self._content else "the file is empty") from None
 
 
-def as_ppm(pixels: Pixels) -> bytes:
+def encode_ppm(pixels: Pixels) -> bytes:
+    """Return the image as the content of a binary PPM file, which holds uncompressed pixels."""
     return b"P6\n%d %d\n255\n" % pixels.shape[1::-1] + pixels.tobytes()
 
 
 def why_unreadable(error: Exception) -> str:
+    """Return the reason in an error from reading or decoding a file, without an OSError's number and path."""
     return getattr(error, "strerror", None) or str(error)
 
 
-def _place_of_height(jpeg: bytes | bytearray) -> int | None:
-    """From segment to segment: a search would find the header of an embedded thumbnail."""
-    at = 2
-    while at + 9 < len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (0xDA, 0xFF):
-        if jpeg[at + 1] in SEQUENTIAL_FRAME:
-            return at + 5
-        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
+def _find_height_field(jpeg: bytes | bytearray) -> int | None:
+    """Return the offset of the two bytes that hold a sequential JPEG's height, or None if they are not found.
+
+    This walks from segment to segment, because a search for the marker could find that of an embedded thumbnail.
+    """
+    offset = 2
+    while offset + 9 < len(jpeg) and jpeg[offset] == 0xFF and jpeg[offset + 1] not in (0xDA, 0xFF):
+        if jpeg[offset + 1] in SEQUENTIAL_FRAME_MARKERS:
+            return offset + 5
+        offset += 2 + (jpeg[offset + 2] << 8 | jpeg[offset + 3])
     return None

@@ -1,4 +1,4 @@
-"""Downloading a public data set."""
+"""Downloading, checking and unpacking a public data set."""
 
 import http.client
 import shutil
@@ -16,48 +16,55 @@ from typing import IO
 from launcher.errors import RequestError
 from launcher.runs.files import checksum_of
 
-Counting = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
-PIECE, TIMEOUT, TRIES = 2**20, 60, 3
-WORK = ".archives"
+# A progress bar is opened with a label and a total, and yields a function that advances it.
+ProgressBar = Callable[[str, int], AbstractContextManager[Callable[[int], None]]]
+CHUNK_BYTES, TIMEOUT_SECONDS, MAX_STALLED_TRIES = 2**20, 60, 3
+ARCHIVE_FOLDER = ".archives"
 
 
 @dataclass(frozen=True)
 class Archive:
+    """One downloadable file of a data set."""
+
     url: str
-    md5: str  # the only checksum that is published for these
-    folders: tuple[str, ...]  # inside it; each goes to the destination under its last name
+    md5: str  # MD5 is the only checksum that these data sets publish.
+    folders: tuple[str, ...]  # The folders to take from the archive. Each keeps only the last part of its path.
 
     @property
     def name(self) -> str:
         return self.url.rpartition("/")[2]
 
 
-def _imagenette(name: str, md5: str) -> list[Archive]:
+def _imagenette_archives(name: str, md5: str) -> list[Archive]:
     return [Archive(f"https://s3.amazonaws.com/fast-ai-imageclas/{name}.tgz", md5, (f"{name}/train", f"{name}/val"))]
 
 
-COCO = "https://s3.amazonaws.com/images.cocodataset.org"
+COCO_URL = "https://s3.amazonaws.com/images.cocodataset.org"
 DATA_SETS = {
-    "imagenette": _imagenette("imagenette2", "fe2fc210e6bb7c5664d602c3cd71e612"),
-    "imagenette-320": _imagenette("imagenette2-320", "3df6f0d01a2c9592104656642f5e78a3"),
-    "imagenette-160": _imagenette("imagenette2-160", "e793b78cc4c9e9a4ccc0c1155377a412"),
+    "imagenette": _imagenette_archives("imagenette2", "fe2fc210e6bb7c5664d602c3cd71e612"),
+    "imagenette-320": _imagenette_archives("imagenette2-320", "3df6f0d01a2c9592104656642f5e78a3"),
+    "imagenette-160": _imagenette_archives("imagenette2-160", "e793b78cc4c9e9a4ccc0c1155377a412"),
     "coco": [
         Archive(
-            f"{COCO}/annotations/annotations_trainval2017.zip", "f4bbac642086de4f52a3fdda2de5fa2c", ("annotations",)
+            f"{COCO_URL}/annotations/annotations_trainval2017.zip", "f4bbac642086de4f52a3fdda2de5fa2c", ("annotations",)
         ),
-        Archive(f"{COCO}/zips/val2017.zip", "442b8da7639aecaf257c1dceb8ba8c80", ("val2017",)),
-        Archive(f"{COCO}/zips/train2017.zip", "cced6f7f71b7629ddf16f17bbcfab6b2", ("train2017",)),
+        Archive(f"{COCO_URL}/zips/val2017.zip", "442b8da7639aecaf257c1dceb8ba8c80", ("val2017",)),
+        Archive(f"{COCO_URL}/zips/train2017.zip", "cced6f7f71b7629ddf16f17bbcfab6b2", ("train2017",)),
     ],
 }
 
 
-def fetch(archive: Archive, folder: Path, mirror: str | None, progress_bar: Counting) -> bool:
-    """Returns False if it was all there. A folder appears only when it is whole, and is never replaced."""
-    wanted = {inner: folder / PurePosixPath(inner).name for inner in archive.folders}
-    file, unpacked, ours = (folder / WORK / f"{archive.name}{ending}" for ending in ("", ".unpacked", ".fetched"))
-    if (there := [target for target in wanted.values() if any(target.glob("*"))]) and not ours.exists():
-        raise RequestError(f"{there[0]} holds files that are not from {archive.name}. Give another folder.")
-    if not (wanted := {inner: target for inner, target in wanted.items() if target not in there}):
+def fetch(archive: Archive, folder: Path, mirror: str | None, progress_bar: ProgressBar) -> bool:
+    """Download the archive, from `mirror` if given, and unpack it in `folder`. Return False if that was done already.
+
+    Each of the archive's folders appears only when it is complete, and is never replaced.
+    """
+    targets = {inner: folder / PurePosixPath(inner).name for inner in archive.folders}
+    file = folder / ARCHIVE_FOLDER / archive.name
+    unpacked, marker = Path(f"{file}.unpacked"), Path(f"{file}.fetched")
+    if (present := [target for target in targets.values() if any(target.glob("*"))]) and not marker.exists():
+        raise RequestError(f"{present[0]} holds files that are not from {archive.name}. Give another folder.")
+    if not (targets := {inner: target for inner, target in targets.items() if target not in present}):
         return False
     file.parent.mkdir(parents=True, exist_ok=True)
     if not file.exists() or checksum_of(file, "md5") != archive.md5:
@@ -65,63 +72,62 @@ def fetch(archive: Archive, folder: Path, mirror: str | None, progress_bar: Coun
         _download(url, file, progress_bar)
         if checksum_of(file, "md5") != archive.md5:
             file.unlink()
-            raise RequestError(
-                f"{url} does not have its published checksum, and was removed. Try again, or a --mirror."
-            )
+            raise RequestError(f"{url} does not have its published checksum, and was deleted. Retry, or use --mirror.")
     shutil.rmtree(unpacked, ignore_errors=True)
-    for name, content in _files_in(file):
+    for name, content in _archive_files(file):
         if (path := PurePosixPath(name)).is_absolute() or ".." in path.parts:
             raise RequestError(f"{file} holds {name}, which would land outside {folder}. It was not unpacked.")
         (unpacked / path).parent.mkdir(parents=True, exist_ok=True)
         with content, (unpacked / path).open("wb") as out:
             shutil.copyfileobj(content, out)
-    ours.touch()
-    for inner, target in wanted.items():
+    marker.touch()
+    for inner, target in targets.items():
         (unpacked / inner).rename(target)
     shutil.rmtree(unpacked)
     file.unlink()
     return True
 
 
-def _download(url: str, file: Path, progress_bar: Counting) -> None:
-    """Goes on from what `file` holds, for as long as the tries get further."""
+def _download(url: str, file: Path, progress_bar: ProgressBar) -> None:
+    """Download `url`, continuing after what `file` already holds. Give up after a few tries that get no further."""
     file.touch()
-    furthest, fruitless = file.stat().st_size, 0
+    furthest, stalled = file.stat().st_size, 0
     while True:
         try:
-            return _download_rest(url, file, progress_bar)
+            return _download_remainder(url, file, progress_bar)
         except urllib.error.HTTPError as error:
             if error.code == http.HTTPStatus.REQUESTED_RANGE_NOT_SATISFIABLE:
-                return  # nothing is missing, so the checksum decides
-            problem, fruitless = f"{error.code} {error.reason}", fruitless + TRIES * (error.code < 500)
+                return  # No bytes are missing, so the checksum decides whether the file is good.
+            problem = f"{error.code} {error.reason}"
+            if error.code < 500:
+                stalled = MAX_STALLED_TRIES  # Only a server's own error can go away on another try.
         except (urllib.error.URLError, http.client.HTTPException, ConnectionError, TimeoutError) as error:
             problem = str(getattr(error, "reason", error))
-        furthest, fruitless = (size, 0) if (size := file.stat().st_size) > furthest else (furthest, fruitless + 1)
-        if fruitless >= TRIES:
+        furthest, stalled = (size, 0) if (size := file.stat().st_size) > furthest else (furthest, stalled + 1)
+        if stalled >= MAX_STALLED_TRIES:
             raise RequestError(
-                f"{url} could not be downloaded: {problem}. The same command continues it. "
+                f"{url} could not be downloaded: {problem}. The same command continues the download. "
                 f"Or give a --mirror, or put the file at {file} yourself."
             )
 
 
-def _download_rest(url: str, file: Path, progress_bar: Counting) -> None:
+def _download_remainder(url: str, file: Path, progress_bar: ProgressBar) -> None:
+    """Request the bytes that `file` lacks, once, and append them. If the server ignores the range, start over."""
     request = urllib.request.Request(url, headers={"Range": f"bytes={file.stat().st_size}-"})
-    with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
-        continued = response.status == http.HTTPStatus.PARTIAL_CONTENT
-        left = int(response.headers.get("Content-Length", 0))
-        with (
-            file.open("ab" if continued else "wb") as out,
-            progress_bar(f"{file.name}, MB", left // PIECE + 1) as advance,
-        ):
-            while piece := response.read(PIECE):
-                left -= out.write(piece)
+    with urllib.request.urlopen(request, timeout=TIMEOUT_SECONDS) as response:
+        is_partial = response.status == http.HTTPStatus.PARTIAL_CONTENT
+        remaining = int(response.headers.get("Content-Length", 0))
+        chunks = remaining // CHUNK_BYTES + 1
+        with file.open("ab" if is_partial else "wb") as out, progress_bar(f"{file.name}, MB", chunks) as advance:
+            while chunk := response.read(CHUNK_BYTES):
+                remaining -= out.write(chunk)
                 advance(1)
-    if left > 0:
+    if remaining > 0:
         raise ConnectionError("the connection was closed early")
 
 
-def _files_in(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
-    """Only plain files, and only their content: no links, devices, owners or modes."""
+def _archive_files(archive: Path) -> Iterator[tuple[str, IO[bytes]]]:
+    """Yield (name, content) for each regular file of a zip or tar. Links, devices, owners and modes are left out."""
     if archive.suffix == ".zip":
         with zipfile.ZipFile(archive) as zipped:
             yield from ((entry.filename, zipped.open(entry)) for entry in zipped.infolist() if not entry.is_dir())

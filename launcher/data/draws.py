@@ -1,6 +1,7 @@
-"""Random numbers as pure functions of counters, so that nothing has a state to save or replay.
+"""Random numbers as pure functions of counters, so that there is no generator state to save or replay.
 
-This is SplitMix64's output function. It is part of what a checkpoint means: changing it changes a resumed run.
+A key is a 64-bit seed, and keys are derived by SplitMix64's output function. Checkpoints depend on that function:
+changing it would change the samples and augmentations of a resumed run.
 """
 
 import numpy as np
@@ -10,7 +11,7 @@ Keys = NDArray[np.uint64]
 
 
 def mix(keys: Keys, counters: Keys) -> Keys:
-    """An independent key for each pair."""
+    """Return an independent random key for each pair of a key and a counter. The two arrays broadcast."""
     x = keys + (counters + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -18,7 +19,7 @@ def mix(keys: Keys, counters: Keys) -> Keys:
 
 
 def key(*counters: int) -> Keys:
-    """One key, as an array of one."""
+    """Return the random key for these counters, such as (seed, stream, epoch), as an array of length 1."""
     result = np.zeros(1, np.uint64)
     for counter in counters:
         result = mix(result, np.array([counter], np.uint64))
@@ -26,5 +27,5 @@ def key(*counters: int) -> Keys:
 
 
 def uniforms(keys: Keys, count: int) -> NDArray[np.float64]:
-    """A row of `count` numbers in [0, 1) for each key."""
+    """Return a row of `count` uniform random numbers in [0, 1) for each key."""
     return (mix(keys[:, None], np.arange(count, dtype=np.uint64)) >> np.uint64(11)) / 2.0**53

@@ -1,4 +1,4 @@
-"""Files in a folder per class, as ImageNet and Kinetics are laid out."""
+"""Listing and reading files that are in one folder per class, as ImageNet and Kinetics are laid out."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -13,16 +13,18 @@ from launcher.errors import RequestError
 
 
 class Files(Protocol):
-    """Rank 0 makes one and sends it to the others, so it must pickle, and be small."""
+    """A data set's files, by index. Rank 0 sends this object to the other ranks, so it must pickle, and be small."""
 
     def name(self, index: int) -> str:
-        """For messages."""
+        """Return what to call the file in messages."""
 
     def read(self, index: int) -> bytes:
-        """The file's content."""
+        """Return the file's content."""
 
 
 class Source(Files, Protocol):
+    """A data set's files, with a class label for each."""
+
     labels: NDArray[np.int32]
 
 
@@ -31,13 +33,16 @@ SUFFIXES = {
     "video": (".mp4", ".m4v", ".mov", ".avi", ".mkv", ".webm", ".mpg", ".mpeg", ".wmv", ".flv"),
     "mask": (".png", ".bmp", ".tif", ".tiff", ".pgm"),
 }
-STRAY = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
+IGNORED_NAMES = ("__MACOSX", "__pycache__", "@eaDir", "lost+found")
 MAX_DEPTH = 8
-LISTING_THREADS = 16  # on a network file system, listing is all waiting
+LISTING_THREADS = 16  # On a network file system, listing a folder is nearly all waiting.
 
 
 class FolderFiles:
-    """The names are one block of bytes: a million Python strings would be copied into each forked worker."""
+    """Files under `folder`, by index, given their relative paths.
+
+    The paths are kept as one block of bytes, because a million Python strings would be copied into each forked worker.
+    """
 
     def __init__(self, folder: Path, names: list[str]) -> None:
         encoded = [os.fsencode(name) for name in names]
@@ -52,6 +57,7 @@ class FolderFiles:
         return os.fsdecode(self._prefix + self._names[self._ends[index] : self._ends[index + 1]])
 
     def relative(self, index: int) -> str:
+        """Return the file's path relative to the folder."""
         return self.name(index).removeprefix(os.fsdecode(self._prefix))
 
     def read(self, index: int) -> bytes:
@@ -60,71 +66,84 @@ class FolderFiles:
 
 
 class LabelledFiles(FolderFiles):
+    """Files under `folder`, with a class label for each."""
+
     def __init__(self, folder: Path, names: list[str], labels: list[int]) -> None:
         super().__init__(folder, names)
         self.labels = np.array(labels, np.int32)
 
 
 def class_folders(folder: Path) -> list[str]:
+    """Return the sorted names of the subfolders, each of which holds one class."""
     return [entry.name for entry in visible_entries(folder) if entry.is_dir()]
 
 
 def list_classes(
     folder: Path, classes: list[str], listed_in: str, notice: Callable[[str], None], kind: str = "image"
 ) -> LabelledFiles:
-    """`listed_in` says where `classes` came from."""
-    folders = class_folders(folder)
-    label_of = labels_for(folder, folders, classes, listed_in)
-    with ThreadPoolExecutor(LISTING_THREADS) as pool:
-        found = dict(zip(folders, pool.map(lambda name: list(files_in(folder, name, kind)), folders), strict=True))
-    if not any(found.values()):
-        raise RequestError(f"{folder} has no {kind}s in class folders. These count: {', '.join(SUFFIXES[kind])}.")
-    if empty := [name for name, images in found.items() if not images]:
-        notice(f"{len(empty)} class folder(s) hold no {kind}, such as {folder / empty[0]}.")
-    if loose := [entry.path for entry in visible_entries(folder) if _is(entry, kind) and not entry.is_dir()]:
-        notice(f"{len(loose)} {kind}(s) are in no class folder, and are left out, such as {loose[0]}.")
-    labels = [label_of[name] for name, images in found.items() for _ in images]
-    return LabelledFiles(folder, [image for images in found.values() for image in images], labels)
+    """List the files of `kind` (image or video) in the class folders, labelled by their class's index in `classes`.
 
-
-def labels_for(parent: Path, folders: list[str], classes: list[str], listed_in: str) -> dict[str, int]:
-    """Match by the whole name; else, where only one class fits, in any letter case or by its first word.
-
-    The first word is for lines like `n01440764 tench, Tinca tinca`, as ImageNet's own list has them.
+    `listed_in` names where `classes` came from, for error messages. `notice` is told of empty folders and stray files.
     """
-    loosely: dict[str, set[int]] = {}
+    folders = class_folders(folder)
+    label_of = match_class_folders(folder, folders, classes, listed_in)
+    with ThreadPoolExecutor(LISTING_THREADS) as pool:
+        files_by_class = dict(pool.map(lambda name: (name, list(files_in(folder, name, kind))), folders))
+    if not any(files_by_class.values()):
+        raise RequestError(f"{folder} has no {kind}s in class folders. Names must end in {', '.join(SUFFIXES[kind])}.")
+    if empty := [name for name, files in files_by_class.items() if not files]:
+        notice(f"{len(empty)} class folder(s) hold no {kind}, such as {folder / empty[0]}.")
+    if loose := [entry.path for entry in visible_entries(folder) if _has_suffix(entry, kind) and not entry.is_dir()]:
+        notice(f"{len(loose)} {kind}(s) are in no class folder, and are left out, such as {loose[0]}.")
+    labels = [label_of[name] for name, files in files_by_class.items() for _ in files]
+    return LabelledFiles(folder, [file for files in files_by_class.values() for file in files], labels)
+
+
+def match_class_folders(parent: Path, folders: list[str], classes: list[str], listed_in: str) -> dict[str, int]:
+    """Map the name of each of the `folders` in `parent` to its label, which is its class's index in `classes`.
+
+    A folder matches a class of exactly its name. Failing that, it matches in any letter case or by the class's first
+    word, if only one class fits. The first word is for ImageNet's own list: `n01440764 tench, Tinca tinca`. A folder
+    with no class raises a RequestError, which names `listed_in` as the source of `classes`.
+    """
+    labels_by_spelling: dict[str, set[int]] = {}
     for label, name in enumerate(classes):
-        for spelling in (name, *name.replace(",", " ").split()[:1]) if name not in folders else ():
-            loosely.setdefault(spelling.casefold(), set()).add(label)
-    labels = {name: min(fits) for name in folders if len(fits := loosely.get(name.casefold(), ())) == 1}
+        if name not in folders:
+            for spelling in (name, *name.replace(",", " ").split()[:1]):
+                labels_by_spelling.setdefault(spelling.casefold(), set()).add(label)
+    labels = {
+        name: min(matches) for name in folders if len(matches := labels_by_spelling.get(name.casefold(), ())) == 1
+    }
     labels |= {name: label for label, name in enumerate(classes)}
     if unknown := [name for name in folders if name not in labels]:
-        raise RequestError(
-            f"{parent / unknown[0]} is not among the {len(classes)} classes of {listed_in}"
-            f"{f', nor are {len(unknown) - 1} more folders' if unknown[1:] else ''}. Add it there, or move the folder."
-        )
+        problem = f"{parent / unknown[0]} is not among the {len(classes)} classes of {listed_in}"
+        others = f", nor are {len(unknown) - 1} more folders" if len(unknown) > 1 else ""
+        raise RequestError(f"{problem}{others}. Add it there, or move the folder.")
     return labels
 
 
 def visible_entries(folder: Path) -> list[os.DirEntry[str]]:
+    """Return the folder's entries, sorted by name, without hidden ones and those that systems and tools leave."""
     try:
         with os.scandir(folder) as entries:
-            kept = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in STRAY]
+            visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name not in IGNORED_NAMES]
     except OSError as error:
         raise RequestError(f"data.root: {folder}: {error.strerror}. Every node must be able to read it.") from None
-    return sorted(kept, key=lambda entry: entry.name)
+    return sorted(visible, key=lambda entry: entry.name)
 
 
-def _is(entry: os.DirEntry[str], kind: str) -> bool:
+def _has_suffix(entry: os.DirEntry[str], kind: str) -> bool:
+    """Return whether the entry is named like a file of `kind`: image, video or mask."""
     return entry.name.lower().endswith(SUFFIXES[kind])
 
 
 def files_in(root: Path, relative: str, kind: str = "image") -> Iterator[str]:
+    """Yield the files of `kind` (image, video or mask) at any depth under `root / relative`, relative to `root`."""
     if relative.count("/") > MAX_DEPTH:
         raise RequestError(f"{root / relative} is over {MAX_DEPTH} folders deep. Is one of them a link to its parent?")
     for entry in visible_entries(root / relative):
-        # By name first: asking whether a link is a folder costs a call for each image.
-        if _is(entry, kind) and not entry.is_dir(follow_symlinks=False):
+        # The name is checked first, because following a link to see if it is a folder costs a system call per image.
+        if _has_suffix(entry, kind) and not entry.is_dir(follow_symlinks=False):
             yield f"{relative}/{entry.name}"
         elif entry.is_dir():
             yield from files_in(root, f"{relative}/{entry.name}", kind)

@@ -1,4 +1,4 @@
-"""Made-up JPEGs, for the demo and for rehearsals: five patterns, in warm or cool colours, under noise."""
+"""Synthetic JPEGs, for the demo and for trial runs: five patterns, in warm or cool colours, under noise."""
 
 import numpy as np
 import simplejpeg
@@ -12,11 +12,11 @@ PATTERNS = {
 }
 TINTS = {"warm": (170, 115, 85), "cool": (85, 115, 170)}
 CLASSES = [f"{tint}-{pattern}" for tint in TINTS for pattern in PATTERNS]
-SIZES = {"train": 2000, "val": 200}
+SIZES = {"train": 2000, "val": 200}  # The number of images in each split.
 
 
 class GeneratedImages:
-    """Each is a function of its split and index, so every node has the same ones without a file."""
+    """Labelled JPEGs that are computed from their split and index, so every node has the same ones without a file."""
 
     def __init__(self, split: str) -> None:
         self._split = split
@@ -31,7 +31,7 @@ class GeneratedImages:
         height, width = random.integers(72, 112, 2)
         y, x = np.ogrid[:height, :width]
         frequency, phase = random.uniform(0.3, 0.5), random.uniform(0, 7, 2)
-        shape = PATTERNS[pattern](x * frequency + phase[0], y * frequency + phase[1])
+        texture = PATTERNS[pattern](x * frequency + phase[0], y * frequency + phase[1])
         colour = np.add(TINTS[tint], random.uniform(-30, 30, 3))
-        grey = shape * random.uniform(20, 60) + random.uniform(-40, 40, shape.shape)
+        grey = texture * random.uniform(20, 60) + random.uniform(-40, 40, texture.shape)
         return simplejpeg.encode_jpeg(np.clip(colour + grey[..., None], 0, 255).astype(np.uint8), quality=85)

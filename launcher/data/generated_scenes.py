@@ -1,4 +1,4 @@
-"""Made-up scenes with boxes and masks, for rehearsals: coloured shapes on noise."""
+"""Synthetic scenes with boxes and masks, for trial runs: coloured shapes on noise."""
 
 import io
 from typing import Any
@@ -9,11 +9,14 @@ import simplejpeg
 from PIL import Image
 
 SHAPES = {"red box": (200, 60, 50), "green disc": (60, 180, 70), "blue box": (60, 80, 210)}
-SIZES = {"train": 200, "val": 20}
+SIZES = {"train": 200, "val": 20}  # The number of scenes in each split.
 
 
-def _scene(split: str, index: int) -> tuple[np.random.Generator, tuple[int, int], list[tuple[int, list[int]]]]:
-    """The height and width, and each shape's kind and box."""
+def _layout(split: str, index: int) -> tuple[np.random.Generator, tuple[int, int], list[tuple[int, list[int]]]]:
+    """Return a scene's random generator, its (height, width), and its shapes.
+
+    A shape is its index in SHAPES and its box, as [left, top, width, height].
+    """
     random = np.random.default_rng([list(SIZES).index(split), index])
     size, shapes = random.integers(72, 112, 2), []
     for _ in range(random.integers(1, 4)):
@@ -23,7 +26,7 @@ def _scene(split: str, index: int) -> tuple[np.random.Generator, tuple[int, int]
 
 
 class GeneratedScenes:
-    """JPEGs; or with `masks`, PNGs in which the background is 0 and the shapes count from 1."""
+    """The scenes of a split as JPEGs or, with `masks`, as PNG masks: 0 is background, and the classes count from 1."""
 
     def __init__(self, split: str, masks: bool = False) -> None:
         self._split, self._masks = split, masks
@@ -32,7 +35,7 @@ class GeneratedScenes:
         return f"generated {self._split} scene {index}"
 
     def read(self, index: int) -> bytes:
-        random, size, shapes = _scene(self._split, index)
+        random, size, shapes = _layout(self._split, index)
         mask = np.zeros(size, np.uint8)
         for kind, (left, top, width, height) in shapes:
             if list(SHAPES)[kind].endswith("disc"):
@@ -47,13 +50,11 @@ class GeneratedScenes:
 
 
 def as_coco(split: str) -> dict[str, Any]:
-    scenes = [_scene(split, index)[1:] for index in range(SIZES[split])]
+    """Return the boxes of the split's scenes as the content of a COCO annotation file."""
+    scenes = [_layout(split, index)[1:] for index in range(SIZES[split])]
+    objects = [(index, kind, box) for index, (_, shapes) in enumerate(scenes) for kind, box in shapes]
     return {
         "categories": [{"id": kind, "name": name} for kind, name in enumerate(SHAPES)],
         "images": [{"id": i, "file_name": "", "height": h, "width": w} for i, ((h, w), _) in enumerate(scenes)],
-        "annotations": [
-            {"image_id": index, "category_id": kind, "bbox": box}
-            for index, (_, shapes) in enumerate(scenes)
-            for kind, box in shapes
-        ],
+        "annotations": [{"image_id": index, "category_id": kind, "bbox": box} for index, kind, box in objects],
     }

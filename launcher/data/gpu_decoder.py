@@ -1,4 +1,7 @@
-"""`data.decode: gpu`. A worker leaves the JPEG where its pixels would go, and nvJPEG decodes the batch."""
+"""Decoding JPEGs on the GPU, for `data.decode: gpu`.
+
+A loader worker copies each JPEG's bytes to where its pixels would go, and the rank decodes the batch with nvJPEG.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,24 +15,30 @@ from launcher.data.decode import Encoded, Pixels
 from launcher.errors import UnrecoverableError
 
 
-class Undecoded(NamedTuple):
-    length: int
-    box: tuple[int, int, int, int]
+class DeferredJpeg(NamedTuple):
+    """A JPEG that waits in a row of a batch for the GPU to decode it, and the crop to take from it."""
+
+    length: int  # In bytes.
+    box: tuple[int, int, int, int]  # The crop's left, top, width and height.
     flip: bool
 
 
-def leave(content: bytes, draws: Sequence[float], out: Pixels) -> Undecoded | None:
-    """None for what the worker must decode itself: odd files, and those that are larger than their crop."""
-    if len(content) > out.size or not (image := Encoded(content)).is_whole_jpeg:
+def leave(content: bytes, draws: Sequence[float], out: Pixels) -> DeferredJpeg | None:
+    """Copy a JPEG's bytes into `out` for the GPU to decode, and choose its crop from the uniform numbers `draws`.
+
+    Return None if the worker must decode the file itself, because it is no ordinary JPEG or does not fit in `out`.
+    """
+    if len(content) > out.size or not (image := Encoded(content)).is_complete_jpeg:
         return None
     out.reshape(-1)[: len(content)] = np.frombuffer(content, np.uint8)
-    return Undecoded(len(content), crops.random_box(image.width, image.height, draws), crops.flips(draws))
+    return DeferredJpeg(len(content), crops.random_box(image.width, image.height, draws), crops.should_flip(draws))
 
 
-def decode(rows: dict[int, Undecoded], on_host: torch.Tensor, images: torch.Tensor) -> None:
+def decode(rows: dict[int, DeferredJpeg], on_host: torch.Tensor, images: torch.Tensor) -> None:
+    """Decode and crop the JPEGs that wait in these rows of `on_host`, into the same rows of `images` on the GPU."""
     from torchvision.io import decode_jpeg
 
-    jpegs = [on_host[row].view(-1)[: left.length] for row, left in rows.items()]
+    jpegs = [on_host[row].view(-1)[: jpeg.length] for row, jpeg in rows.items()]
     try:
         decoded = decode_jpeg(jpegs, "RGB", images.device)
     except RuntimeError as error:

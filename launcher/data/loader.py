@@ -1,4 +1,4 @@
-"""Filling orders in worker processes, straight into memory that the device copies from."""
+"""Loading batches in worker processes, straight into the shared memory that the device copies from."""
 
 import functools
 import math
@@ -24,105 +24,121 @@ from launcher.data.decode import Pixels
 from launcher.data.sampler import BatchRequest
 
 MAX_WORKERS = 16
-PREFETCH = 2  # orders for each worker
-HELD = 2  # batches that the rank may still be using
+PREFETCH_PER_WORKER = 2  # The batches that each worker loads ahead.
+BATCHES_IN_USE = 2  # The batches that the rank may still be reading, whose memory must not be reused yet.
 
 
 class HostBatch(NamedTuple):
-    arrays: dict[str, NDArray[Any]]  # the small parts of a batch, such as labels
-    unreadable: dict[str, str]  # a file's name, and what is wrong with it
-    undecoded: dict[int, gpu_decoder.Undecoded]
+    """What a worker sends back for a batch, apart from the images, which it writes into shared memory."""
+
+    arrays: dict[str, NDArray[Any]]  # The small parts of the batch, such as labels.
+    unreadable: dict[str, str]  # The name of each file that could not be read, and the reason.
+    undecoded: dict[int, gpu_decoder.DeferredJpeg]  # By row, the JPEGs that are left for the GPU to decode.
 
 
 class DeviceBatch(NamedTuple):
     tensors: dict[str, torch.Tensor]
-    unreadable: dict[str, str]
+    unreadable: dict[str, str]  # The name of each file that could not be read, and the reason.
 
 
 class Dataset(ABC):
-    views = 1  # the rows of a validation batch that one sample takes
-    most: int | None = None  # samples in a validation batch
-    stack: tuple[int, ...] = ()  # a row's dimensions before an image's: a clip's frames, or (0,) for no `image`
+    """A task's samples, which are loaded a whole batch at a time, in a worker process if there are any."""
+
+    views = 1  # The rows that one sample takes in a validation batch, such as one for each crop.
+    most: int | None = None  # The most samples that a validation batch may have, or None for no limit.
+    # The dimensions of a row that come before (height, width, 3): (frames,) for a clip, or (0,) if the data set returns
+    # everything as arrays, so that its batches have no `image` in shared memory.
+    stack: tuple[int, ...] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
 
     @abstractmethod
-    def fill(self, order: BatchRequest, images: Pixels) -> HostBatch:
-        """Overwrite `images`, which holds an earlier batch."""
+    def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
+        """Load the requested samples into `images`, which still holds an earlier batch, and return the other parts."""
 
 
 def auto_workers(cpus: int, device: torch.device) -> int:
-    """A GPU needs one CPU to drive it, and the rest to feed it. A CPU spends nearly all its time on the model."""
+    """Return the number of loader workers that `data.workers: auto` means for a rank with this many CPUs.
+
+    A GPU needs one CPU to drive it, and the rest to feed it. Training on CPUs spends nearly all its time on the model.
+    """
     return min(MAX_WORKERS, max(1, cpus - 1) if device.type == "cuda" else cpus // 8)
 
 
 def load(
-    dataset: Dataset, batch_requests: Iterable[BatchRequest], room: int, workers: int, device: torch.device
+    dataset: Dataset, requests: Iterable[BatchRequest], batch_bytes: int, workers: int, device: torch.device
 ) -> Generator[DeviceBatch, None, None]:
-    """The filled orders, in order, on `device`. Close it to end the workers.
+    """Yield the batch for each request, in order, on `device`. Close the generator to end the workers.
 
-    `room` is the bytes of the largest, at one image a row. On a CPU, a batch's `image` is overwritten once the next
-    but one is asked for.
+    `batch_bytes` is the size of the largest request's images, counting one image for each row. On a CPU, a batch's
+    `image` is overwritten as soon as the batch after the next one is asked for.
     """
     cv2.setNumThreads(0)
-    ring = _Ring(dataset, PREFETCH * workers + HELD, max(1, room * math.prod(dataset.stack)))
-    forked: dict[str, Any] = {"prefetch_factor": PREFETCH, "multiprocessing_context": "fork"} if workers else {}
+    slots = PREFETCH_PER_WORKER * workers + BATCHES_IN_USE
+    ring = _BatchRing(dataset, slots, max(1, batch_bytes * math.prod(dataset.stack)))
     loader = DataLoader(
         cast(Any, ring),
         batch_size=None,
-        sampler=enumerate(batch_requests),
+        sampler=enumerate(requests),
         num_workers=workers,
         collate_fn=lambda result: result,
-        worker_init_fn=_serve_only_the_rank,
-        generator=torch.Generator(),  # or it would draw from the one that dropout uses
-        **forked,
+        worker_init_fn=_init_worker,
+        generator=torch.Generator(),  # By default it would draw from the global generator, which dropout uses.
+        prefetch_factor=PREFETCH_PER_WORKER if workers else None,
+        multiprocessing_context="fork" if workers else None,
     )
-    results = iter(loader)  # the workers are forked before the memory is pinned
-    with _to(device, ring) as move:
-        for number, shape, filled in results:
-            on_host = ({"image": ring.slot(number, shape)} if all(shape) else {}) | filled.arrays
+    results = iter(loader)  # This forks the workers, which must happen before the memory is pinned.
+    with _device_mover(device, ring) as move:
+        for number, shape, batch in results:
+            on_host = ({"image": ring.slot(number, shape)} if all(shape) else {}) | batch.arrays
             tensors = move({name: torch.from_numpy(array) for name, array in on_host.items()})
-            if filled.undecoded:
-                gpu_decoder.decode(filled.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
-            yield DeviceBatch(tensors, filled.unreadable)
+            if batch.undecoded:
+                gpu_decoder.decode(batch.undecoded, torch.from_numpy(on_host["image"]), tensors["image"])
+            yield DeviceBatch(tensors, batch.unreadable)
 
 
-class _Ring:
-    """Slots for batches, shared with the workers. The mapping has no name, so a small /dev/shm does not matter."""
+class _BatchRing:
+    """A ring buffer of batches' images that is shared with the workers, and that DataLoader indexes as its data set.
 
-    def __init__(self, dataset: Dataset, slots: int, room: int) -> None:
+    The memory is an anonymous mapping, so a small /dev/shm does not matter.
+    """
+
+    def __init__(self, dataset: Dataset, slots: int, slot_bytes: int) -> None:
         self._dataset = dataset
-        self.memory = np.frombuffer(mmap.mmap(-1, slots * room), np.uint8).reshape(slots, room)
+        self.memory = np.frombuffer(mmap.mmap(-1, slots * slot_bytes), np.uint8).reshape(slots, slot_bytes)
 
     def slot(self, number: int, shape: tuple[int, ...]) -> Pixels:
+        """Return the memory for the images of batch `number`, as an array of `shape`."""
         return self.memory[number % len(self.memory), : math.prod(shape)].reshape(shape)
 
-    def __getitem__(self, numbered: tuple[int, BatchRequest]) -> tuple[int, tuple[int, ...], HostBatch]:
-        number, order = numbered
-        shape = (order.shape[0], *self._dataset.stack, *order.shape[1:])
-        return number, shape, self._dataset.fill(order, self.slot(number, shape))
+    def __getitem__(self, item: tuple[int, BatchRequest]) -> tuple[int, tuple[int, ...], HostBatch]:
+        """Load a (batch number, request) into its slot. Return the number, the images' shape and the other parts."""
+        number, request = item
+        shape = (request.shape[0], *self._dataset.stack, *request.shape[1:])
+        return number, shape, self._dataset.fill(request, self.slot(number, shape))
 
 
 @contextmanager
-def _to(device: torch.device, ring: _Ring) -> Iterator[Any]:
-    """A function that moves a batch's tensors to the device."""
+def _device_mover(device: torch.device, ring: _BatchRing) -> Iterator[Any]:
+    """Yield a function that moves a batch's tensors to the device. For a GPU, the ring is pinned meanwhile."""
     if device.type != "cuda":
         yield lambda tensors: tensors
         return
     # The host runs ahead of the GPU, so on a stream of its own a copy overlaps the step before it.
-    copying, computing, copies = _copy_stream(device), torch.cuda.current_stream(device), deque[Any]()
+    copy_stream, compute_stream = _copy_stream(device), torch.cuda.current_stream(device)
+    copy_events: deque[Any] = deque()
 
     def move(on_host: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        with torch.cuda.stream(copying):
+        with torch.cuda.stream(copy_stream):
             pinned = {name: tensor if name == "image" else tensor.pin_memory() for name, tensor in on_host.items()}
             tensors = {name: tensor.to(device, non_blocking=True) for name, tensor in pinned.items()}
-        copies.append(copying.record_event())
-        computing.wait_stream(copying)
+        copy_events.append(copy_stream.record_event())
+        compute_stream.wait_stream(copy_stream)
         for tensor in tensors.values():
-            tensor.record_stream(computing)
-        if len(copies) == HELD:  # that slot goes to a worker next
-            copies.popleft().synchronize()
+            tensor.record_stream(compute_stream)
+        if len(copy_events) == BATCHES_IN_USE:  # The oldest batch's slot goes to a worker next, so its copy must end.
+            copy_events.popleft().synchronize()
         return tensors
 
     cuda = torch.cuda.cudart()
@@ -130,25 +146,28 @@ def _to(device: torch.device, ring: _Ring) -> Iterator[Any]:
     try:
         yield move
     finally:
-        copying.synchronize()
+        copy_stream.synchronize()
         cuda.cudaHostUnregister(ring.memory.ctypes.data)
 
 
 @functools.cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    """Only one, because the allocator keeps a pool of memory for each stream."""
+    """Return the device's one stream for copies. It is reused, because the allocator keeps a pool for each stream."""
     return torch.cuda.Stream(device)
 
 
-def _serve_only_the_rank(worker: int) -> None:
-    """Outlive a signal sent to the whole job, since the rank needs batches until it has saved; but not the rank."""
+def _init_worker(worker: int) -> None:
+    """Make a loader worker ignore SIGINT and SIGTERM, and exit when its parent, the rank, is gone.
+
+    Those signals are sent to the whole job, but the rank needs batches until it has saved a checkpoint.
+    """
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
-    rank = os.getppid()
+    parent = os.getppid()
 
-    def leave_with_the_rank() -> None:
-        while os.getppid() == rank:
+    def exit_with_parent() -> None:
+        while os.getppid() == parent:
             time.sleep(0.2)
         os._exit(0)
 
-    threading.Thread(target=leave_with_the_rank, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()

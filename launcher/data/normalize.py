@@ -1,4 +1,4 @@
-"""uint8 images to what a model takes, on the device."""
+"""Turning uint8 images into a model's normalised float input, on the device."""
 
 from collections.abc import Sequence
 
@@ -12,6 +12,9 @@ class Normalize:
         self._channels_last = channels_last
 
     def __call__(self, images: torch.Tensor) -> torch.Tensor:
-        """From (batch, ..., colour), which as (batch, colour, ...) is already channels-last."""
-        normal = torch.addcmul(self._shift, images, self._scale).movedim(-1, 1)
-        return normal if self._channels_last else normal.contiguous()
+        """Return (images / 255 - mean) / std, with the colour dimension moved from last to second.
+
+        Moving that dimension copies nothing, and gives the channels-last memory format.
+        """
+        normalised = torch.addcmul(self._shift, images, self._scale).movedim(-1, 1)
+        return normalised if self._channels_last else normalised.contiguous()

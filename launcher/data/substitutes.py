@@ -8,19 +8,23 @@ from launcher.data.decode import UNREADABLE, why_unreadable
 
 @dataclass(frozen=True)
 class Substitutes:
-    name: Callable[[int], str]
-    count: int
-    limit: int
-    unreadable: dict[str, str]  # filled with each file's name, and what is wrong with it
+    """Loads training samples, replaces the unreadable ones, and records which those were."""
 
-    def load(self, first: int, attempt: Callable[[int], None]) -> None:
-        """Gives up past the limit, at which the run ends before the batch is learned from."""
+    name: Callable[[int], str]  # Returns the file name for a sample's index.
+    count: int  # The size of the data set.
+    limit: int  # The most unreadable files that the job allows.
+    unreadable: dict[str, str]  # `load` adds the name of each unreadable file, and the reason.
+
+    def load(self, first: int, load_sample: Callable[[int], None]) -> None:
+        """Call `load_sample` with the index `first`, and then with the following indices until a sample is readable.
+
+        Past the limit of unreadable files, give up silently: the run then ends before it learns from this batch.
+        """
         for ahead in range(self.count):
             index = (first + ahead) % self.count
             try:
-                return attempt(index)
+                return load_sample(index)
             except UNREADABLE as error:
                 self.unreadable[self.name(index)] = why_unreadable(error)
                 if len(self.unreadable) > self.limit:
-                    return None
-        return None
+                    break

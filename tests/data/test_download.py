@@ -18,7 +18,7 @@ PHOTO = random.Random(0).randbytes(5000)
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
-    """Breaks off after the server's `budget` of bytes."""
+    """Serves `server.content`, but breaks off each response after as many bytes as the next of `server.budgets`."""
 
     def do_GET(self):
         server = self.server
@@ -44,7 +44,8 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def offered(server, suffix, *names):
+def serve_archive(server, suffix, *names):
+    """Make the server offer a zip or tgz with files of these names, and return its Archive."""
     content = io.BytesIO()
     if suffix == "zip":
         with zipfile.ZipFile(content, "w") as zipped:
@@ -61,17 +62,17 @@ def offered(server, suffix, *names):
     return Archive(f"{server.url}/set.{suffix}", hashlib.md5(server.content).hexdigest(), ("set/train",))
 
 
-def get(archive):
+def fetch_quietly(archive):
     return fetch(archive, Path("data"), None, lambda *_: nullcontext(lambda count: None))
 
 
 @pytest.mark.parametrize("suffix", ["tgz", "zip"])
-def test_a_broken_download_goes_on_where_it_was_also_in_a_later_command(suffix, server):
-    archive = offered(server, suffix, "set/train/a/1.jpg", "set/README")
+def test_a_broken_download_continues_where_it_stopped_even_in_a_later_command(suffix, server):
+    archive = serve_archive(server, suffix, "set/train/a/1.jpg", "set/README")
     server.budgets = [1000, 500, 0, 0, 0]
     with pytest.raises(RequestError, match="The same command continues"):
-        get(archive)
-    assert get(archive) and not get(archive) and server.starts == [0, 1000, 1500, 1500, 1500, 1500]
+        fetch_quietly(archive)
+    assert fetch_quietly(archive) and not fetch_quietly(archive) and server.starts == [0, 1000, 1500, 1500, 1500, 1500]
     assert sorted(path.name for path in Path("data").rglob("*") if path.is_file()) == ["1.jpg", f"set.{suffix}.fetched"]
     assert Path("data/train/a/1.jpg").read_bytes() == PHOTO
 
@@ -79,24 +80,25 @@ def test_a_broken_download_goes_on_where_it_was_also_in_a_later_command(suffix, 
 def test_a_folder_with_other_files_is_left_alone(server):
     Path("data/train/mine").mkdir(parents=True)
     with pytest.raises(RequestError, match="Give another folder"):
-        get(offered(server, "tgz", "set/train/1.jpg"))
+        fetch_quietly(serve_archive(server, "tgz", "set/train/1.jpg"))
 
 
 def test_a_server_without_ranges_starts_over(server):
     server.ranges, server.budgets = False, [1000]
-    assert get(offered(server, "tgz", "set/train/1.jpg")) and Path("data/train/1.jpg").read_bytes() == PHOTO
+    assert fetch_quietly(serve_archive(server, "tgz", "set/train/1.jpg"))
+    assert Path("data/train/1.jpg").read_bytes() == PHOTO
 
 
 @pytest.mark.parametrize("suffix", ["tgz", "zip"])
 def test_nothing_is_unpacked_outside_the_folder(suffix, server, tmp_path):
     for name in ("../../../outside", str(tmp_path / "outside")):
         with pytest.raises(RequestError, match="outside"):
-            get(offered(server, suffix, "set/train/1.jpg", name))
+            fetch_quietly(serve_archive(server, suffix, "set/train/1.jpg", name))
         assert not Path("outside").exists() and not Path("data/train").exists()
         Path(f"data/.archives/set.{suffix}").unlink()
 
 
 def test_a_mirror_with_other_bytes_is_refused(server):
-    offered(server, "tgz", "imagenette2/train/1.jpg")
-    told = launcher("data", "fetch", "Imagenette", "data", "--mirror", server.url, status=2).stderr
-    assert "imagenette2.tgz does not have its published checksum" in told and not Path("data/train").exists()
+    serve_archive(server, "tgz", "imagenette2/train/1.jpg")
+    stderr = launcher("data", "fetch", "Imagenette", "data", "--mirror", server.url, status=2).stderr
+    assert "imagenette2.tgz does not have its published checksum" in stderr and not Path("data/train").exists()

@@ -27,8 +27,8 @@ def test_the_list_is_torchvisions_whatever_strays_there_are(photos):
 
 
 def test_a_class_file_gives_the_labels_and_may_list_more(photos):
-    found = listing(photos / "val", ["dog", "CAT", "ant emmet, pismire", "bee"])
-    assert [label for _, label in found] == [2, 2, 2, 3, 3, 3, 1, 1, 1]
+    samples = listing(photos / "val", ["dog", "CAT", "ant emmet, pismire", "bee"])
+    assert [label for _, label in samples] == [2, 2, 2, 3, 3, 3, 1, 1, 1]
 
 
 def test_a_folder_that_is_no_class_is_refused_by_name(photos):

@@ -21,12 +21,12 @@ from launcher.tasks.classification.dataset import NO_LABEL, TrainingImages, Vali
 CLASSES = ["ant", "bee", "cat"]
 
 
-def picture(width, height):
+def smooth_image(width, height):
     coarse = np.random.default_rng(width).integers(0, 256, (6, 8, 3), np.uint8)
     return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
 
 
-def encoded(image, kind="JPEG", **options):
+def encode(image, kind="JPEG", **options):
     image.save(content := io.BytesIO(), kind, **options)
     return content.getvalue()
 
@@ -42,14 +42,14 @@ def encoded(image, kind="JPEG", **options):
     ],
 )
 def test_imagenets_odd_files_decode_as_pillow_has_them(mode, kind, options):
-    content = encoded(picture(61, 47).convert(mode), kind, **options)
+    content = encode(smooth_image(61, 47).convert(mode), kind, **options)
     expected = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), int)
     assert np.abs(Encoded(content).pixels() - expected).max() <= 2
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (224, 224), (97, 1013), (3, 2)])
 def test_the_centre_crop_is_torchvisions(size):
-    content, ours = encoded(picture(*size)), np.zeros((224, 224, 3), np.uint8)
+    content, ours = encode(smooth_image(*size)), np.zeros((224, 224, 3), np.uint8)
     crops.fixed_crops(Encoded(content), 256, ours[None])
     theirs = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(io.BytesIO(content))))
     assert np.abs(ours - np.asarray(theirs, int)).max() <= 2
@@ -67,17 +67,17 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
 
 @pytest.mark.parametrize("size", [(90, 70), (500, 375), (1601, 1203)])
 def test_a_random_crop_shows_its_box_at_any_reduction(size):
-    image = picture(*size)
+    image = smooth_image(*size)
     for draws in np.random.default_rng(0).random((10, crops.DRAWS)):
         ours = np.zeros((64, 64, 3), np.uint8)
-        crops.random_crop(Encoded(encoded(image, quality=95)), draws, ours)
+        crops.random_crop(Encoded(encode(image, quality=95)), draws, ours)
         left, top, width, height = crops.random_box(*size, draws)
         theirs = np.asarray(image.crop((left, top, left + width, top + height)).resize((64, 64)), int)
         assert np.abs(ours - (theirs[:, ::-1] if draws[2] < 0.5 else theirs)).mean() < 5
 
 
 def test_normalising_is_torchvisions():
-    mean, std, image = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4], picture(9, 7)
+    mean, std, image = [0.4, 0.5, 0.6], [0.2, 0.3, 0.4], smooth_image(9, 7)
     ours = Normalize(mean, std, True, torch.device("cpu"))(torch.tensor(np.asarray(image))[None])
     assert ours.is_contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(ours[0], transforms.Normalize(mean, std)(transforms.ToTensor()(image)))
@@ -87,46 +87,47 @@ def test_an_unreadable_image_is_named_and_replaced(photos):
     cut = photos / "val/ant/2.JPEG"
     cut.write_bytes(cut.read_bytes()[:-200])
     source = list_classes(photos / "val", CLASSES, "", print)
-    order = BatchRequest(np.array([2, 3]), np.zeros(2, np.uint64), 16)
-    crops_made, blanks = np.ones((2, *order.shape), np.uint8)
-    training = TrainingImages(source, 5).fill(order, crops_made)
-    validation = ValidationImages(source, 18).fill(order, blanks)
+    request = BatchRequest(np.array([2, 3]), np.zeros(2, np.uint64), 16)
+    training_crops, blanks = np.ones((2, *request.shape), np.uint8)
+    training = TrainingImages(source, 5).fill(request, training_crops)
+    validation = ValidationImages(source, 18).fill(request, blanks)
     assert list(training.unreadable) == list(validation.unreadable) == [str(cut)]
-    assert training.arrays["label"].tolist() == [1, 1] and np.array_equal(*crops_made)
+    assert training.arrays["label"].tolist() == [1, 1] and np.array_equal(*training_crops)
     assert validation.arrays["label"].tolist() == [NO_LABEL, 1] and not blanks[0].any()
 
 
-def images_of(dataset, sampler, steps, workers):
+def image_batches(dataset, sampler, steps, workers):
     for batch in load(dataset, sampler.batch_requests(range(steps)), sampler.room, workers, torch.device("cpu")):
         yield batch.tensors["image"]
 
 
-def test_workers_give_the_same_batches_and_leave_the_one_before_alone(photos):
+def test_workers_give_the_same_batches_and_do_not_overwrite_the_previous_batch(photos):
     dataset = TrainingImages(list_classes(photos / "train", CLASSES, "", print), 0)
     sampler = TrainSampler(24, 8, 3, [16, 24], 0, 0, 1)
-    alone = [images.clone() for images in images_of(dataset, sampler, 7, 0)]
-    assert [len(alone), alone[0].shape, alone[-1].shape] == [21, (3, 16, 16, 3), (2, 24, 24, 3)]
-    for held, expected in zip(pairwise(images_of(dataset, sampler, 7, 2)), pairwise(alone), strict=True):
-        time.sleep(0.02)  # for the workers to get as far ahead as they may
-        assert all(map(torch.equal, held, expected))
+    serial = [images.clone() for images in image_batches(dataset, sampler, 7, 0)]
+    assert [len(serial), serial[0].shape, serial[-1].shape] == [21, (3, 16, 16, 3), (2, 24, 24, 3)]
+    for batch_pair, expected in zip(pairwise(image_batches(dataset, sampler, 7, 2)), pairwise(serial), strict=True):
+        time.sleep(0.02)  # Let the workers get as far ahead as they may.
+        assert all(map(torch.equal, batch_pair, expected))
 
 
 def test_jpegs_left_for_the_device_become_the_same_crops():
     sampler, source = TrainSampler(2000, 16, None, [128], 0, 0, 1), GeneratedImages("train")
-    leaving, order = TrainingImages(source, 0, decode_on_device=True), next(sampler.batch_requests(range(1)))
-    assert len(leaving.fill(order, np.zeros(order.shape, np.uint8)).undecoded) == 16
-    (ours,), (expected,) = (images_of(dataset, sampler, 1, 0) for dataset in (leaving, TrainingImages(source, 0)))
+    deferring, request = TrainingImages(source, 0, decode_on_device=True), next(sampler.batch_requests(range(1)))
+    assert len(deferring.fill(request, np.zeros(request.shape, np.uint8)).undecoded) == 16
+    (ours,), (expected,) = (image_batches(data, sampler, 1, 0) for data in (deferring, TrainingImages(source, 0)))
     assert (ours.float() - expected).abs().mean((1, 2, 3)).max() < 5
 
 
 def test_the_top_of_a_jpeg_is_that_of_the_whole():
     rng = random.Random(0)
     for _ in range(150):
-        image = picture(rng.randrange(1, 300), rng.randrange(1, 300)).convert(rng.choice(["RGB", "L"]))
+        image = smooth_image(rng.randrange(1, 300), rng.randrange(1, 300)).convert(rng.choice(["RGB", "L"]))
         options = {"subsampling": rng.randrange(3), "progressive": rng.random() < 0.2}
-        exif = b"Exif\0\0" + encoded(picture(9, 9)) if rng.random() < 0.3 else b""  # a thumbnail has a height too
-        jpeg, rows = Encoded(encoded(image, exif=exif, **options)), rng.randrange(1, image.height + 1)
-        (top, by), (whole, whole_by) = jpeg.top(rows, reduction := rng.choice([1, 2, 4, 8])), jpeg.top(999, reduction)
-        if by == whole_by:  # a strip of a few pixels cannot always be reduced
-            assert len(top) >= rows / by and np.array_equal(top[: rows // by], whole[: rows // by])
-        assert top.shape[1] == -(-image.width // by)
+        exif = b"Exif\0\0" + encode(smooth_image(9, 9)) if rng.random() < 0.3 else b""  # A thumbnail has a height too.
+        jpeg, rows = Encoded(encode(image, exif=exif, **options)), rng.randrange(1, image.height + 1)
+        top, factor = jpeg.decode_top(rows, reduction := rng.choice([1, 2, 4, 8]))
+        whole, whole_factor = jpeg.decode_top(999, reduction)
+        if factor == whole_factor:  # A strip of a few pixels cannot always be reduced.
+            assert len(top) >= rows / factor and np.array_equal(top[: rows // factor], whole[: rows // factor])
+        assert top.shape[1] == -(-image.width // factor)

@@ -13,7 +13,7 @@ from scipy.io import savemat
 from launcher.data.decode import Encoded
 from launcher.data.folder import list_classes
 from launcher.data.pack import staging
-from launcher.data.pack.encoder import recoded
+from launcher.data.pack.encoder import encode_for_pack
 from launcher.data.pack.labels import DEVKIT, GROUND_TRUTH, read_labels
 from launcher.data.pack.originals import list_originals
 from launcher.data.pack.reader import PackedImages
@@ -30,7 +30,7 @@ def pack(source, folder="pack", advance=lambda count: None, labels=None, **encod
     )
 
 
-def opened(split, folder="pack", classes=CLASSES):
+def open_split(split, folder="pack", classes=CLASSES):
     return PackedImages(Path(folder), open_pack(Path(folder)).splits[split], classes, "the list")
 
 
@@ -49,8 +49,9 @@ def test_a_pack_holds_the_folders_samples_in_order_and_is_plain_tar(photos):
     assert launcher("data", "pack", photos, "pack", "--shard-size=0.009").stdout.strip() == str(Path("pack").absolute())
     reordered = ["cat", "dog", "ANT", "bee"]
     for split in ("train", "val"):
-        assert samples(opened(split, classes=reordered)) == samples(list_classes(photos / split, reordered, "", print))
-    assert opened("train").name(0) == "ant/0.JPEG (sample 0, in train-00000.tar)"
+        expected = samples(list_classes(photos / split, reordered, "", print))
+        assert samples(open_split(split, classes=reordered)) == expected
+    assert open_split("train").name(0) == "ant/0.JPEG (sample 0, in train-00000.tar)"
     for shard in Path("pack").glob("train-*.tar"):
         with tarfile.open(shard) as tar:
             assert all(tar.extractfile(m).read() == (photos / "train" / m.name).read_bytes() for m in tar.getmembers())
@@ -60,19 +61,18 @@ def test_a_pack_holds_the_folders_samples_in_order_and_is_plain_tar(photos):
 def test_training_images_are_shrunk_but_never_enlarged_and_validation_keeps_its_bytes(encoding, error, photos):
     pack(photos, short_side=43, **encoding)
     originals = samples(list_classes(photos / "train", CLASSES, "", print))
-    for (_, original), (_, packed) in zip(originals, samples(opened("train")), strict=True):
+    for (_, original), (_, packed) in zip(originals, samples(open_split("train")), strict=True):
         before, after = Image.open(io.BytesIO(original)), Encoded(packed).pixels()
         assert len(after) == min(43, before.height)
-        assert (
-            np.abs(np.asarray(before.resize(after.shape[1::-1], Image.Resampling.BILINEAR), int) - after).mean() < error
-        )
-    assert samples(opened("val")) == samples(list_classes(photos / "val", CLASSES, "", print))
+        expected = np.asarray(before.resize(after.shape[1::-1], Image.Resampling.BILINEAR), int)
+        assert np.abs(expected - after).mean() < error
+    assert samples(open_split("val")) == samples(list_classes(photos / "val", CLASSES, "", print))
 
 
 @pytest.mark.parametrize(("saved_at", "kept"), [(100, False), (40, True)])
 def test_a_small_jpeg_is_encoded_again_only_if_that_saves_bytes(saved_at, kept, photos):
     Image.open(photos / "train/ant/0.JPEG").save(file := io.BytesIO(), "JPEG", quality=saved_at)
-    stored = recoded(file.getvalue(), Encoding(kind="jpeg", short_side=375, quality=90))
+    stored = encode_for_pack(file.getvalue(), Encoding(kind="jpeg", short_side=375, quality=90))
     assert stored == file.getvalue() if kept else len(stored) < len(file.getvalue())
 
 
@@ -130,7 +130,7 @@ def test_a_copy_that_would_fill_the_disk_is_not_begun(photos):
 
 
 def test_the_first_format_still_opens():
-    source = opened("train", TESTS / "stored/pack-format-1", ["dark", "light"])
+    source = open_split("train", TESTS / "stored/pack-format-1", ["dark", "light"])
     assert [(label, Encoded(content).pixels().mean()) for label, content in samples(source)] == [(0, 10), (1, 200)]
 
 
@@ -143,8 +143,8 @@ def as_tar(members, mode="w"):
 
 
 @pytest.fixture
-def distributed(photos):
-    """`photos`, named as ImageNet's are, and the same as the ILSVRC tars."""
+def ilsvrc(photos):
+    """Rename the validation `photos` as ImageNet's are, and return a folder with all the photos as the ILSVRC tars."""
     for file in list(photos.glob("val/*/*")):
         file.rename(file.with_name(f"val_{file.stem}{CLASSES.index(file.parent.name)}.JPEG"))
     val = sorted(photos.glob("val/*/*"), key=lambda file: file.name)
@@ -160,19 +160,19 @@ def distributed(photos):
     return folder
 
 
-def test_imagenet_as_it_is_distributed_packs_as_its_folders_do(photos, distributed):
-    assert pack(distributed, "from tars") == pack(photos)
+def test_imagenet_as_it_is_distributed_packs_as_its_folders_do(photos, ilsvrc):
+    assert pack(ilsvrc, "from tars") == pack(photos)
     for name in ("train", "val"):
-        shutil.unpack_archive(distributed / f"ILSVRC2012_img_{name}.tar", distributed / name)
-    assert pack(distributed, "half unpacked") == pack(photos)
+        shutil.unpack_archive(ilsvrc / f"ILSVRC2012_img_{name}.tar", ilsvrc / name)
+    assert pack(ilsvrc, "half unpacked") == pack(photos)
 
 
 @pytest.mark.parametrize("kept", [700, 10752, 20000])
-def test_a_tar_that_is_cut_short_is_refused(kept, distributed):
-    train = distributed / "ILSVRC2012_img_train.tar"
+def test_a_tar_that_is_cut_short_is_refused(kept, ilsvrc):
+    train = ilsvrc / "ILSVRC2012_img_train.tar"
     train.write_bytes(train.read_bytes()[:kept])
     with pytest.raises(RequestError, match="not a whole"):
-        pack(distributed)
+        pack(ilsvrc)
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,11 @@ from launcher.data.sampler import TrainSampler, growing_sizes, validation_reques
 
 
 def global_batch(samples, batch, micro, ranks, step, seed=0):
+    """Return (sample index, random key) for every sample of a step, gathered over all ranks."""
     samplers = [TrainSampler(samples, batch, micro, [8], seed, rank, ranks) for rank in range(ranks)]
-    batch_requests = [order for sampler in samplers for order in sampler.batch_requests(range(step, step + 1))]
-    assert all(0 < len(order.indices) <= (micro or batch) for order in batch_requests)
-    return [pair for order in batch_requests for pair in zip(order.indices.tolist(), order.keys.tolist(), strict=True)]
+    requests = [request for sampler in samplers for request in sampler.batch_requests(range(step, step + 1))]
+    assert all(0 < len(request.indices) <= (micro or batch) for request in requests)
+    return [pair for request in requests for pair in zip(request.indices.tolist(), request.keys.tolist(), strict=True)]
 
 
 def test_a_step_has_the_same_samples_and_draws_however_it_is_split():
@@ -34,21 +35,17 @@ def test_an_epoch_repeats_no_sample_and_each_epoch_and_seed_has_its_own_order():
 def test_validation_gives_each_sample_to_one_rank():
     rng = random.Random(0)
     for _ in range(200):
-        samples, batch, ranks, limit = (
-            rng.randrange(1, 60),
-            rng.randrange(1, 9),
-            rng.randrange(1, 9),
-            rng.choice([None, 9]),
-        )
-        batch_requests = [
-            order for rank in range(ranks) for order in validation_requests(samples, limit, batch, 8, rank, ranks)
+        samples, batch, ranks = rng.randrange(1, 60), rng.randrange(1, 9), rng.randrange(1, 9)
+        limit = rng.choice([None, 9])
+        requests = [
+            request for rank in range(ranks) for request in validation_requests(samples, limit, batch, 8, rank, ranks)
         ]
-        seen = np.concatenate([order.indices for order in batch_requests]).tolist()
+        seen = np.concatenate([request.indices for request in requests]).tolist()
         assert len(seen) == len(set(seen)) == min(samples, limit or samples) and max(seen) < samples
 
 
 def test_the_draws_are_splitmix64s_and_uniform():
-    # The first outputs of the reference generator from a state of 0. A stored run continues on these numbers.
+    # These are the reference generator's first outputs from a state of 0. Stored runs depend on them to resume.
     assert mix(key(), np.arange(2, dtype=np.uint64)).tolist() == [0xE220A8397B1DCDAF, 0x6E789E6AA1B965F4]
     drawn = uniforms(mix(key(1), np.arange(20_000, dtype=np.uint64)), 4)
     assert np.abs(drawn.mean(0) - 0.5).max() < 0.01

@@ -1,15 +1,18 @@
-"""An image as a pack stores it."""
+"""Shrinking and re-encoding an image for a pack."""
 
 import cv2
 import numpy as np
 import simplejpeg
 
-from launcher.data.decode import Encoded, as_ppm
+from launcher.data.decode import Encoded, encode_ppm
 from launcher.spec.pack import Encoding
 
 
-def recoded(content: bytes, encoding: Encoding) -> bytes:
-    """Nothing is enlarged, and a JPEG that would get neither fewer pixels nor fewer bytes is kept as it is."""
+def encode_for_pack(content: bytes, encoding: Encoding) -> bytes:
+    """Return the bytes that a pack with this encoding stores for an image file's `content`.
+
+    No image is enlarged, and a JPEG that would get neither fewer pixels nor fewer bytes is kept as it is.
+    """
     image = Encoded(content)
     if encoding.kind == "original":
         return content
@@ -18,7 +21,8 @@ def recoded(content: bytes, encoding: Encoding) -> bytes:
         size = round(image.width * scale), round(image.height * scale)
         pixels = np.asarray(cv2.resize(pixels, size, interpolation=cv2.INTER_AREA), np.uint8)
     if encoding.kind == "raw":
-        return as_ppm(pixels)
-    # Decoding time follows the bytes, and many of ImageNet's small files were saved at a quality near 100.
-    again = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), encoding.quality, colorsubsampling="420")
-    return content if scale >= 1 and image.is_whole_jpeg and len(content) <= len(again) else again
+        return encode_ppm(pixels)
+    # A JPEG that is not shrunk may still gain: decoding time grows with the bytes, and many of ImageNet's small files
+    # were saved at a quality near 100.
+    reencoded = simplejpeg.encode_jpeg(np.ascontiguousarray(pixels), encoding.quality, colorsubsampling="420")
+    return content if scale >= 1 and image.is_complete_jpeg and len(content) <= len(reencoded) else reencoded

@@ -1,4 +1,4 @@
-"""The images to pack: in class folders, or in any of the shapes in which ImageNet is distributed."""
+"""Listing the images to pack: in class folders, or in any of the layouts in which ImageNet is distributed."""
 
 import os
 import tarfile
@@ -11,14 +11,16 @@ from launcher.data.pack.labels import find_labels, read_labels
 from launcher.errors import RequestError
 
 
-class Original(NamedTuple):
-    name: str  # its class, a slash, and the rest
+class SourceImage(NamedTuple):
+    """An image to pack. It is the whole of `file`, or `length` bytes at `offset` if that file is a tar."""
+
+    name: str  # The image's class, a slash, and its path within the class's folder.
     file: str
     offset: int = 0
     length: int = -1
 
     @property
-    def folder(self) -> str:
+    def class_name(self) -> str:
         return self.name.partition("/")[0]
 
     def read(self) -> bytes:
@@ -27,65 +29,79 @@ class Original(NamedTuple):
             return file.read(self.length)
 
 
-class Listing(NamedTuple):
+class SplitListing(NamedTuple):
+    """The classes and images of one split, which is train or val."""
+
     classes: list[str]
-    images: list[Original]  # in the order of the same images unpacked into class folders
+    images: list[SourceImage]  # In the order that they would have if unpacked into class folders.
 
 
-def list_originals(source: Path, labels: Path | None, notice: Callable[[str], None]) -> dict[str, Listing]:
-    found: dict[str, Listing] = {}
+def list_originals(source: Path, labels: Path | None, notice: Callable[[str], None]) -> dict[str, SplitListing]:
+    """List the train and val images under `source`, by split. A split without images is left out.
+
+    A split is a folder of class folders, a flat folder of images or tars, or an ILSVRC tar. `labels` is the file that
+    gives the classes of validation images that are in no class folder. By default it is looked for in `source`.
+    """
+    listings: dict[str, SplitListing] = {}
     for split in ("train", "val"):
         folder, archive = source / split, source / f"ILSVRC2012_img_{split}.tar"
         if folder.is_dir() and (classes := class_folders(folder)):
             tars = (entry.name for entry in visible_entries(folder) if entry.name.endswith(".tar"))
-            if left := next((name for name in tars if name[:-4] not in classes and "ILSVRC" not in name), None):
-                raise RequestError(f"{folder} has class folders, but {left} is not unpacked. Unpack all, or none.")
-            listed = list_classes(folder, classes, str(folder), notice)
-            paths = map(listed.name, range(len(listed.labels)))
-            found[split] = Listing(classes, [Original(path.removeprefix(f"{folder}/"), path) for path in paths])
+            if tar := next((name for name in tars if name[:-4] not in classes and "ILSVRC" not in name), None):
+                raise RequestError(f"{folder} has class folders, but {tar} is not unpacked. Unpack all, or none.")
+            files = list_classes(folder, classes, str(folder), notice)
+            images = [SourceImage(files.relative(index), files.name(index)) for index in range(len(files))]
+            listings[split] = SplitListing(classes, images)
             if labels and split == "val":
                 notice(f"{folder} has class folders, so {labels} is not used.")
-        elif images := (folder.is_dir() and list(_in_flat(folder))) or (archive.is_file() and list(_in_tar(archive))):
+        elif images := _list_flat_or_tar(folder, archive):
             if loose := [image for image in images if "/" not in image.name]:
                 if split == "train":
                     raise RequestError(f"{loose[0].file}: {loose[0].name} is in no class. Put it in a class's folder.")
-                known = found["train"].classes if found else None
-                class_of = read_labels(labels or find_labels(source), sorted(image.name for image in loose), known)
-                images = [
-                    image if "/" in image.name else image._replace(name=f"{class_of[image.name]}/{image.name}")
-                    for image in images
-                ]
+                names, train_classes = [image.name for image in loose], listings["train"].classes if listings else None
+                class_of = read_labels(labels or find_labels(source), sorted(names), train_classes)
+                for index, image in enumerate(images):
+                    if "/" not in image.name:
+                        images[index] = image._replace(name=f"{class_of[image.name]}/{image.name}")
             images.sort(key=lambda image: image.name.split("/"))
-            found[split] = Listing(sorted({image.folder for image in images}), images)
+            listings[split] = SplitListing(sorted({image.class_name for image in images}), images)
         else:
             notice(f"{source} has no {split} images.")
-    if not found:
+    if not listings:
         raise RequestError(f"{source} has nothing to pack. Give the folder with train/ and val/, or the ILSVRC tars.")
-    return found
+    return listings
 
 
-def _in_flat(folder: Path) -> Iterator[Original]:
-    for entry in visible_entries(folder):
+def _list_flat_or_tar(folder: Path, archive: Path) -> list[SourceImage]:
+    """Return the images directly in `folder` and in its tars, or else those in `archive`. Either may be missing."""
+    images = []
+    entries = visible_entries(folder) if folder.is_dir() else []
+    for entry in entries:
         if entry.name.lower().endswith(SUFFIXES["image"]):
-            yield Original(entry.name, entry.path)
-        elif entry.name.endswith(".tar"):
-            yield from _in_tar(Path(entry.path), "" if entry.name.startswith("ILSVRC") else entry.name[:-4] + "/")
+            images.append(SourceImage(entry.name, entry.path))
+        elif entry.name.endswith(".tar"):  # Any tar but ILSVRC's own is named for the class that it holds.
+            images += _list_tar(Path(entry.path), "" if entry.name.startswith("ILSVRC") else entry.name[:-4] + "/")
+    return list(_list_tar(archive)) if not images and archive.is_file() else images
 
 
-def _in_tar(path: Path, prefix: str = "") -> Iterator[Original]:
+def _list_tar(path: Path, prefix: str = "") -> Iterator[SourceImage]:
+    """Yield the images in an uncompressed tar, with `prefix`, a class and a slash, put before their names."""
     with path.open("rb") as file:
         try:
-            yield from _members(file, 0, os.fstat(file.fileno()).st_size, prefix)
+            yield from _list_tar_members(file, 0, os.fstat(file.fileno()).st_size, prefix)
         except tarfile.TarError as error:
-            raise RequestError(f"{path} is not a whole, uncompressed tar file ({error}). Fetch it again.") from None
+            raise RequestError(f"{path} is not a whole, uncompressed tar file ({error}). Download it again.") from None
 
 
-def _members(file: IO[bytes], start: int, end: int, prefix: str) -> Iterator[Original]:
-    """Only the headers are read. The training tar holds a tar for each class."""
+def _list_tar_members(file: IO[bytes], start: int, end: int, prefix: str) -> Iterator[SourceImage]:
+    """Yield the images of the tar between the offsets `start` and `end` of `file`, reading only its headers.
+
+    ImageNet's training tar holds a tar for each class, so without a `prefix`, inner tars are listed too.
+    """
     file.seek(start)
     with tarfile.open(fileobj=file, mode="r:") as tar:
         members = [member for member in tar if member.isfile()]
-        # tarfile takes a cut between two members for the end.
+        # tarfile mistakes a file that is cut off between two members for a complete one.
         if tar.offset + tarfile.BLOCKSIZE > end:
             raise tarfile.ReadError("it is cut short")
     for member in members:
@@ -93,6 +109,6 @@ def _members(file: IO[bytes], start: int, end: int, prefix: str) -> Iterator[Ori
         if name.name.startswith("."):
             continue
         if name.suffix == ".tar" and not prefix:
-            yield from _members(file, member.offset_data, member.offset_data + member.size, f"{name.stem}/")
+            yield from _list_tar_members(file, member.offset_data, member.offset_data + member.size, f"{name.stem}/")
         elif name.suffix.lower() in SUFFIXES["image"]:
-            yield Original(prefix + name.name, file.name, member.offset_data, member.size)
+            yield SourceImage(prefix + name.name, file.name, member.offset_data, member.size)

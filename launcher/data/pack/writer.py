@@ -1,4 +1,4 @@
-"""Writing a pack, shard by shard, so that an interrupted one continues."""
+"""Writing a pack, shard by shard, so that interrupted packing can continue."""
 
 import fcntl
 import hashlib
@@ -13,19 +13,19 @@ from pathlib import Path
 import numpy as np
 
 from launcher.data.decode import UNREADABLE, why_unreadable
-from launcher.data.pack.encoder import recoded
-from launcher.data.pack.originals import Listing, Original
+from launcher.data.pack.encoder import encode_for_pack
+from launcher.data.pack.originals import SourceImage, SplitListing
 from launcher.data.pack.reader import ROW
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.spec.pack import MANIFEST, UNFINISHED, Encoding, Pack, Part, Split, open_pack, read_manifest
 
-LOCK = ".lock"
-Samples = Iterator[tuple[Original, bytes]]
+LOCK_FILE = ".lock"
+Samples = Iterator[tuple[SourceImage, bytes]]
 
 
 def write_pack(
-    listings: dict[str, Listing],
+    listings: dict[str, SplitListing],
     folder: Path,
     encoding: Encoding,
     shard_bytes: int,
@@ -33,22 +33,27 @@ def write_pack(
     advance: Callable[[int], None],
     notice: Callable[[str], None],
 ) -> Pack:
+    """Pack the listed images into `folder`, or continue an unfinished pack there, and return the manifest.
+
+    `encoding` applies to the training images only. A shard ends once it has `shard_bytes`. `workers` threads read and
+    encode the images. `advance` is called with the number of images just done, and `notice` with messages for the user.
+    """
     names = "\0".join(f"{split}/{image.name}" for split in listings for image in listings[split].images)
     splits = {split: Split(classes=listing.classes) for split, listing in listings.items()}
-    wanted = Pack(encoding=encoding, listing=hashlib.sha256(os.fsencode(names)).hexdigest(), splits=splits)
-    with _alone_in(folder), ThreadPoolExecutor(workers) as pool:
-        pack = _so_far(folder, wanted)
+    requested = Pack(encoding=encoding, listing=hashlib.sha256(os.fsencode(names)).hexdigest(), splits=splits)
+    with _lock_folder(folder), ThreadPoolExecutor(workers) as pool:
+        pack = _existing_or_new(folder, requested)
         if (folder / MANIFEST).exists():
             notice(f"{folder} is packed already, from images of these names. If their content has changed, remove it.")
             return open_pack(folder)
-        files.replace_file(folder / UNFINISHED, _as_json(pack))
+        files.replace_file(folder / UNFINISHED, _manifest_bytes(pack))
         if done := sum(shard.samples for split in pack.splits.values() for shard in split.shards):
             notice(f"Continuing after {done} images.")
             advance(done)
         for name, split in pack.splits.items():
             images, index = listings[name].images, folder / f"{name}.index"
             done = sum(shard.samples for shard in split.shards)
-            samples = _prepared(images[done:], encoding if name == "train" else Encoding(), pool, workers, notice)
+            samples = _encode_images(images[done:], encoding if name == "train" else Encoding(), pool, workers, notice)
             with index.open("ab") as rows:
                 rows.truncate(done * ROW.itemsize)
                 while done < len(images):
@@ -59,23 +64,23 @@ def write_pack(
                     os.fsync(rows.fileno())
                     split.shards.append(shard)
                     done += shard.samples
-                    files.replace_file(folder / UNFINISHED, _as_json(pack))
-            split.index = Part(
-                file=index.name, bytes=done * ROW.itemsize, sha256=files.checksum_of(index), samples=done
-            )
-        files.replace_file(folder / UNFINISHED, _as_json(pack))
+                    files.replace_file(folder / UNFINISHED, _manifest_bytes(pack))
+            checksum = files.checksum_of(index)
+            split.index = Part(file=index.name, bytes=done * ROW.itemsize, sha256=checksum, samples=done)
+        files.replace_file(folder / UNFINISHED, _manifest_bytes(pack))
         (folder / UNFINISHED).rename(folder / MANIFEST)
     return pack
 
 
 @contextmanager
-def _alone_in(folder: Path) -> Iterator[None]:
+def _lock_folder(folder: Path) -> Iterator[None]:
+    """Create the pack's folder, and lock it against other writers. Refuse a folder that holds anything but a pack."""
     folder.mkdir(parents=True, exist_ok=True)
-    held = {entry.name for entry in folder.glob("[!.]*")} - {"lost+found"}
-    if held and not held & {MANIFEST, UNFINISHED}:
+    names = {entry.name for entry in folder.glob("[!.]*")} - {"lost+found"}
+    if names and not names & {MANIFEST, UNFINISHED}:
         raise RequestError(f"{folder} holds other files. Give a new or empty folder.")
-    with (folder / LOCK).open("a") as lock:
-        with suppress(OSError):  # Lustre can be mounted without locks
+    with (folder / LOCK_FILE).open("a") as lock:
+        with suppress(OSError):  # Lustre can be mounted without support for locks.
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
@@ -83,47 +88,57 @@ def _alone_in(folder: Path) -> Iterator[None]:
         yield
 
 
-def _so_far(folder: Path, wanted: Pack) -> Pack:
+def _existing_or_new(folder: Path, requested: Pack) -> Pack:
+    """Return the manifest, finished or not, that `folder` already has, or else `requested`.
+
+    Raise RequestError if the folder was packed from other images, or with another encoding.
+    """
     file = next((folder / name for name in (MANIFEST, UNFINISHED) if (folder / name).exists()), None)
-    pack = read_manifest(file) if file else wanted
-    if pack.listing != wanted.listing or pack.encoding != wanted.encoding:
-        other = "other images" if pack.listing != wanted.listing else f"other options ({pack.encoding})"
-        raise RequestError(f"{folder} was packed with {other}. Give another folder, or remove it.")
+    pack = read_manifest(file) if file else requested
+    if pack.listing != requested.listing or pack.encoding != requested.encoding:
+        mismatch = "other images" if pack.listing != requested.listing else f"other options ({pack.encoding})"
+        raise RequestError(f"{folder} was packed with {mismatch}. Give another folder, or remove it.")
     return pack
 
 
-def _as_json(pack: Pack) -> bytes:
+def _manifest_bytes(pack: Pack) -> bytes:
     return files.as_json(pack.model_dump()).encode()
 
 
-def _prepared(
-    images: list[Original], encoding: Encoding, pool: ThreadPoolExecutor, workers: int, notice: Callable[[str], None]
+def _encode_images(
+    images: list[SourceImage], encoding: Encoding, pool: ThreadPoolExecutor, workers: int, notice: Callable[[str], None]
 ) -> Samples:
-    """In order, with a few in the making. Threads will do: reading and the codecs release the interpreter."""
+    """Yield each image with the bytes to store for it, in order, while the pool works on the next few.
 
-    def prepare(image: Original) -> tuple[Original, bytes]:
+    Threads are enough, because file reads and the codecs release the GIL.
+    """
+
+    def encode(image: SourceImage) -> tuple[SourceImage, bytes]:
         try:
             content = image.read()
         except OSError as error:
             raise RequestError(f"{image.file}: {error.strerror}. Repair it; the same command then continues.") from None
         try:
-            return image, recoded(content, encoding)
+            return image, encode_for_pack(content, encoding)
         except UNREADABLE as error:
             notice(f"{image.name} is unreadable ({why_unreadable(error)}). It is packed as it is; a run replaces it.")
             return image, content
 
-    making: deque[Future[tuple[Original, bytes]]] = deque()
+    pending: deque[Future[tuple[SourceImage, bytes]]] = deque()
     for image in images:
-        making.append(pool.submit(prepare, image))
-        if len(making) > 4 * workers:
-            yield making.popleft().result()
-    yield from (future.result() for future in making)
+        pending.append(pool.submit(encode, image))
+        if len(pending) > 4 * workers:
+            yield pending.popleft().result()
+    yield from (future.result() for future in pending)
 
 
 def _write_shard(
-    path: Path, samples: Samples, classes: list[str], most: int, advance: Callable[[int], None]
+    path: Path, samples: Samples, classes: list[str], shard_bytes: int, advance: Callable[[int], None]
 ) -> tuple[Part, bytes]:
-    """It counts only once the manifest names it."""
+    """Write samples to a tar until it has `shard_bytes`, and return its manifest entry and its rows of the index.
+
+    The shard is a part of the pack only once the caller has added it to the manifest.
+    """
     label_of, digest, rows = {name: label for label, name in enumerate(classes)}, hashlib.sha256(), []
     with path.open("wb", buffering=2**22) as file:
 
@@ -135,11 +150,11 @@ def _write_shard(
             header = tarfile.TarInfo(image.name)
             header.size = len(content)
             write(header.tobuf(tarfile.GNU_FORMAT))
-            rows.append((file.tell(), len(content), label_of[image.folder]))
+            rows.append((file.tell(), len(content), label_of[image.class_name]))
             write(content)
             write(bytes(-len(content) % tarfile.BLOCKSIZE))
             advance(1)
-            if file.tell() >= most:
+            if file.tell() >= shard_bytes:
                 break
         write(bytes(2 * tarfile.BLOCKSIZE))
         file.flush()
