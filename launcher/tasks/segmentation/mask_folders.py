@@ -37,6 +37,10 @@ class MaskedImages:
         return self.count
 
 
+class UnknownLabelError(ValueError):
+    """A mask has a value that is neither a class nor ignored."""
+
+
 class LabelMap:
     """Converts the values in a mask file to class labels. The values in `ignore` become `IGNORED`."""
 
@@ -48,10 +52,10 @@ class LabelMap:
         self._table[[value for value in ignore if value <= MAX_MASK_VALUE]] = IGNORED
 
     def __call__(self, mask: NDArray[Any]) -> NDArray[np.int16]:
-        """Return the label of each pixel. Raise `ValueError` for a value that is neither a class nor ignored."""
+        """Return the label of each pixel. Raise `UnknownLabelError` for a value that has none."""
         labels = self._table.take(mask)
         if labels.min() == INVALID:
-            raise ValueError(
+            raise UnknownLabelError(
                 f"its mask has the label {mask[labels == INVALID][0]}, but the classes run from 0 to "
                 f"{self._num_classes - 1}. Add that label to segmentation.ignore, or raise segmentation.num_classes"
             )
@@ -156,6 +160,8 @@ def _sampled_labels(source: MaskedImages, label_map: LabelMap) -> set[int]:
         """Add the labels of the mask `index` to `labels`. Return what is wrong with the sample, if anything."""
         try:
             labels.update(np.unique(label_map(read_image_and_mask(source, index)[1])).tolist())
+        except UnknownLabelError as error:
+            raise RequestError(f"{source.images.name(index)}: {error}.") from None
         except UNREADABLE as error:
             return f"{source.images.name(index)}: {error}."
         return None
@@ -163,6 +169,6 @@ def _sampled_labels(source: MaskedImages, label_map: LabelMap) -> set[int]:
     indices = evenly_spaced(len(source), MAX_CHECKED_MASKS).tolist()
     with ThreadPoolExecutor(LISTING_THREADS) as pool:
         problems = [problem for problem in pool.map(collect_labels, indices) if problem]
-    if fatal := [text for text in problems if "segmentation.ignore" in text or 2 * len(problems) > len(indices)]:
-        raise RequestError(fatal[0])
+    if 2 * len(problems) > len(indices):
+        raise RequestError(problems[0])
     return labels
