@@ -1,1 +1,1 @@
-"""Starting, watching and stopping ranks. Nothing here imports torch."""
+"""Submitting jobs, and starting, watching and stopping their ranks. Nothing here imports torch."""

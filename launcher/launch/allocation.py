@@ -1,4 +1,4 @@
-"""The nodes that a supervisor has to work with."""
+"""The hardware that a job has to work with: this machine, or the nodes that a scheduler has allocated."""
 
 import os
 import shutil
@@ -11,17 +11,20 @@ from launcher.spec.job import Job
 
 @dataclass(frozen=True)
 class Machine:
+    """The numbers of GPUs and CPUs that a job may use on this machine."""
+
     gpus: int
     cpus: int
 
     @classmethod
     def here(cls, job: Job) -> "Machine":
-        # Counting can take a second, so it is done only for a job that asks for GPUs.
-        gpus = _gpus((os.environ | job.env).get("CUDA_VISIBLE_DEVICES")) if job.resources.gpus_per_node else 0
-        return cls(gpus, usable_cpus())
+        """Measure this machine. Counting GPUs can take a second, so a job that asks for no GPU is told of none."""
+        visible = (os.environ | job.env).get("CUDA_VISIBLE_DEVICES")
+        return cls(_count_gpus(visible) if job.resources.gpus_per_node else 0, usable_cpus())
 
 
-def _gpus(visible: str | None) -> int:
+def _count_gpus(visible: str | None) -> int:
+    """Count the GPUs that nvidia-smi lists, up to the number in `visible`, a value of CUDA_VISIBLE_DEVICES."""
     if not shutil.which("nvidia-smi"):
         return 0
     listing = subprocess.run(["nvidia-smi", "--list-gpus"], capture_output=True, text=True, check=False).stdout
@@ -33,7 +36,9 @@ def _gpus(visible: str | None) -> int:
 
 @dataclass(frozen=True)
 class Allocation:
-    job_id: str | None  # None on this machine alone
+    """The nodes on which a supervisor starts its ranks."""
+
+    job_id: str | None  # the scheduler's id of the job; None for a run on this machine, outside any job
     hosts: list[str]
     gpus_per_node: int
     cpus_per_node: int

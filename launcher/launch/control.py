@@ -1,4 +1,4 @@
-"""Looking at a run from outside, waiting for it, and cancelling it."""
+"""Reading the status of a run from any process, waiting for the run, and cancelling it."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -11,19 +11,20 @@ from launcher.runs.state import ACTIVE, SchedulerState, Status, is_settled, last
 
 
 def scheduler_states(owners: Sequence[Owner]) -> list[SchedulerState]:
-    """Return the state of each owner. A process that this host can see is looked at; each scheduler is asked once."""
+    """Return the state of each owner. Each scheduler is asked once, and not about processes that this host sees."""
     groups: dict[str, list[Owner]] = {}
     for owner in owners:
         groups.setdefault(owner.scheduler_name if owner.is_alive() is None else "local", []).append(owner)
     states: dict[Owner, SchedulerState] = {}
     for name, group in groups.items():
         for owner, state in zip(group, scheduler_named(name).states(group), strict=True):
-            # That the user's own allocation ended well says nothing of a run inside it.
+            # An allocation that the user held can end as `completed` whatever became of the run inside it.
             states[owner] = SchedulerState("gone") if state.state == "completed" and not owner.is_batch_job else state
     return [states[owner] for owner in owners]
 
 
 def statuses(runs: Sequence[RunDirectory]) -> list[Status]:
+    """Return the status of each run. Schedulers are asked only about runs whose events leave their state open."""
     submissions = [run.last_submission() for run in runs]
     unsettled = [submission for submission in submissions if not is_settled(submission.state_events())]
     states = dict(zip(unsettled, scheduler_states([submission.owner() for submission in unsettled]), strict=True))
@@ -35,48 +36,56 @@ def status(run: RunDirectory) -> Status:
 
 
 def watch(run: RunDirectory) -> Iterator[Status]:
-    """The status, again and again, ending with a final one. Slurm is asked less often the longer this takes."""
-    began, ask_at, view, seen = time.monotonic(), 0.0, SchedulerState("unknown"), None
+    """Yield the run's status repeatedly, until and including its final status.
+
+    The run's files are read every time. The scheduler is asked when the files show a change, and otherwise less and
+    less often.
+    """
+    began, next_query = time.monotonic(), 0.0
+    scheduler_state, last_seen = SchedulerState("unknown"), None
     while True:
         submission = run.last_submission()
         owner, now = submission.owner(), time.monotonic()
-        seen, earlier = (owner, last_state_event(submission.state_events())), seen
-        if now >= ask_at or seen != earlier or owner.job_id is None:
-            [view], ask_at = scheduler_states([owner]), now + pause_after(now - began)
-        yield (current := status_of(submission, view))
+        seen = (owner, last_state_event(submission.state_events()))
+        if now >= next_query or seen != last_seen or owner.job_id is None:
+            [scheduler_state] = scheduler_states([owner])
+            next_query, last_seen = now + query_interval(now - began), seen
+        yield (current := status_of(submission, scheduler_state))
         if current.state not in ACTIVE:
             return
         time.sleep(min(2, 0.1 + (now - began) / 300))
 
 
-def pause_after(seconds: float) -> float:
-    """Between two questions to Slurm, after waiting for so long."""
-    return min(60, 1 + seconds / 10)
+def query_interval(seconds_waited: float) -> float:
+    """Return the seconds to leave between two queries to the scheduler, which grow from 1 to 60 during a wait."""
+    return min(60, 1 + seconds_waited / 10)
 
 
-def following_submission(run: RunDirectory) -> Submission:
-    """The next submission of a run that nobody else is running."""
+def next_submission(run: RunDirectory) -> Submission:
+    """Return the run's next submission, not yet claimed. Raise RequestError if another job or process has the run."""
     last = run.last_submission()
-    owner, me = last.owner(), current_owner()
-    requeued = me.job_id is not None and owner.job_id == me.job_id and me.restarts > owner.restarts
+    owner, caller = last.owner(), current_owner()
+    # After a requeue the run looks active, but only because its job is the caller's own.
+    requeued = caller.job_id is not None and owner.job_id == caller.job_id and caller.restarts > owner.restarts
     if not requeued and (current := status(run)).state in ACTIVE:
         raise RequestError(f"{run.path} is still {current.state}. Wait for it, or `launcher cancel` it first.")
     return last.next()
 
 
 def cancel(run: RunDirectory) -> Status:
-    """Let the ranks save and stop, and wait until they have. A run that has ended is left as it is."""
+    """Tell the ranks to save and stop, wait for them, and return the status. A run that has ended is left alone."""
     if (current := status(run)).state not in ACTIVE:
         return current
     submission = run.last_submission()
     submission.cancel_file.touch()
     owner = submission.owner()
-    if owner.waits_for:  # that process has others to start, and passes over a run with a cancel file
+    if owner.waits_for:  # the local queue has other runs to start, and skips a run that has a cancel file
         submission.record("ended", state="cancelled", reason="it never started")
         return status(run)
-    if current.state == "pending" and owner.job_id:  # the user's own sbatch script, too, once it is requeued
+    if current.state == "pending" and owner.job_id:
+        # A queued job is cancelled as a whole, even if it is the user's own batch script that has been requeued.
         owner = Owner(owner.job_id, scheduler=owner.scheduler)
-    # The supervisor also looks for the cancel file, but NFS can hide that for a minute.
+    # The supervisor also looks for the cancel file, but NFS can hide a new file for a minute.
     scheduler = scheduler_named(owner.scheduler_name if owner.is_batch_job else "local")
     if current.state == "running" and last_state_event(submission.events()).get("event") == "attempt_started":
         scheduler.signal_supervisor(owner)
@@ -89,6 +98,6 @@ def cancel(run: RunDirectory) -> Status:
     if owner.is_batch_job:
         scheduler.cancel([owner])
     elif current.state in ACTIVE:
-        # Its host is out of sight and does not answer. If it is alive, the cancel file will still stop it.
+        # The owner is on another host and has not reacted. If the owner is alive, the cancel file will still stop it.
         submission.record("ended", state="cancelled", reason=f"its process on {owner.host} did not answer")
     return status(run)

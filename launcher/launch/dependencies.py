@@ -1,4 +1,4 @@
-"""`--after`: runs that start when others have completed."""
+"""The runs that a submission waits for, which the user names with `--after`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,18 +11,18 @@ from launcher.runs.state import ACTIVE, Status
 
 @dataclass(frozen=True)
 class Dependencies:
-    """The runs that have yet to complete."""
+    """The runs that must complete before a submission starts, and that have not completed yet."""
 
     runs: Sequence[Status] = ()
 
     @classmethod
-    def of(cls, references: Sequence[str]) -> "Dependencies":
+    def find(cls, references: Sequence[str]) -> "Dependencies":
+        """Look up runs and sweeps by path, name or job id. Raise RequestError if a run has failed or was cancelled."""
         statuses = control.statuses([run for reference in references for run in find_runs(reference)])
         for status in statuses:
             if status.state not in (*ACTIVE, "completed"):
-                raise RequestError(
-                    f"--after: {status.path} is {status.state}, so this would never start. Resume it first."
-                )
+                advice = "Resume that run first, or the new run would never start."
+                raise RequestError(f"--after: {status.path} is {status.state}. {advice}")
         return cls([status for status in statuses if status.state in ACTIVE])
 
     @property
@@ -30,7 +30,11 @@ class Dependencies:
         return [status.path for status in self.runs]
 
     def job_ids(self) -> list[str]:
+        """Return the runs' job ids, for a scheduler to wait for. Raise RequestError if a run is a local process."""
         for status in self.runs:
             if status.job_id is None:
-                raise RequestError(f"--after: Slurm cannot wait for {status.path}, a local run. Add --local, or wait.")
+                raise RequestError(f"--after: a job cannot wait for {status.path}, a local run. Add --local, or wait.")
         return [str(status.job_id) for status in self.runs]
+
+
+NO_DEPENDENCIES = Dependencies()

@@ -1,4 +1,4 @@
-"""Choosing where a job runs, and fitting it to what is there."""
+"""Choosing where a job runs, and fitting its resources to the hardware there."""
 
 import shutil
 import sys
@@ -12,8 +12,8 @@ from launcher.spec.job import Job
 from launcher.spec.options.placement import SCHEDULERS
 
 
-def cluster_needs(job: Job) -> str | None:
-    """Why this job was written for a cluster, if it was."""
+def _reason_for_cluster(job: Job) -> str | None:
+    """Return why `job` needs a cluster, as words that follow "This job", or None if it can run on this machine."""
     if job.resources.nodes > 1:
         return f"asks for {job.resources.nodes} nodes"
     if job.launch.executor not in ("auto", "local"):
@@ -25,7 +25,7 @@ def cluster_needs(job: Job) -> str | None:
     return None
 
 
-def cluster_scheduler(job: Job) -> str:
+def _cluster_scheduler_name(job: Job) -> str:
     """Return the name of the scheduler that `job` would use on a cluster: its own, one installed here, or Slurm."""
     installed = (name for name in SCHEDULERS if name != "local" and scheduler_named(name).is_installed())
     return next(installed, "slurm") if job.launch.executor == "auto" else job.launch.executor
@@ -37,21 +37,21 @@ def place(job: Job, machine: Machine, local: bool, assume_installed: bool = Fals
     With `local` it runs on this machine whatever it asks for. With `assume_installed`, which is for `--dry-run`, a job
     that needs a cluster gets that cluster's scheduler even if it is not installed here.
     """
-    needs = None if local else cluster_needs(job)
+    reason = None if local else _reason_for_cluster(job)
     if not local and job.launch.executor != "local":
-        scheduler = scheduler_named(name := cluster_scheduler(job))
-        if scheduler.is_installed() or (needs and assume_installed):
+        scheduler = scheduler_named(name := _cluster_scheduler_name(job))
+        if scheduler.is_installed() or (reason and assume_installed):
             _check_gpus_suffice(job)
             return job.changed(launch={"executor": name}), []
-        if needs:
+        if reason:
             raise RequestError(
-                f"This job {needs}, but there is no {scheduler.submit_program} here. On a cluster, load its "
+                f"This job {reason}, but there is no {scheduler.submit_program} here. On a cluster, load its "
                 f"{scheduler.title} module. To run it on this machine, give `submit` --local, or `resume` "
                 "launch.executor=local resources.nodes=1."
             )
-    elif needs:
-        raise RequestError(f"This job {needs}, but runs locally. Add launch.executor=slurm, or drop that need.")
-    fitted, notices = fit(job.changed(launch={"executor": "local"}), Allocation.local(machine))
+    elif reason:
+        raise RequestError(f"This job {reason}, but runs locally. Add launch.executor=slurm, or change that key.")
+    fitted, notices = fit_to_allocation(job.changed(launch={"executor": "local"}), Allocation.local(machine))
     runtime = job.container.runtime
     if local and runtime and (job.container.needs_srun or not runtime_named(runtime).is_installed()):
         job = fitted = fitted.changed(container=None)
@@ -65,7 +65,8 @@ def place(job: Job, machine: Machine, local: bool, assume_installed: bool = Fals
     return fitted, notices
 
 
-def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
+def fit_to_allocation(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
+    """Give `job` the allocation's nodes, and no more GPUs or CPUs than they have. Return it, and notices of changes."""
     asked = job.resources
     changes: dict[str, Any] = {"nodes": allocation.nodes}
     if allocation.gpus_per_node < asked.gpus_per_node:
@@ -83,12 +84,12 @@ def fit(job: Job, allocation: Allocation) -> tuple[Job, list[str]]:
     _check_gpus_suffice(fitted)
     changed = [f"{key} {getattr(asked, key)} -> {new}" for key, new in changes.items() if getattr(asked, key) != new]
     where = "this allocation" if allocation.job_id else "this machine"
-    cpu = " There is no GPU, so it runs on the CPU." if asked.gpus_per_node and not allocation.gpus_per_node else ""
-    notices = [f"Fitted to {where}: {', '.join(changed)}.{cpu}"] if changed else []
+    on_cpu = " There is no GPU, so it runs on the CPU." if asked.gpus_per_node and not allocation.gpus_per_node else ""
+    notices = [f"Fitted to {where}: {', '.join(changed)}.{on_cpu}"] if changed else []
     if allocation.job_id and (idle := allocation.gpus_per_node - asked.gpus_per_node) > 0:
         notices.append(f"{idle} GPU(s) on each node will be idle: resources.gpus_per_node is {asked.gpus_per_node}.")
     if job.launch.via == "srun" and not allocation.job_id:
-        notices.append("This is no Slurm allocation, so the ranks are started without srun.")
+        notices.append("This is not a Slurm allocation, so the ranks are started without srun.")
     return fitted, notices
 
 
@@ -102,6 +103,9 @@ def _without_gpu_gres(options: dict[str, str]) -> dict[str, str]:
 
 
 def _check_gpus_suffice(job: Job) -> None:
-    """Not when the job is read: on a machine without GPUs, the same job may have any number of ranks."""
+    """Raise RequestError if the trainer would have more ranks than GPUs on a node.
+
+    This is not checked when the job is loaded, because on a machine without GPUs the job may have any number of ranks.
+    """
     if not job.command and 0 < (gpus := job.resources.gpus_per_node) < job.resources.local_ranks:
         raise RequestError(f"resources.ranks_per_node is more than the {gpus} GPU(s). Lower it, or ask for more.")

@@ -10,8 +10,7 @@ from launcher.runs.directory import Submission
 from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
 
-SUBMISSION_VARIABLE = "LAUNCHER_SUBMISSION"
-NO_DEPENDENCIES = Dependencies()
+SUBMISSION_VARIABLE = "LAUNCHER_SUBMISSION"  # tells `launcher run` the number of the submission that started it
 
 
 @dataclass(frozen=True)
@@ -21,7 +20,7 @@ class Plan:
     job: Job
     submission: Submission
     lines: list[str]  # the body of a bash script that runs the job's `setup` and then becomes the supervisor
-    after: Dependencies = NO_DEPENDENCIES  # the runs that must complete first
+    dependencies: Dependencies  # the runs that must complete first
 
     @property
     def needs_login_shell(self) -> bool:
@@ -32,13 +31,12 @@ class Plan:
         return "#!/bin/bash -l" if self.needs_login_shell else "#!/bin/bash"
 
 
-def make_plan(job: Job, submission: Submission, snapshot: Snapshot, after: Dependencies = NO_DEPENDENCIES) -> Plan:
+def make_plan(job: Job, submission: Submission, snapshot: Snapshot, dependencies: Dependencies) -> Plan:
     """Plan the script that starts the supervisor from the run's snapshot, with the Python and PATH of this process."""
     run = submission.run
     argv = (sys.executable, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION_VARIABLE: str(submission.number)})
-    lines = supervisor_lines(
-        job.setup_lines, snapshot.start, supervisor, os.environ["PATH"], submission.setup_failure_file
-    )
+    failure_file = submission.setup_failure_file
+    lines = supervisor_lines(job.setup_lines, snapshot.start, supervisor, os.environ["PATH"], failure_file)
     # The time limit's warning would kill the script before the supervisor has set up its handler.
-    return Plan(job, submission, ["trap '' USR2", *lines], after)
+    return Plan(job, submission, ["trap '' USR2", *lines], dependencies)

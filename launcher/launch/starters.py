@@ -1,4 +1,7 @@
-"""The ways of starting one command on every rank. Each tells rank.sh, in LAUNCHER_VIA, where to find its number."""
+"""The starters that work under any scheduler: mpirun, and plain processes on this machine.
+
+A starter runs one command once for each rank. LAUNCHER_VIA tells rank.sh which variable holds the rank's number.
+"""
 
 import os
 import shlex
@@ -17,30 +20,31 @@ def uses_mpirun(job: Job) -> bool:
 
 
 def mpirun_kind() -> str:
-    """`openmpi`, or `mpich` for all that start with Hydra. A dry run without an mpirun is shown Open MPI's flags."""
+    """Return `mpich` if mpirun is Hydra (MPICH, Intel MPI), and otherwise `openmpi`, even if there is no mpirun."""
     version = subprocess.getoutput("mpirun --version") if shutil.which("mpirun") else ""
     return "mpich" if "HYDRA" in version or "Intel" in version else "openmpi"
 
 
 def local_commands(rank: Command, job: Job) -> list[Command]:
+    """Return a copy of the command `rank` for each rank of a job on one node, with the rank's number set."""
     numbers = map(str, range(job.resources.ranks))
     return [replace(rank, env=rank.env | {"LAUNCHER_VIA": "local", "RANK": n, "LOCAL_RANK": n}) for n in numbers]
 
 
 def mpirun_commands(rank: Command, job: Job) -> list[Command]:
+    """Return the one mpirun command that starts the command `rank` once for each rank of `job`."""
     kind, resources = mpirun_kind(), job.resources
     env = rank.env | {"LAUNCHER_VIA": kind}
     if kind == "mpich":
-        # Hydra copies its own environment over each node's, and every failure would be blamed on this one.
-        own = ["env", "-u", "SLURMD_NODENAME", "mpirun", "-ppn", str(resources.local_ranks)]
+        # Hydra copies its own environment over each node's, and every failure would be blamed on this node.
+        mpirun = ["env", "-u", "SLURMD_NODENAME", "mpirun", "-ppn", str(resources.local_ranks)]
     else:
         # By default Open MPI binds a rank to one core, with all its loader workers.
-        own = ["mpirun", "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
-        # On Slurm's TERM it would give the ranks one second.
-        own += ["--mca", "odls_base_sigkill_timeout", str(round(job.launch.stop_timeout))]
-        own += ["--allow-run-as-root"] * (os.getuid() == 0) + [
-            word for name in (*env, *job.pass_env) for word in ("-x", name)
-        ]
-    # As one word, because mpirun takes a `:` or an `--mca` among the program's arguments as its own.
-    argv = (*own, "-np", str(resources.ranks), "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
+        mpirun = ["mpirun", "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
+        # By default Open MPI kills the ranks one second after the scheduler's SIGTERM, before they can save.
+        mpirun += ["--mca", "odls_base_sigkill_timeout", str(round(job.launch.stop_timeout))]
+        mpirun += ["--allow-run-as-root"] if os.getuid() == 0 else []
+        mpirun += [word for name in (*env, *job.pass_env) for word in ("-x", name)]
+    # The rank's command is passed as one word, because mpirun would interpret a `:` or an `--mca` among its arguments.
+    argv = (*mpirun, "-np", str(resources.ranks), "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
     return [replace(rank, argv=argv, env=env)]

@@ -1,53 +1,50 @@
-"""Handing a new run, or one that has stopped, to an executor."""
+"""Creating a submission: for a new run, a resumed run, a run that must avoid a node, or a run in the foreground."""
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.allocation import Machine
-from launcher.launch.checks.all_checks import of_room
 from launcher.launch.checks.finding import Finding
-from launcher.launch.checks.preflight import problems_with, raise_if_problems
-from launcher.launch.containers.image_pull import fetch_before_queueing
-from launcher.launch.control import following_submission
-from launcher.launch.dependencies import Dependencies
+from launcher.launch.checks.preflight import check_run_directory, job_problems, raise_if_problems
+from launcher.launch.containers.images import fetch_before_queueing
+from launcher.launch.control import next_submission
+from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
 from launcher.launch.placement import place
-from launcher.launch.plan import NO_DEPENDENCIES, Plan, make_plan
-from launcher.launch.schedulers import scheduler_named
+from launcher.launch.plan import Plan, make_plan
+from launcher.launch.schedulers import current_owner, scheduler_for, scheduler_named
 from launcher.launch.supervisor.attempt import attempt_commands
 from launcher.runs import files
 from launcher.runs.creation import create_run, place_for
 from launcher.runs.directory import Attempt, RunDirectory, Submission
+from launcher.runs.lookup import runs_in
 from launcher.runs.owner import Owner
 from launcher.runs.snapshot import Snapshot, take_snapshot
-from launcher.spec.changes import check_resumable
+from launcher.spec.changes import check_resumable, check_same
 from launcher.spec.job import Job
 
 
 def check_before_submit(
-    jobs: Sequence[Job],
-    after: Dependencies,
-    more: Iterable[Finding] = (),
-    purpose: str = "train",
-    fresh: bool = True,
+    jobs: list[Job], dependencies: Dependencies, earlier: list[Finding], purpose: str = "train", fresh: bool = True
 ) -> list[str]:
-    """The quick checks, with all their problems in one refusal; then the image. Returns warnings."""
+    """Run the quick checks on `jobs`, then fetch their images, and return the warnings.
+
+    All errors, including those among the `earlier` findings, are raised as one RequestError. `purpose` is `train`,
+    `eval` or `check`. `fresh` says that the runs have no checkpoint, so that their initial weights must exist.
+    """
     splits = ("val",) if purpose == "eval" else ("train", "val")
-    requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}
-    found = [
-        f for job in requests.values() for f in scheduler_named(job.launch.executor).check(job, before_submit=True)
-    ]
-    found += more
-    problems = [problem for job in jobs for problem in problems_with(job, splits, fresh, after.paths)]
-    raise_if_problems(
-        list(dict.fromkeys(problems + [finding.message for finding in found if finding.level == "error"]))
-    )
+    # Many runs of a sweep ask for the same resources and image, so each distinct request is made only once.
+    requests = {repr((job.resources, job.slurm, job.launch.executor)): job for job in jobs}.values()
+    findings = [finding for job in requests for finding in scheduler_for(job).check(job, before_submit=True)]
+    findings += earlier
+    problems = [problem for job in jobs for problem in job_problems(job, splits, fresh, dependencies.paths)]
+    raise_if_problems(dict.fromkeys(problems + [finding.message for finding in findings if finding.level == "error"]))
     for job in {repr(job.container): job for job in jobs}.values():
         fetch_before_queueing(job)
-    return [finding.message for finding in found if finding.level == "warning"]
+    return [finding.message for finding in findings if finding.level == "warning"]
 
 
 def submit_new(
@@ -55,72 +52,69 @@ def submit_new(
     notices: list[str],
     run_dir: Path | None,
     purpose: str = "train",
-    code_of: RunDirectory | None = None,
-    after: Dependencies = NO_DEPENDENCIES,
+    snapshot_from: RunDirectory | None = None,
+    dependencies: Dependencies = NO_DEPENDENCIES,
 ) -> Submission:
-    """`job` has been placed, and `notices` say what that changed."""
-    notices = notices + check_before_submit([job], after, of_room(job, run_dir), purpose)
-    with new_run(job, notices, run_dir, after, purpose, code_of) as plan:
-        scheduler_named(job.launch.executor).submit(plan)
+    """Check `job`, create its run directory and hand it to its scheduler. `job` and `notices` come from `place`.
+
+    `purpose` is `train`, `eval` or `check`. With `snapshot_from`, the new run uses that run's snapshot of the code.
+    """
+    notices = notices + check_before_submit([job], dependencies, [check_run_directory(job, run_dir)], purpose)
+    run, snapshot_notices = create_run(job, run_dir, purpose, snapshot_from)
+    with plan_new_run(job, run, notices + snapshot_notices, dependencies) as plan:
+        scheduler_for(job).submit(plan)
     return plan.submission
 
 
 @contextmanager
-def new_run(
-    job: Job,
-    notices: list[str],
-    run_dir: Path | None,
-    after: Dependencies,
-    purpose: str = "train",
-    code_of: RunDirectory | None = None,
-) -> Iterator[Plan]:
-    """Ready to be started, and removed again if that is refused."""
-    run, about_code = create_run(job, run_dir, purpose, code_of)
+def plan_new_run(job: Job, run: RunDirectory, notices: list[str], dependencies: Dependencies) -> Iterator[Plan]:
+    """Yield the plan of a newly created run for the block to submit. A RequestError removes the run directory."""
     try:
         submission = Submission(run, 1)
         submission.claim(Owner.process(os.getpid()))
-        yield _prepare(job, submission, notices + about_code, after)
+        yield _store_plan(job, submission, notices, dependencies)
     except RequestError:
-        shutil.rmtree(run.path)  # it was never queued, and holds nothing of the user's
+        shutil.rmtree(run.path)  # the run was never queued, and holds nothing of the user's
         raise
 
 
-def resume(
-    run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies = NO_DEPENDENCIES
-) -> Submission:
-    with resumed_run(run, overrides, update_code, after) as plan:
-        scheduler_named(plan.job.launch.executor).submit(plan)
+def resume_run(run: RunDirectory, overrides: list[str], update_code: bool, dependencies: Dependencies) -> Submission:
+    """Submit a stopped run again, with `overrides` applied to its job, and with a new snapshot if `update_code`."""
+    with plan_resumption(run, overrides, update_code, dependencies) as plan:
+        scheduler_for(plan.job).submit(plan)
     return plan.submission
 
 
 @contextmanager
-def resumed_run(run: RunDirectory, overrides: Iterable[str], update_code: bool, after: Dependencies) -> Iterator[Plan]:
-    """Ready to be started. If that is refused, the stored job is put back."""
-    submission = following_submission(run)
-    stored, given = run.job(), run.job(overrides)
+def plan_resumption(
+    run: RunDirectory, overrides: Iterable[str], update_code: bool, dependencies: Dependencies
+) -> Iterator[Plan]:
+    """Yield the plan of a stopped run's next submission for the block to submit. A RequestError restores its job."""
+    submission = next_submission(run)
+    stored, requested = run.job(), run.job(overrides)
     has_checkpoint = (run.checkpoints / "latest").exists()
-    check_resumable(stored, given, has_checkpoint)
-    job, notices = place(given, Machine.here(given), local=False)
-    # A command's files are in the snapshot, whatever has become of the originals.
-    as_it_runs = job if update_code else job.changed(workdir=str(Snapshot.of(run).start))
-    notices += check_before_submit([as_it_runs], after, purpose=run.about()["purpose"], fresh=not has_checkpoint)
+    check_resumable(stored, requested, has_checkpoint)
+    job, notices = place(requested, Machine.here(requested), local=False)
+    # A command's files are looked for in the snapshot, because the originals may have changed or gone.
+    job_to_check = job if update_code else job.changed(workdir=str(Snapshot.of(run).start))
+    notices += check_before_submit([job_to_check], dependencies, [], run.about()["purpose"], fresh=not has_checkpoint)
     submission.claim(Owner.process(os.getpid()))
-    before = run.job_file.read_bytes()
+    old_job_file = run.job_file.read_bytes()
     try:
         if update_code:
             notices += take_snapshot(job, run)
         run.store_job(job, defaults=update_code)
-        yield _prepare(job, submission, notices, after)
+        yield _store_plan(job, submission, notices, dependencies)
     except RequestError as error:
-        files.replace_file(run.job_file, before)
+        files.replace_file(run.job_file, old_job_file)
         submission.record("ended", state="failed", reason=str(error))
         raise
 
 
-def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
-    """From a supervisor: go on as a new job that avoids a node, since a running job's exclusions cannot be changed.
+def submit_successor(current: Submission, bad_node: str, reason: str) -> bool:
+    """Continue a run in a new job that avoids `bad_node`, because a running job's exclusions cannot be changed.
 
-    Returns False, having done nothing, if the job would not fit the cluster without that node.
+    The supervisor calls this. Return False, having done nothing, if the job would not fit without that node.
     """
     run, submission = current.run, current.next()
     scheduler = scheduler_named(current.owner().scheduler_name)
@@ -129,33 +123,70 @@ def submit_successor(current: Submission, bad_node: str, why: str) -> bool:
     submission.claim(current.owner())
     run.store_job(job)
     try:
-        notice = f"Going on in a new job, which excludes {bad_node}: {why}."
-        scheduler.submit(_prepare(job, submission, [notice], NO_DEPENDENCIES, successor=True))
+        notice = f"Going on in a new job, which excludes {bad_node}: {reason}."
+        scheduler.submit(_store_plan(job, submission, [notice], NO_DEPENDENCIES, successor=True))
         scheduler.transfer_dependents(str(current.owner().job_id), str(submission.owner().job_id))
     except RequestError as error:
-        submission.record("ended", state="failed", reason=f"{why}. {error}")
+        submission.record("ended", state="failed", reason=f"{reason}. {error}")
     return True
 
 
-def _prepare(
-    job: Job, submission: Submission, notices: list[str], after: Dependencies, successor: bool = False
+def _store_plan(
+    job: Job, submission: Submission, notices: list[str], dependencies: Dependencies, successor: bool = False
 ) -> Plan:
-    plan = make_plan(job, submission, Snapshot.of(submission.run), after)
-    submission.script.write_text(scheduler_named(job.launch.executor).render(plan))
-    # Before the start: from then on the events are the supervisor's to write.
-    submission.record("submitted", executor=job.launch.executor, successor=successor, after=after.paths)
-    for message in notices:
-        submission.record("notice", message=message)
+    """Make the submission's plan, and store its batch script, its `submitted` event and `notices` in the run."""
+    plan = make_plan(job, submission, Snapshot.of(submission.run), dependencies)
+    submission.script.write_text(scheduler_for(job).render(plan))
+    # These events are recorded before the job is queued, because from then on the supervisor writes the events.
+    submission.record("submitted", executor=job.launch.executor, successor=successor, after=dependencies.paths)
+    record_notices(submission, notices)
     return plan
 
 
-def dry_run(job: Job, machine: Machine, run_dir: Path | None, after: Dependencies = NO_DEPENDENCIES) -> str:
-    """The script that would be submitted, and the commands that its supervisor would run."""
-    run = place_for(job, run_dir)
-    code = Snapshot.planned(job, run)
-    scheduler = scheduler_named(job.launch.executor)
-    allocation = scheduler.planned_allocation(job, machine)
-    commands = attempt_commands(job, allocation, Attempt(run, 1), code, 29500, os.environ)
-    script = scheduler.render(make_plan(job, Submission(run, 1), code, after))
-    ranks = [f"# {line}".rstrip() for line in "\n\n".join(map(str, commands)).splitlines()]
-    return "\n".join([script, "# The supervisor picks a free port, then runs:", "#", *ranks])
+def record_notices(submission: Submission, notices: Iterable[str]) -> None:
+    """Store messages for the user as `notice` events, which `submit` and `--wait` print."""
+    for message in notices:
+        submission.record("notice", message=message)
+
+
+def claim_foreground_run(job: Job, run_dir: Path | None, notices: list[str]) -> Submission:
+    """Create a run for `job`, or continue the run at `run_dir`, and return a submission that this process owns.
+
+    This is for `launcher run` and `launcher train` when the user has started them directly, without `submit`.
+    """
+    owner = current_owner()
+    if run_dir is None and owner.restarts:
+        # The scheduler has requeued the user's script, whose first start created the run directory.
+        earlier = (run for run in runs_in(Path(job.runs_dir)) if owner.job_id in run.job_ids())
+        run_dir = next((run.path for run in earlier if run.about()["name"] == job.name), None)
+    if run_dir and RunDirectory(run_dir).exists():
+        run = RunDirectory.open(run_dir)
+        stored = run.job()
+        requeued = owner.restarts > 0 and owner.job_id in run.job_ids()
+        if requeued and run.last_submission().cancel_file.exists():
+            raise RequestError(f"This job was requeued, but {run_dir} was cancelled. `launcher resume` continues it.")
+        if requeued and not job.resumable:
+            raise RequestError("This job was requeued, but a command starts again only with launch.resumable: true.")
+        check_same(stored, job, run_dir)
+        submission = next_submission(run)
+        submission.claim(owner)
+        if requeued:  # the failures of a successor's predecessors still count towards `launch.max_restarts`
+            submission.record("submitted", executor=owner.scheduler_name, successor=True)
+        # Only the changed keys are stored, because the run's snapshot may be of a release that lacks the newer keys.
+        run.store_job(stored.with_changes_from(job), defaults=False)
+    else:
+        run, snapshot_notices = create_run(job, run_dir)
+        submission, notices = Submission(run, 1), notices + snapshot_notices
+        submission.claim(owner)
+    record_notices(submission, notices)
+    return submission
+
+
+def render_dry_run(job: Job, machine: Machine, run_dir: Path | None, dependencies: Dependencies) -> str:
+    """Return the script that would be submitted, followed by the commands that its supervisor would run."""
+    run, scheduler = place_for(job, run_dir), scheduler_for(job)
+    snapshot = Snapshot.planned(job, run)
+    commands = attempt_commands(job, scheduler.planned_allocation(job, machine), Attempt(run, 1), snapshot, port=29500)
+    script = scheduler.render(make_plan(job, Submission(run, 1), snapshot, dependencies))
+    commented = [f"# {line}".rstrip() for line in "\n\n".join(map(str, commands)).splitlines()]
+    return "\n".join([script, "# The supervisor picks a free port, then runs:", "#", *commented])

@@ -1,4 +1,4 @@
-"""Submitting the runs of a sweep together, and retrying those that did not complete."""
+"""Submitting, retrying and cancelling the runs of a sweep together."""
 
 import shutil
 from collections.abc import Iterable, Sequence
@@ -9,12 +9,12 @@ from pathlib import Path
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch.allocation import Machine
-from launcher.launch.checks.all_checks import of_room
-from launcher.launch.dependencies import Dependencies
+from launcher.launch.checks.preflight import check_run_directory
+from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
 from launcher.launch.plan import make_plan
-from launcher.launch.schedulers import scheduler_named
-from launcher.launch.submit import check_before_submit, dry_run, new_run, resumed_run
-from launcher.runs.creation import create_sweep, place_for
+from launcher.launch.schedulers import scheduler_for, scheduler_named
+from launcher.launch.submit import check_before_submit, plan_new_run, plan_resumption, render_dry_run
+from launcher.runs.creation import create_run, create_sweep, place_for
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Snapshot
 from launcher.runs.state import ACTIVE
@@ -24,32 +24,37 @@ from launcher.spec.job import Job
 
 @dataclass(frozen=True)
 class SweepMember:
-    settings: dict[str, str]
-    job: Job  # placed
-    notices: list[str]
+    """One run of a sweep that has not been submitted yet."""
+
+    settings: dict[str, str]  # this run's value of each swept key, as the user typed it
+    job: Job  # as `place` returned it
+    notices: list[str]  # what `place` changed
 
 
 def submit_sweep(
-    members: Sequence[SweepMember], folder: Path | None, after: Dependencies, at_once: int | None
+    members: Sequence[SweepMember], folder: Path | None, dependencies: Dependencies, at_once: int | None
 ) -> Sweep:
-    first = members[0].job
-    _require_one_executor(member.job for member in members)
-    warnings = check_before_submit([member.job for member in members], after, of_room(first, folder))
-    sweep = create_sweep(first, folder, [member.settings for member in members], at_once)
+    """Check all members, create the sweep's directory and queue its runs. If one run is refused, nothing is kept."""
+    jobs = [member.job for member in members]
+    _require_one_scheduler(jobs)
+    warnings = check_before_submit(jobs, dependencies, [check_run_directory(jobs[0], folder)])
+    sweep = create_sweep(jobs[0], folder, [member.settings for member in members], at_once)
     try:
         with ExitStack() as stack:
-            plans = [
-                stack.enter_context(new_run(job, member.notices + warnings, run.path, after))
-                for member, (job, run) in zip(members, _runs(members, sweep.path), strict=True)
-            ]
-            scheduler_named(first.launch.executor).submit_sweep(plans, at_once)
+            plans = []
+            for member, (job, planned) in zip(members, _numbered_runs(members, sweep.path), strict=True):
+                run, snapshot_notices = create_run(job, planned.path)
+                notices = member.notices + warnings + snapshot_notices
+                plans.append(stack.enter_context(plan_new_run(job, run, notices, dependencies)))
+            scheduler_for(jobs[0]).submit_sweep(plans, at_once)
     except RequestError:
         shutil.rmtree(sweep.path)
         raise
     return sweep
 
 
-def _runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[Job, RunDirectory]]:
+def _numbered_runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[Job, RunDirectory]]:
+    """Return each member's job, with its number added to its name, and its run directory in the sweep's `folder`."""
     runs = []
     for number, job in enumerate(member.job for member in members):
         copy_to = job.copy_to and str(Path(job.copy_to, folder.name))
@@ -57,48 +62,54 @@ def _runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[Job, RunDi
     return runs
 
 
-def _require_one_executor(jobs: Iterable[Job]) -> None:
+def _require_one_scheduler(jobs: Iterable[Job]) -> None:
     if len({job.launch.executor for job in jobs}) > 1:
-        raise RequestError("Some of these runs are for Slurm, and some are local. Give all one launch.executor.")
+        raise RequestError("These runs would go to different schedulers. Give them all the same launch.executor.")
 
 
-def retry_sweep(sweep: Sweep, overrides: list[str], update_code: bool, after: Dependencies, at_once: int | None) -> int:
-    """Resumes the runs that failed or were cancelled, and returns their number."""
+def retry_sweep(
+    sweep: Sweep, overrides: list[str], update_code: bool, dependencies: Dependencies, at_once: int | None
+) -> int:
+    """Resume the sweep's runs that failed or were cancelled, and return how many there were."""
     runs = sweep.runs()
     states = [status.state for status in control.statuses(runs)]
     stopped = [run for run, state in zip(runs, states, strict=True) if state not in (*ACTIVE, "completed")]
     with ExitStack() as stack:
-        plans = [stack.enter_context(resumed_run(run, overrides, update_code, after)) for run in stopped]
-        _require_one_executor(plan.job for plan in plans)
+        plans = [stack.enter_context(plan_resumption(run, overrides, update_code, dependencies)) for run in stopped]
+        _require_one_scheduler(plan.job for plan in plans)
         if plans:
-            scheduler_named(plans[0].job.launch.executor).submit_sweep(plans, at_once or sweep.about()["at_once"])
+            scheduler_for(plans[0].job).submit_sweep(plans, at_once or sweep.about()["at_once"])
     return len(stopped)
 
 
 def cancel_sweep(sweep: Sweep) -> None:
-    """Those that wait go first, or each would start as the one before it ends."""
+    """Cancel the sweep's active runs. Pending runs go first, or each would start when the run before it ends."""
     runs = sweep.runs()
-    active = [pair for pair in zip(runs, control.statuses(runs), strict=True) if pair[1].state in ACTIVE]
-    for run, _ in active:
+    active = {run: status for run, status in zip(runs, control.statuses(runs), strict=True) if status.state in ACTIVE}
+    for run in active:
         run.last_submission().cancel_file.touch()
-    queued = {
-        run: run.last_submission().owner() for run, status in active if status.state == "pending" and status.job_id
-    }
+    pending = [run for run, status in active.items() if status.state == "pending"]
+    queued = {run: run.last_submission().owner() for run in pending if active[run].job_id}
     for name in {owner.scheduler_name for owner in queued.values()}:
         scheduler_named(name).cancel([owner for owner in queued.values() if owner.scheduler_name == name])
-    for run, _ in sorted(active, key=lambda pair: pair[1].state == "running"):
+    for run in sorted(active, key=lambda run: active[run].state == "running"):
         if run not in queued:
             control.cancel(run)
 
 
-def dry_run_of_sweep(
-    members: Sequence[SweepMember], machine: Machine, folder: Path | None, after: Dependencies, at_once: int | None
+def render_sweep_dry_run(
+    members: Sequence[SweepMember],
+    machine: Machine,
+    folder: Path | None,
+    dependencies: Dependencies,
+    at_once: int | None,
 ) -> str:
-    """Each array's script, the settings of every run, and the first in full."""
-    runs = _runs(members, place_for(members[0].job, folder).path)
-    first, place = runs[0]
-    snapshot = Snapshot.planned(first, place)  # an array's script does not depend on the snapshot
-    plans = [make_plan(job, Submission(run, 1), snapshot, after) for job, run in runs]
-    scripts = scheduler_named(first.launch.executor).render_sweep(plans, at_once)
-    listed = [f"# Run {number}: {member.settings}" for number, member in enumerate(members)]
-    return "\n".join([*scripts, *listed, "", "# The script of run 0:", dry_run(first, machine, place.path)])
+    """Return the scripts that would queue the sweep, the settings of every run, and the dry run of the first run."""
+    runs = _numbered_runs(members, place_for(members[0].job, folder).path)
+    first_job, first_run = runs[0]
+    snapshot = Snapshot.planned(first_job, first_run)  # an array's script does not depend on the snapshot
+    plans = [make_plan(job, Submission(run, 1), snapshot, dependencies) for job, run in runs]
+    scripts = scheduler_for(first_job).render_sweep(plans, at_once)
+    listing = [f"# Run {number}: {member.settings}" for number, member in enumerate(members)]
+    first_script = render_dry_run(first_job, machine, first_run.path, NO_DEPENDENCIES)
+    return "\n".join([*scripts, *listing, "", "# The script of run 0:", first_script])

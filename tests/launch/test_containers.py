@@ -1,4 +1,4 @@
-"""What is rendered for hardware and runtimes that tests/cluster cannot run."""
+"""The commands that a dry run prints for the GPUs and container runtimes that tests/cluster cannot run."""
 
 from pathlib import Path
 
@@ -37,11 +37,11 @@ def test_pyxis_is_flags_of_srun_and_rank_sh_runs_inside(tmp_path):
         ("a.example#b/c", "a.example#b/c"),
     ],
 )
-def test_enroot_gets_its_own_spelling(image, address):
+def test_an_image_name_is_converted_to_enroots_form(image, address):
     assert enroot_address(image) == f"docker://{address}"
 
 
-def test_gpus_are_asked_of_the_runtime():
+def test_each_runtime_is_told_to_pass_in_the_gpus():
     assert "NVIDIA_VISIBLE_DEVICES=all" in dry_run("container.runtime=pyxis").stdout
     assert " --nv " in dry_run("container.image=a.sif").stdout
     assert "engine.sh docker gpu launcher:latest " in dry_run("container.runtime=docker").stdout

@@ -1,3 +1,5 @@
+"""The batch script of a job, and how a job is fitted to the machine that runs it."""
+
 import random
 import subprocess
 import sys
@@ -9,6 +11,7 @@ from driving import write_job
 from launcher import RequestError, load_job
 from launcher.launch.allocation import Machine
 from launcher.launch.command import Command, supervisor_lines
+from launcher.launch.dependencies import NO_DEPENDENCIES
 from launcher.launch.placement import place
 from launcher.launch.plan import make_plan
 from launcher.launch.schedulers.slurm.sbatch import hidden_from_sbatch
@@ -24,13 +27,15 @@ def job_with(*overrides):
 
 @pytest.fixture
 def script(monkeypatch):
+    """Return a function that renders the Slurm script of a job with some overrides, with fixed and awkward paths."""
     monkeypatch.setattr(sys, "executable", "/env/bin/python")
     monkeypatch.setenv("PATH", "/bin")
 
     def render(*overrides):
         job = job_with("launch.executor=slurm", "workdir=/home/me/project", *overrides)
         run = RunDirectory(Path("/scratch/it's 100%/run"))
-        return SlurmScheduler().render(make_plan(job, Submission(run, 1), Snapshot(run.code, Path(job.workdir), None)))
+        snapshot = Snapshot(run.code, Path(job.workdir), None)
+        return SlurmScheduler().render(make_plan(job, Submission(run, 1), snapshot, NO_DEPENDENCIES))
 
     return render
 
@@ -40,7 +45,7 @@ def no_slurm(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
 
 
-def test_the_script_is_the_golden_one(script):
+def test_the_batch_script_matches_the_golden_file(script):
     rendered = script(
         "resources={nodes: 4, gpus_per_node: 8, gpu_type: h100, cpus_per_rank: 12, memory_per_node: 480GB, time: 12h}",
         "slurm={partition: gpu, account: vision, options: {mail-type: END, exclusive: yes, contiguous: false}}",
@@ -49,7 +54,7 @@ def test_the_script_is_the_golden_one(script):
     assert rendered == Path(__file__).with_name("golden-script.txt").read_text()
 
 
-def test_a_site_that_takes_only_gres_gets_only_that(script):
+def test_a_site_that_takes_only_gres_is_not_given_gpus_per_node(script):
     assert "--gpus-per-node" not in script("resources.gpus_per_node=2", "slurm.options.gres=gpu:2")
 
 
@@ -78,7 +83,7 @@ def test_a_new_job_inherits_the_site_but_not_the_enclosing_job():
         ("{ranks_per_node: 5}", 2, 5, 0),
     ],
 )
-def test_a_job_runs_on_the_devices_that_there_are(resources, gpus_here, ranks, gpus, no_slurm):
+def test_a_job_is_fitted_to_the_gpus_of_this_machine(resources, gpus_here, ranks, gpus, no_slurm):
     job, notices = place(job_with(f"resources={resources}"), Machine(gpus_here, 2), local=False)
     assert (job.launch.executor, job.resources.ranks, job.resources.gpus_per_node) == ("local", ranks, gpus)
     assert bool(notices) == ("gpus" in resources)

@@ -1,4 +1,4 @@
-"""A user's own script, with `launch.resumable`."""
+"""Restarting, stopping and continuing a user's own script that sets `launch.resumable`."""
 
 import os
 import signal
@@ -35,7 +35,7 @@ time.sleep(4)
     assert status(beating)["attempts"] == 2 and "no progress" in notices(beating)
 
 
-def test_three_lines_stop_all_ranks_on_one_step_and_continue_from_it():
+def test_heartbeat_and_should_stop_stop_all_ranks_on_one_step_and_continue_from_it():
     source = """
 import torch.distributed as dist, launcher
 dist.init_process_group("gloo")

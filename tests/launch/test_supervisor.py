@@ -1,3 +1,5 @@
+"""The supervisor on this machine: what its ranks are given, and that nothing is left running however a run ends."""
+
 import json
 import os
 import re
@@ -9,23 +11,23 @@ from pathlib import Path
 import pytest
 from driving import ENV, eventually, launcher, processes_of, records, script_job, status, submit, why
 
-TWO = {"resources": {"ranks_per_node": 2}}
-# A child that stays in the rank's process group without its environment, and one that does the opposite.
-STRAYS = """
+TWO_RANKS = {"resources": {"ranks_per_node": 2}}
+# The first child stays in the rank's process group without the rank's environment. The second does the opposite.
+STRAY_CHILDREN = """
 subprocess.Popen([sys.executable, "-c", "import time; time.sleep(600)", os.environ["LAUNCHER_RUN_DIR"]], env={})
 subprocess.Popen(["sleep", "600"], start_new_session=True)
 open(f"ready-{os.environ['RANK']}", "w")
 """
 
 
-def both_ready():
+def both_ranks_are_ready():
     return Path("ready-0").exists() and Path("ready-1").exists()
 
 
 def test_a_command_gets_torchruns_variables_and_its_own_byte_for_byte():
     text = "a 'b' \"c\" $HOME `id`,\n\\é"
     job = script_job(
-        "print(json.dumps(dict(os.environ)))", env={"TEXT": text}, setup=["export FROM_SETUP=$((1+2))"], **TWO
+        "print(json.dumps(dict(os.environ)))", env={"TEXT": text}, setup=["export FROM_SETUP=$((1+2))"], **TWO_RANKS
     )
     run = submit(job, "--run-dir", 'it\'s a: "run" $HOME', env={"RANK": "7", "WORLD_SIZE": "9"})
     for rank in "01":
@@ -42,23 +44,25 @@ def test_a_command_gets_torchruns_variables_and_its_own_byte_for_byte():
 
 
 def test_a_failing_rank_fails_the_run_and_nothing_is_left(tmp_path):
-    job = script_job(STRAYS + "os.environ['RANK'] == '1' and sys.exit('it broke'); time.sleep(600)", **TWO)
-    told = launcher("submit", job, "--local", "--wait", "--run-dir", "run", status=1).stderr
-    assert "rank 1 on" in told and "exited with status 1" in told and "it broke" in told
+    job = script_job(
+        STRAY_CHILDREN + "os.environ['RANK'] == '1' and sys.exit('it broke'); time.sleep(600)", **TWO_RANKS
+    )
+    stderr = launcher("submit", job, "--local", "--wait", "--run-dir", "run", status=1).stderr
+    assert "rank 1 on" in stderr and "exited with status 1" in stderr and "it broke" in stderr
     assert status("run")["state"] == "failed"
     eventually(lambda: not processes_of(tmp_path / "run"), 10)
 
 
 def test_a_killed_supervisor_takes_its_ranks_with_it():
-    run = submit(script_job(STRAYS + "time.sleep(600)", **TWO), wait=False)
-    eventually(both_ready)
+    run = submit(script_job(STRAY_CHILDREN + "time.sleep(600)", **TWO_RANKS), wait=False)
+    eventually(both_ranks_are_ready)
     assert status(run)["state"] == "running"
     os.kill(records(run / "submissions/1/owner.json")[0]["pid"], signal.SIGKILL)
     eventually(lambda: not processes_of(run), 20)
     assert (status(run)["state"], why(run)["cause"]) == ("failed", "unknown")
 
 
-def test_cancel_shows_the_stop_file_first_and_then_insists():
+def test_cancel_creates_the_stop_file_and_then_kills_the_ranks_that_ignore_it():
     source = """
 import signal
 signal.signal(signal.SIGTERM, signal.SIG_IGN)
@@ -66,8 +70,8 @@ while os.environ["RANK"] == "1" or not os.path.exists(os.environ["LAUNCHER_STOP_
     time.sleep(0.05)
 open("saved", "w")
 """
-    run = submit(script_job(STRAYS + source, **TWO), wait=False)
-    eventually(both_ready)
+    run = submit(script_job(STRAY_CHILDREN + source, **TWO_RANKS), wait=False)
+    eventually(both_ranks_are_ready)
     assert "still running" in launcher("resume", run, status=2).stderr
     launcher("cancel", run)
     assert status(run)["state"] == "cancelled" and Path("saved").exists()
@@ -83,12 +87,15 @@ def test_cancel_during_setup_ends_the_setup():
 
 @pytest.mark.parametrize("command", [["submit", "--local", "--wait"], ["run"]])
 def test_ctrl_c_stops_a_local_run(command, tmp_path):
-    job = script_job(STRAYS + "while not os.path.exists(os.environ['LAUNCHER_STOP_FILE']): time.sleep(0.05)", **TWO)
+    job = script_job(
+        STRAY_CHILDREN + "while not os.path.exists(os.environ['LAUNCHER_STOP_FILE']): time.sleep(0.05)",
+        **TWO_RANKS,
+    )
     argv = [sys.executable, "-m", "launcher", *command, job, "--run-dir", "run"]
     waiting = subprocess.Popen(
         argv, env=os.environ | ENV, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     )
-    eventually(both_ready)
+    eventually(both_ranks_are_ready)
     waiting.send_signal(signal.SIGINT)
     assert waiting.wait(60) == 1
     assert status("run")["state"] == "cancelled"
@@ -98,13 +105,13 @@ def test_ctrl_c_stops_a_local_run(command, tmp_path):
 @pytest.mark.parametrize("line", ["no-such-module load cuda", "false && echo activated"])
 def test_a_failing_setup_line_is_named(line):
     job = script_job("", setup=["[ -e optional ] && source optional", line, "touch reached"])
-    told = launcher("submit", job, "launch.executor=local", "--wait", status=1).stderr
-    assert re.search(f"setup failed.*: {line}", told) and not Path("reached").exists()
+    stderr = launcher("submit", job, "launch.executor=local", "--wait", status=1).stderr
+    assert re.search(f"setup failed.*: {line}", stderr) and not Path("reached").exists()
 
 
 def test_run_continues_its_own_job_and_refuses_another():
     job = script_job("print('attempt', os.environ['LAUNCHER_ATTEMPT'])")
     for _ in range(2):
-        told = launcher("run", job, "--run-dir", "run").stderr
-    assert "attempt 2" in told
+        stderr = launcher("run", job, "--run-dir", "run").stderr
+    assert "attempt 2" in stderr
     assert "different job" in launcher("run", job, "command=['true']", "--run-dir", "run", status=2).stderr

@@ -11,9 +11,9 @@ from launcher.cli.arguments import JobFile, Json, Local, Overrides, RunDir, Site
 from launcher.cli.output.follow import follow
 from launcher.cli.output.printing import say, short
 from launcher.launch.allocation import Machine
-from launcher.launch.checks.all_checks import run_all_checks
 from launcher.launch.checks.finding import Finding
-from launcher.launch.checks.node_probe import as_probe, judge, python_file_of, read_answers
+from launcher.launch.checks.node_probe import command_python_file, findings_from_answers, probe_job, read_answers
+from launcher.launch.checks.preflight import run_all_checks
 from launcher.launch.placement import place
 from launcher.launch.submit import submit_new
 from launcher.runs import files
@@ -66,14 +66,14 @@ def check(
 
 
 def _on_the_nodes(job: Job) -> Iterator[Finding]:
-    submission = submit_new(as_probe(job), [], None, "check")
+    submission = submit_new(probe_job(job), [], None, "check")
     run, status = submission.run, follow(submission, metrics=False, output=False)
     started = last_state_event([event for event in submission.state_events() if event["event"] == "attempt_started"])
     hosts = started.get("hosts", [])
     of_ranks = [host for host in hosts for _ in range(started["ranks"] // len(hosts))]
-    found = list(judge(read_answers(run.last_attempt(), of_ranks), len(hosts)))
+    found = list(findings_from_answers(read_answers(run.last_attempt(), of_ranks), len(hosts)))
     yield from found
-    if job.command and not python_file_of(job):
+    if job.command and not command_python_file(job):
         yield Finding(
             "imports", "warning", "Yours were not tested: the command names no Python file or module of its own."
         )

@@ -27,13 +27,13 @@ def resume(
     """Continue a run from its latest checkpoint, or those of a sweep's runs that failed or were cancelled."""
     found = find(run)
     runs = found.runs() if isinstance(found, Sweep) else [found]
-    dependencies = Dependencies.of(
+    dependencies = Dependencies.find(
         after or sorted({path for one in runs for path in one.last_submission().dependencies()})
     )
     if not isinstance(found, Sweep):
         if at_once:
             raise RequestError(f"--at-once is for sweeps, and {run} is one run. Leave it out.")
-        return announce(submit.resume(found, overrides or [], update_code, dependencies), wait)
+        return announce(submit.resume_run(found, overrides or [], update_code, dependencies), wait)
     count = retry_sweep(found, overrides or [], update_code, dependencies, at_once)
     say(f"Retrying {count} of its runs." if count else "None of its runs has failed or been cancelled.")
     sweeps.announce(found, wait)

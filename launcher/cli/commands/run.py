@@ -11,13 +11,13 @@ import typer
 from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
 from launcher.cli.output.follow import conclude, follow
 from launcher.errors import RequestError
-from launcher.launch.checks.preflight import problems_with, raise_if_problems
+from launcher.launch.checks.preflight import job_problems, raise_if_problems
 from launcher.launch.command import Command, supervisor_lines
-from launcher.launch.placement import fit
+from launcher.launch.placement import fit_to_allocation
 from launcher.launch.plan import SUBMISSION_VARIABLE
 from launcher.launch.schedulers import current_owner, scheduler_named
+from launcher.launch.submit import claim_foreground_run
 from launcher.launch.supervisor.supervisor import Supervisor
-from launcher.launch.takeover import take_over
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.state import SchedulerState, status_of
 from launcher.spec.job import Job
@@ -38,7 +38,7 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, 
             f"This job asks for {given.resources.nodes} nodes, but this is not a Slurm allocation. "
             "Use `launcher submit`, or add resources.nodes=1."
         )
-    job, notices = fit(given.changed(launch={"executor": executor}), allocation)
+    job, notices = fit_to_allocation(given.changed(launch={"executor": executor}), allocation)
     submitted = os.environ.pop(SUBMISSION_VARIABLE, None)
     if submitted and run_dir:
         submission = Submission(RunDirectory.open(run_dir), int(submitted))
@@ -47,8 +47,8 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, 
         Supervisor(job, allocation, submission).run()
     else:
         continued = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
-        raise_if_problems(problems_with(job, fresh=not continued))
-        submission = take_over(job, run_dir, notices)
+        raise_if_problems(job_problems(job, fresh=not continued))
+        submission = claim_foreground_run(job, run_dir, notices)
         print(submission.run.path, flush=True)
         shown = threading.Thread(target=follow, args=[submission], daemon=True)
         shown.start()

@@ -12,10 +12,10 @@ from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch import submit as submitting
 from launcher.launch.allocation import Machine
-from launcher.launch.checks.preflight import problems_with
+from launcher.launch.checks.preflight import job_problems
 from launcher.launch.dependencies import Dependencies
 from launcher.launch.placement import place
-from launcher.launch.sweeps import SweepMember, dry_run_of_sweep, submit_sweep
+from launcher.launch.sweeps import SweepMember, render_sweep_dry_run, submit_sweep
 from launcher.runs.directory import Submission
 from launcher.runs.state import ACTIVE
 from launcher.spec.parse.grid import grid
@@ -49,15 +49,15 @@ def submit(
             machines[kind] = Machine.here(job)
         machine = machines[kind]
         members.append(SweepMember(settings, *place(job, machine, local or smoke, assume_installed=dry_run)))
-    job, notices, dependencies = members[0].job, members[0].notices, Dependencies.of([] if smoke else after or [])
+    job, notices, dependencies = members[0].job, members[0].notices, Dependencies.find([] if smoke else after or [])
     if smoke:
         asked, job, sweep = job.train.precision, shrunk(job), None
         notices += [f"Without a GPU, {asked} is too slow to be rehearsed."] * (job.train.precision != asked)
         notices += [f"All {len(members)} runs are valid jobs. The first is rehearsed."] * (len(members) > 1)
     if dry_run:
-        whole = sweep and dry_run_of_sweep(members, machine, run_dir, dependencies, at_once)
-        print(whole or submitting.dry_run(job, machine, run_dir, dependencies))
-        problems = problems_with(job, unfinished_runs=dependencies.paths)
+        whole = sweep and render_sweep_dry_run(members, machine, run_dir, dependencies, at_once)
+        print(whole or submitting.render_dry_run(job, machine, run_dir, dependencies))
+        problems = job_problems(job, unfinished_runs=dependencies.paths)
         for line in notices + [f"A real submission would stop here: {problem}" for problem in problems]:
             say(line)
     elif sweep:
@@ -65,7 +65,7 @@ def submit(
     elif smoke and job.command:
         _rehearse_command(submitting.submit_new(job, notices, run_dir))
     else:
-        announce(submitting.submit_new(job, notices, run_dir, after=dependencies), wait or smoke)
+        announce(submitting.submit_new(job, notices, run_dir, dependencies=dependencies), wait or smoke)
 
 
 def _rehearse_command(submission: Submission) -> None:

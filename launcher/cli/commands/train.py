@@ -6,8 +6,8 @@ from pathlib import Path
 
 from launcher.cli.arguments import JobFile, Overrides, RunDir, Site, require_torch
 from launcher.errors import RequestError
-from launcher.launch.checks.preflight import problems_with_data, raise_if_problems
-from launcher.launch.takeover import take_over
+from launcher.launch.checks.preflight import data_problems, raise_if_problems
+from launcher.launch.submit import claim_foreground_run
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.spec.parse.load import load_job
 
@@ -28,9 +28,7 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
 
     def enter() -> Submission:
         # Whatever the job says of starting its ranks, they have been started.
-        raise_if_problems(
-            problems_with_data(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists()))
-        )
-        return take_over(job, run_dir, [])
+        raise_if_problems(data_problems(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
+        return claim_foreground_run(job, run_dir, [])
 
     be_unsupervised_rank(job, enter)

@@ -73,4 +73,4 @@ def _follow(sweep: Sweep, on_slurm: bool) -> bool:
             said[status.path] = status.state
         if (state := state_of(statuses)) not in ACTIVE:
             return state == "completed"
-        time.sleep(control.pause_after(time.monotonic() - began) if on_slurm else 0.3)
+        time.sleep(control.query_interval(time.monotonic() - began) if on_slurm else 0.3)

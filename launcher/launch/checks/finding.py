@@ -6,6 +6,8 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Finding:
-    topic: str
+    """One line of the output of `launcher check`. An `error` stops a submission, and a `warning` is only shown."""
+
+    topic: str  # what was checked, such as `data` or `image`
     level: Literal["ok", "warning", "error"]
     message: str

@@ -1,22 +1,24 @@
-"""`check --on-cluster`: the job that probes the nodes, and what its ranks' answers amount to."""
+"""`check --on-cluster`: the short job that tests the nodes, and the findings drawn from its ranks' answers.
+
+Each rank runs `launcher.trainer.probe`, which prints one JSON answer for each test to the rank's log.
+"""
 
 import json
-import re
 import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from launcher.launch.checks.finding import Finding
-from launcher.launch.checks.preflight import script_of
+from launcher.launch.checks.preflight import command_script
 from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runs.files import Record
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
 
-MINUTES = 10
-SLOW = 0.7  # of the median node's speed
-SOCKETS = re.compile(rb"NCCL INFO Using network Socket")
+MAX_MINUTES = 10
+SLOW_NODE_RATIO = 0.7  # a node is reported if its speed is below this fraction of the median node's
+# The advice for each test that a rank can fail, in the order in which the tests are reported.
 REMEDIES = {
     "imports": "Install it in the image, or in the Python that the ranks use.",
     "data": "Check that this node has the file system, and container.mounts.",
@@ -26,24 +28,25 @@ REMEDIES = {
 }
 
 
-def as_probe(job: Job) -> Job:
-    """The same nodes, image and setup, for a few minutes."""
+def probe_job(job: Job) -> Job:
+    """Return a job with the nodes, image and setup of `job` that runs for a few minutes and is never restarted."""
     return job.changed(
         name=f"{job.name}-check",
         copy_to=None,
-        resources={"time": min(job.resources.time or MINUTES, MINUTES)},
+        resources={"time": min(job.resources.time or MAX_MINUTES, MAX_MINUTES)},
         launch={"max_restarts": 0, "resumable": False, "hang_timeout": 240},
         env=job.env if "NCCL_DEBUG" in job.pass_env else job.env | {"NCCL_DEBUG": "INFO"},
     )
 
 
 def probe_arguments(job: Job) -> list[str]:
-    """For the ranks' Python, in place of the job's own program."""
-    modules = [*job.own_modules, *(job.task_spec.extra or ())[:1], *["torchao"] * (job.compress.method == "qat")]
+    """Return the arguments that make the ranks' Python run the probe in place of the job's own program."""
+    modules = [*job.own_modules, *(job.task_spec.extra or ())[:1]]
+    modules += ["torchao"] if job.compress.method == "qat" else []
     data = [mount.target for mount in job.container.parsed_mounts if _has_files(mount.source)]
     request = {
         "modules": [] if job.command else ["launcher.trainer.training", *modules],
-        "script": python_file_of(job),
+        "script": command_python_file(job),
         "data": data + ([] if job.command or job.data.root in (None, GENERATED) else [job.data.root]),
         "gpus": job.resources.gpus_per_node,
         "backend": job.backend,
@@ -51,12 +54,12 @@ def probe_arguments(job: Job) -> list[str]:
     return ["-m", "launcher.trainer.probe", json.dumps(request)]
 
 
-def python_file_of(job: Job) -> str | None:
-    """Where a command's imports can be read."""
+def command_python_file(job: Job) -> str | None:
+    """Return the user's Python file that the job's `command` runs, as a script or with `-m`, or None if unknown."""
     if (words := job.command or [])[1:2] == ["-m"] and words[2:]:
         module = words[2].replace(".", "/")
         return next((f for f in (f"{module}.py", f"{module}/__main__.py") if Path(job.workdir, f).is_file()), None)
-    return script if (script := script_of(job)) and script.endswith(".py") else None
+    return script if (script := command_script(job)) and script.endswith(".py") else None
 
 
 def _has_files(folder: str) -> bool:
@@ -64,51 +67,56 @@ def _has_files(folder: str) -> bool:
 
 
 def read_answers(attempt: Attempt, hosts: Sequence[str]) -> list[Record]:
-    """`hosts` has that of each rank."""
+    """Return the answers in all ranks' logs, each with its `host` added. `hosts[rank]` is the host of that rank."""
     answers = []
     for rank, host in enumerate(hosts):
         lines = attempt.log(rank).read_bytes().splitlines() if attempt.log(rank).exists() else []
         # NCCL's own output can leave a line unfinished.
-        found = files.parse_records(line[line.find(b'{"probe"') :] for line in lines if b'{"probe"' in line)
-        found += [{"probe": "sockets"}] * any(map(SOCKETS.search, lines))
-        answers += [answer | {"host": host} for answer in found]
+        records = files.parse_records(line[line.find(b'{"probe"') :] for line in lines if b'{"probe"' in line)
+        if any(b"NCCL INFO Using network Socket" in line for line in lines):
+            records.append({"probe": "sockets"})
+        answers += [record | {"host": host} for record in records]
     return answers
 
 
-def judge(answers: Sequence[Record], nodes: int) -> Iterator[Finding]:
+def findings_from_answers(answers: Sequence[Record], nodes: int) -> Iterator[Finding]:
+    """Yield the errors or the measurements of each test, from the `answers` of the ranks on `nodes` nodes."""
     for test, remedy in REMEDIES.items():
-        given = [answer for answer in answers if answer["probe"] == test]
-        for error in dict.fromkeys(answer["error"] for answer in given if "error" in answer):
-            where = _names([answer["host"] for answer in given if answer.get("error") == error])
+        results = [answer for answer in answers if answer["probe"] == test]
+        errors = dict.fromkeys(result["error"] for result in results if "error" in result)
+        for error in errors:
+            where = _format_hosts([result["host"] for result in results if result.get("error") == error])
             yield Finding(test, "error", f"on {where}: {error.rstrip('.')}. {remedy}")
-        if given and not any("error" in answer for answer in given):
-            yield from _results(test, given)
+        if results and not errors:
+            yield from _passed_test_findings(test, results)
     if nodes > 1 and (hosts := [answer["host"] for answer in answers if answer["probe"] == "sockets"]):
         remedy = "If the cluster has InfiniBand, the image needs libibverbs, and NCCL_IB_DISABLE must be unset."
-        yield Finding("nccl", "warning", f"NCCL fell back to TCP sockets on {_names(hosts)}. {remedy}")
+        yield Finding("nccl", "warning", f"NCCL fell back to TCP sockets on {_format_hosts(hosts)}. {remedy}")
     if answers and all(answer["probe"] in ("imports", "data") and "error" not in answer for answer in answers):
         yield Finding("gpus", "warning", "The ranks' Python has no torch, so GPUs and the network were not tested.")
 
 
-def _results(test: str, answers: list[Record]) -> Iterator[Finding]:
-    where = _names([answer["host"] for answer in answers])
+def _passed_test_findings(test: str, answers: list[Record]) -> Iterator[Finding]:
+    """Yield what was measured by a test that no rank failed, with warnings about nodes that are slow or differ."""
     if test == "compute":
         # A node is as slow as its slowest rank.
         speeds = {answer["host"]: answer["gflops"] for answer in sorted(answers, key=lambda a: -a["gflops"])}
-        usual = statistics.median_high(speeds.values())
-        yield Finding(test, "ok", f"{usual:.0f} GFLOP/s a rank on the median node")
+        median = statistics.median_high(speeds.values())
+        yield Finding(test, "ok", f"{median:.0f} GFLOP/s a rank on the median node")
         for host, speed in speeds.items():
-            if speed < SLOW * usual:
+            if speed < SLOW_NODE_RATIO * median:
                 remedy = f"Every step would wait for it. Set slurm.options.exclude={host}."
                 yield Finding(test, "warning", f"{host} is slow: {speed:.0f} GFLOP/s. {remedy}")
     elif test == "all-reduce":
-        speed, between = min(answer["gb_per_second"] for answer in answers), answers[0]["on"].replace("cuda", "gpu")
-        yield Finding(test, "ok", f"{speed:.2f} GB/s of bus bandwidth between {len(answers)} {between.upper()} ranks")
+        speed, device = min(answer["gb_per_second"] for answer in answers), answers[0]["on"].replace("cuda", "gpu")
+        yield Finding(test, "ok", f"{speed:.2f} GB/s of bus bandwidth between {len(answers)} {device.upper()} ranks")
     else:
         kinds = list(dict.fromkeys(answer.get("versions") or answer.get("model") or "readable" for answer in answers))
+        where = _format_hosts([answer["host"] for answer in answers])
         yield Finding(test, "warning" if kinds[1:] else "ok", f"{'; but also '.join(kinds)} on {where}")
 
 
-def _names(hosts: list[str]) -> str:
+def _format_hosts(hosts: list[str]) -> str:
+    """Return the first four distinct hosts as text, followed by the number of the others."""
     names = list(dict.fromkeys(hosts))
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")

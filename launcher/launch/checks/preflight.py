@@ -1,18 +1,26 @@
-"""Mistakes that can be seen from the login node, and so need not cost a wait in the queue."""
+"""The checks that can be made on the login node, so that a mistake does not cost a wait in the queue.
 
-import importlib.util
+A "problem" is a message for the user about something that would stop the job. Where the job has `setup` lines, nothing
+that those lines could provide is reported as missing.
+"""
+
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from importlib.machinery import PathFinder
+from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from launcher.errors import RequestError
+from launcher.launch.checks.finding import Finding
+from launcher.launch.containers.images import fetch_before_queueing
 from launcher.launch.containers.runtime import runtime_named
-from launcher.launch.schedulers import scheduler_named
+from launcher.launch.schedulers import scheduler_for
 from launcher.launch.starters import uses_mpirun
 from launcher.runs.checkpoints import locate_weights
+from launcher.runs.creation import place_for
 from launcher.runs.snapshot import checkout_of
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
@@ -20,138 +28,192 @@ from launcher.spec.options.compression import NEEDS_TORCHAO
 from launcher.spec.options.optimizer import needs_apex
 from launcher.spec.options.training import GENERATED, PRETRAINED, read_secret
 
+MIN_FREE_BYTES = 10 * 2**20  # with less free disk space a job is refused
+LOW_FREE_BYTES = 2**30  # with less free disk space the user is warned
 
-def problems_with(
+
+def run_all_checks(job: Job, run_dir: Path | None) -> Iterator[Finding]:
+    """Yield the findings of `launcher check` for a job that `place` returned. This pulls the job's image."""
+    yield from scheduler_for(job).check(job)
+    caveat = ", as far as can be seen before setup" if job.setup_lines else ""
+    yield from _as_findings("code", _program_problems(job), f"{job.workdir}{caveat}")
+    if not job.command:
+        unseen = ", which only the nodes can see" if job.data.node_local else ""
+        yield from _as_findings("data", data_problems(job), f"{job.data.root or 'the task has its own'}{unseen}")
+    if job.container.runtime:
+        yield _check_image(job)
+        yield from _as_findings("mounts", _mount_problems(job), f"{len(job.container.mounts)} of your own{caveat}")
+    if job.pass_env:
+        yield from _as_findings("pass_env", _pass_env_problems(job), ", ".join(job.pass_env) + caveat)
+    yield check_run_directory(job, run_dir)
+
+
+def _as_findings(topic: str, problems: Iterable[str], ok_message: str) -> list[Finding]:
+    """Return an error for each problem, or one `ok` finding if there is no problem."""
+    return [Finding(topic, "error", problem) for problem in problems] or [Finding(topic, "ok", ok_message)]
+
+
+def _check_image(job: Job) -> Finding:
+    """Pull the job's image if this host can, and report the outcome."""
+    image = job.container.image
+    try:
+        raise_if_problems(_runtime_problems(job))
+        if not fetch_before_queueing(job):
+            return Finding("image", "warning", f"{image} will be pulled on the nodes. --on-cluster tests that.")
+    except RequestError as error:
+        return Finding("image", "error", str(error))
+    return Finding("image", "ok", f"{image}, in {job.container.runtime}")
+
+
+def check_run_directory(job: Job, run_dir: Path | None) -> Finding:
+    """Check that a new run directory can be created for `job`, and that its disk has free space."""
+    try:
+        folder = place_for(job, run_dir).path
+    except RequestError as error:
+        return Finding("run", "error", str(error))
+    if not can_write(folder):
+        return Finding("run", "error", f"{folder} cannot be made. Set runs_dir or --run-dir to a folder of your own.")
+    free = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    if free < LOW_FREE_BYTES:
+        message = f"{folder.parent} has only {free >> 20} MB free. Make room for checkpoints, or set runs_dir."
+        return Finding("run", "error" if free < MIN_FREE_BYTES else "warning", message)
+    return Finding("run", "ok", f"{folder.parent} can be written, and has {free >> 30} GB free")
+
+
+def job_problems(
     job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True, unfinished_runs: Sequence[str] = ()
 ) -> list[str]:
-    ours = [problem for check in (of_programs, of_runtime, of_mounts, of_variables) for problem in check(job)]
-    return [*ours, *(() if job.command else problems_with_data(job, splits, fresh, unfinished_runs))]
+    """Return a message for each missing program, mount, variable or input. `data_problems` explains the arguments."""
+    problems = [*_program_problems(job), *_runtime_problems(job), *_mount_problems(job), *_pass_env_problems(job)]
+    return problems if job.command else problems + data_problems(job, splits, fresh, unfinished_runs)
 
 
-def problems_with_data(
+def data_problems(
     job: Job, splits: tuple[str, ...] = ("train", "val"), fresh: bool = True, unfinished_runs: Sequence[str] = ()
 ) -> list[str]:
-    """Return a message for each input of the built-in trainer that it could not read.
+    """Return a message for each input of the built-in trainer that the trainer could not read.
 
-    `fresh` says that the run has no checkpoint, so that its initial weights will be read. Data and weights inside
-    `unfinished_runs`, which the job waits for, are not checked.
+    `splits` are the parts of the data set that the job reads. `fresh` says that the run has no checkpoint, so that its
+    initial weights will be read. Data and weights inside `unfinished_runs`, which the job waits for, are not checked.
     """
 
-    def is_written(path: str | None) -> bool:
-        return bool(path) and not any(Path(str(path)).resolve().is_relative_to(run) for run in unfinished_runs)
+    def should_exist(path: str) -> bool:
+        return not any(Path(path).resolve().is_relative_to(run) for run in unfinished_runs)
 
     problems: list[str] = []
-    sees_data = not job.data.node_local and (job.data.root is None or is_written(job.data.root))
-    reads_weights = fresh and job.model.weights != PRETRAINED and is_written(job.model.weights)
-    if sees_data and job.data.root not in (None, GENERATED):
+    root, weights = job.data.root, job.model.weights
+    data_is_visible = not job.data.node_local and (root is None or should_exist(root))
+    if data_is_visible and root not in (None, GENERATED):
         problems += job.task_spec.check_data_root(job, splits)
-    readings: list[tuple[object, Callable[[], object]]] = [
-        (sees_data and job.data.classes, lambda: read_classes(Path(str(job.data.classes)))),
-        (not job.setup_lines, lambda: read_secret(job.checkpoint)),
-        (reads_weights, lambda: locate_weights(Path(str(job.model.weights)))),
-    ]
     missing = [file for file in job.optimizer.mask_files if fresh and "train" in splits and not Path(file).is_file()]
-    problems += [f"optimizer.masks: {file} is not a file. Give one of tensors, or nonzero." for file in missing]
-    for applies, read in readings:
-        try:
-            if applies:
-                read()
-        except RequestError as error:
-            problems.append(str(error))
+    problems += [f"optimizer.masks: {file} is not a file. Give a file of tensors, or `nonzero`." for file in missing]
+    if data_is_visible and job.data.classes:
+        problems += _problems_reading(read_classes, Path(job.data.classes))
+    if not job.setup_lines:
+        problems += _problems_reading(read_secret, job.checkpoint)
+    if fresh and weights and weights != PRETRAINED and should_exist(weights):
+        problems += _problems_reading(locate_weights, Path(weights))
     return problems
 
 
+def _problems_reading(read: Callable[[Any], object], source: object) -> Iterator[str]:
+    """Call `read(source)`, and yield the message of its RequestError if it raises one."""
+    try:
+        read(source)
+    except RequestError as error:
+        yield str(error)
+
+
 def can_write(folder: Path) -> bool:
-    """Or make."""
+    """Return whether the folder is writable or can be created."""
     nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
     return nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)
 
 
-def raise_if_problems(problems: list[str]) -> None:
-    if problems:
-        raise RequestError("\n".join(problems))
+def raise_if_problems(problems: Iterable[str]) -> None:
+    """Raise one RequestError that has each problem on a line of its own, if there is any problem."""
+    if message := "\n".join(problems):
+        raise RequestError(message)
 
 
-def _of_starter(job: Job) -> Iterator[str]:
-    if not uses_mpirun(job):
-        yield from scheduler_named(job.launch.executor).starter_problems(job)
-    elif not shutil.which("mpirun"):
-        yield "The ranks would be started by mpirun, which is not installed. Install an MPI, or load one in setup."
-
-
-def of_runtime(job: Job) -> Iterator[str]:
+def _runtime_problems(job: Job) -> Iterator[str]:
+    """Yield a message if the job's container runtime is not installed."""
     if (runtime := job.container.runtime) and not job.setup_lines and not runtime_named(runtime).is_installed():
         yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
 
 
-def of_mounts(job: Job) -> Iterator[str]:
+def _mount_problems(job: Job) -> Iterator[str]:
+    """Yield a message for each entry of `container.mounts` whose source does not exist."""
     for mount in job.container.parsed_mounts:
         if not job.setup and not Path(mount.source).exists():
             yield f"container.mounts: {mount.source} does not exist. If only the nodes have it, `mkdir -p` it in setup."
 
 
-def of_variables(job: Job) -> Iterator[str]:
+def _pass_env_problems(job: Job) -> Iterator[str]:
+    """Yield a message for each variable that `pass_env` names and that is not set."""
     for number, name in enumerate(job.pass_env, 1):
         if name not in os.environ and not job.setup:
-            # A name in lower case may be the secret itself, which the shell has expanded.
+            # A name that is not in upper case is not printed: it may be the secret itself, expanded by the shell.
             yield f"pass_env: {name if name.isupper() else f'name {number}'} is not set. Export it, here or in setup."
 
 
-def of_programs(job: Job) -> Iterator[str]:
-    workdir = Path(job.workdir)
+def _program_problems(job: Job) -> Iterator[str]:
+    """Yield a message for each folder, Python package, script or program that the job needs and cannot use."""
+    workdir, runtime = Path(job.workdir), job.container.runtime
     if not workdir.is_dir():
         yield f"workdir: {workdir} is not a folder. Point it at your code."
     if job.copy_to and not can_write(Path(job.copy_to)):
         yield f"copy_to: {job.copy_to} cannot be written. Choose a folder of your own."
-    runtime = job.container.runtime
     if not (job.command or job.launch.python or runtime):
-        if importlib.util.find_spec("torch") is None:
-            yield "This Python has no torch, and the ranks would use it. Set launch.python to one that has."
-        elif job.backend == "horovod" and importlib.util.find_spec("horovod") is None:
-            yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
-        if job.optimizer.name.startswith("apex") and not job.setup_lines and importlib.util.find_spec("amp_C") is None:
-            yield needs_apex(job.optimizer.name)
-        yield from () if job.setup_lines else _of_modules(job)
-    if script := script_of(job):
-        # The image may have one at an absolute path, and setup may fetch one.
+        yield from _package_problems(job)
+    if script := command_script(job):
+        # The image may hold a script at an absolute path, and `setup` may download a script.
         elsewhere = (job.setup or runtime) if Path(script).is_absolute() else Path(script).parts[0] in str(job.setup)
         if not elsewhere and not (workdir / script).is_file():
             yield f"command: {script} is not in {workdir}. Check the name, or set workdir to its folder."
     if job.setup_lines:
-        return  # it may provide any program
-    yield from _of_starter(job)
+        return  # `setup` may provide any program
+    if not uses_mpirun(job):
+        yield from scheduler_for(job).starter_problems(job)
+    elif not shutil.which("mpirun"):
+        yield "The ranks would be started by mpirun, which is not installed. Install an MPI, or load one in setup."
     if runtime:
         return  # the other programs are in the image
     if job.launch.python and not shutil.which(job.launch.python):
         yield f"launch.python: {job.launch.python} is not a program that can be run. Check the path."
-    if not job.command:
-        return
-    program = job.command[0]
-    if not _is_interpreter(program) and not shutil.which(
-        workdir / program if "/" in program else program, path=job.env.get("PATH")
-    ):
+    if job.command and not _is_interpreter(program := job.command[0]):
         remedy = f"Write [python, {program}, ...]." if program.endswith(".py") else "Check it, or provide it in setup."
-        yield f"command: {program} is not a program that can be run. {remedy}"
+        if not shutil.which(workdir / program if "/" in program else program, path=job.env.get("PATH")):
+            yield f"command: {program} is not a program that can be run. {remedy}"
 
 
-def _of_modules(job: Job) -> Iterator[str]:
-    """They are looked for, and not imported."""
-    if (extra := job.task_spec.extra) and importlib.util.find_spec(extra[0]) is None:
+def _package_problems(job: Job) -> Iterator[str]:
+    """Yield a message for each package that the trainer needs and this Python lacks. No package is imported."""
+    if not find_spec("torch"):
+        yield "This Python has no torch, and the ranks would use it. Set launch.python to a Python that has torch."
+    elif job.backend == "horovod" and not find_spec("horovod"):
+        yield "backend: horovod needs the extra `horovod`. containers/build-horovod.sh builds its wheel."
+    if job.setup_lines:
+        return
+    if job.optimizer.name.startswith("apex") and not find_spec("amp_C"):
+        yield needs_apex(job.optimizer.name)
+    if (extra := job.task_spec.extra) and not find_spec(extra[0]):
         yield job.task_spec.missing_extra_message()
-    if job.compress.method == "qat" and importlib.util.find_spec("torchao") is None:
+    if job.compress.method == "qat" and not find_spec("torchao"):
         yield NEEDS_TORCHAO
     if not job.task_spec.is_built_in:
-        top = re.split(r"[.:]", job.task)[0]
+        package = re.split(r"[.:]", job.task)[0]
         folders = [job.workdir, str(checkout_of(Path(job.workdir))), *job.env.get("PYTHONPATH", "").split(":")]
-        if not (PathFinder.find_spec(top, folders) or importlib.util.find_spec(top)):
-            yield f"task: there is no module {top} in {job.workdir}. Check the name, or set workdir to its folder."
+        if not (PathFinder.find_spec(package, folders) or find_spec(package)):
+            yield f"task: there is no module {package} in {job.workdir}. Check the name, or set workdir to its folder."
 
 
 def _is_interpreter(program: str) -> bool:
     return Path(program).name.startswith("python") or program in ("bash", "sh")
 
 
-def script_of(job: Job) -> str | None:
+def command_script(job: Job) -> str | None:
+    """Return the .py or .sh file that the job's `command` gives to Python or a shell, or None if there is none."""
     program, *arguments = job.command or [""]
     first = next((word for word in arguments if word not in ("-u", "-O", "-B")), "")
     return first if _is_interpreter(program) and first.endswith((".py", ".sh")) else None

@@ -1,55 +1,33 @@
-"""Apptainer, and Singularity, whose flags are the same.
+"""The runtimes Apptainer and Singularity, whose flags are the same.
 
-It already runs as the user, and shares /dev (InfiniBand, /dev/shm), the network and the environment.
+Both run as the user by default, and share the host's /dev (InfiniBand, /dev/shm), network and environment.
 """
 
 import os
-import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
+from launcher.launch.containers.images import cached_image_path, pull_once, require_image_file
 from launcher.launch.containers.mounts import mount_flag
-from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest, Runtime
 from launcher.spec.options.container import ADDRESS
 
 
-@dataclass(frozen=True)
-class Apptainer:
-    program: str
+class Apptainer(Runtime):
+    def pulled_image_name(self, image: str, runs_dir: Path) -> str:
+        return str(cached_image_path(image, runs_dir, ".sif")) if ADDRESS.match(image) else image
 
-    def is_installed(self) -> bool:
-        return shutil.which(self.program) is not None
-
-    def stored(self, image: str, runs_dir: Path) -> str:
-        return str(pulled_file(image, runs_dir, ".sif")) if ADDRESS.match(image) else image
-
-    def fetch(self, image: str, runs_dir: Path) -> None:
+    def fetch_image(self, image: str, runs_dir: Path) -> None:
         if ADDRESS.match(image):
-            pull_once(image, Path(self.stored(image, runs_dir)), lambda file: [self.program, "pull", str(file), image])
+            file = Path(self.pulled_image_name(image, runs_dir))
+            pull_once(image, file, lambda output: [self.name, "pull", output, image])
         else:
-            require_file(image)
+            require_image_file(image)
 
-    def fetch_on_each_node(self, image: str, scripts: Path) -> None:
-        return None
-
-    def container_launch(self, request: ContainerRequest) -> ContainerLaunch:
-        flags = [
-            "--no-eval",
-            *["--nv"] * request.gpus,
-            # Root is mostly root of an enclosing container, without the privileges that root's usual mode needs.
-            *["--userns"] * (os.getuid() == 0),
-            f"--pwd={request.cwd}",
-            *map(mount_flag, request.mounts),
-        ]
-        return ContainerLaunch(
-            [
-                "/bin/sh",
-                str(request.scripts / "containers/apptainer.sh"),
-                self.program,
-                "exec",
-                *flags,
-                *request.args,
-                request.image,
-            ]
-        )
+    def plan_launch(self, request: ContainerRequest) -> ContainerLaunch:
+        flags = ["--no-eval", "--nv"] if request.gpus else ["--no-eval"]
+        if os.getuid() == 0:
+            # Root is usually root of an enclosing container, and lacks the privileges that root's default mode needs.
+            flags.append("--userns")
+        flags += [f"--pwd={request.cwd}", *map(mount_flag, request.mounts), *request.args]
+        script = str(request.scripts / "containers/apptainer.sh")
+        return ContainerLaunch(["/bin/sh", script, self.name, "exec", *flags, request.image])

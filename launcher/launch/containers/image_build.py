@@ -1,4 +1,4 @@
-"""The command that builds a recipe of `containers/`."""
+"""The command that builds an image from the Dockerfile or the Apptainer definition in `containers/`."""
 
 import os
 from pathlib import Path
@@ -10,22 +10,28 @@ from launcher.spec.options.fields import absolute
 
 
 def build_command(runtime: str, recipes: Path, image: str, base: str | None, cpu: bool, horovod: bool) -> Command:
+    """Return the command with which `runtime` builds `image` from the folder `recipes`, on top of the image `base`.
+
+    `cpu` leaves out CUDA, and `horovod` adds Open MPI and Horovod. For Apptainer, a final `/` makes `image` a sandbox.
+    """
     if horovod and not cpu and not base:
         raise RequestError("Horovod for GPUs needs nvcc and NCCL's headers. Give a --base that has them, or --cpu.")
     arguments = {"DEVICE": "cpu" if cpu else "cuda", "HOROVOD": "yes" if horovod else "no"}
     if runtime in ("docker", "podman"):
         arguments |= {"BASE_IMAGE": base.removeprefix("docker://")} if base else {}
-        # A cluster's engine often has no bridge network.
+        # On a cluster, Docker and Podman often have no bridge network.
         words = ["--network=host", f"--tag={image}", "."]
     else:
-        arguments |= _bootstrap(base) if base else {}
-        words = [*["--fakeroot"] * (os.getuid() != 0), os.path.abspath(image), "launcher.def"]  # noqa: PTH100
-        words = ["--sandbox", *words] if image.endswith("/") else words
+        arguments |= _bootstrap_arguments(base) if base else {}
+        words = ["--sandbox"] if image.endswith("/") else []
+        words += ["--fakeroot"] if os.getuid() != 0 else []
+        words += [os.path.abspath(image), "launcher.def"]  # noqa: PTH100
     flags = [f"--build-arg={name}={value}" for name, value in arguments.items()]
     return Command((runtime, "build", *flags, *words), recipes)
 
 
-def _bootstrap(base: str) -> dict[str, str]:
+def _bootstrap_arguments(base: str) -> dict[str, str]:
+    """Return the build arguments that make Apptainer start from `base`: an address, a path or a Docker image name."""
     if address := ADDRESS.match(base):
         name = base[address.end() :]
         return {"BOOTSTRAP": address[0].rstrip(":/"), "BASE_IMAGE": absolute(name) if "archive" in address[0] else name}

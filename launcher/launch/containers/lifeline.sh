@@ -1,7 +1,8 @@
 #!/bin/sh
 # Usage: lifeline.sh PROGRAM [ARGUMENT...]
-# The first process of a Docker or Podman container. Such a container belongs to a daemon, so Slurm's KILL ends only
-# its client. But that closes our input, and then we end the container.
+# Runs the program as the first process of a Docker or Podman container, and kills it when standard input closes.
+# Such a container belongs to a daemon, so the scheduler's KILL ends only the engine's client. The client's end closes
+# this script's standard input.
 exec 3<&0
 "$@" 3<&- &
 program=$!
@@ -12,6 +13,7 @@ program=$!
 ) 2>/dev/null &
 watcher=$!
 
+# Pass TERM on to the program. A signal interrupts `wait`, so wait again until the program has really exited.
 trap 'kill -TERM $program; interrupted=1' TERM INT
 interrupted=1
 while [ "$interrupted" ]; do

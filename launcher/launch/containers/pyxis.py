@@ -1,57 +1,49 @@
-"""Pyxis, which is flags of srun. Enroot's hooks, as the site has set them up, pass in GPUs and InfiniBand."""
+"""The runtime Pyxis, a Slurm plug-in that adds flags to srun and runs containers with Enroot.
+
+Enroot's hooks, which the site configures, give the container its GPUs and InfiniBand devices.
+"""
 
 import shutil
-from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import RequestError
-from launcher.launch.containers.image_files import pull_once, pulled_file, require_file
-from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest
+from launcher.launch.containers.images import cached_image_path, pull_once, require_image_file
+from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest, Runtime
 from launcher.launch.schedulers.slurm import srun
 
+# Enroot gives a container no GPU unless these variables are set, and only NVIDIA's own images set them.
+GPU_VARIABLES = {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"}
 
-@dataclass(frozen=True)
-class Pyxis:
-    name: str
 
+class Pyxis(Runtime):
     def is_installed(self) -> bool:
         return srun.has_option("--container-image")
 
-    def stored(self, image: str, runs_dir: Path) -> str:
-        return image if image.startswith("/") else str(pulled_file(image, runs_dir, ".sqsh"))
+    def pulled_image_name(self, image: str, runs_dir: Path) -> str:
+        return image if image.startswith("/") else str(cached_image_path(image, runs_dir, ".sqsh"))
 
-    def fetch(self, image: str, runs_dir: Path) -> None:
-        file = Path(self.stored(image, runs_dir))
+    def fetch_image(self, image: str, runs_dir: Path) -> None:
         if image.startswith("/"):
-            require_file(image)
-        elif shutil.which("enroot"):  # if only the nodes have it, the supervisor pulls
-            pull_once(
-                image, file, lambda scratch: ["enroot", "import", "--output", str(scratch), enroot_address(image)]
-            )
+            require_image_file(image)
+        elif shutil.which("enroot"):  # if only the nodes have Enroot, the supervisor pulls the image there
+            file = Path(self.pulled_image_name(image, runs_dir))
+            pull_once(image, file, lambda output: ["enroot", "import", "--output", output, enroot_address(image)])
 
-    def fetch_on_each_node(self, image: str, scripts: Path) -> None:
-        return None
-
-    def container_launch(self, request: ContainerRequest) -> ContainerLaunch:
-        if odd := [path for m in request.mounts for path in (m.source, m.target) if set(path) & set(",: ")]:
-            raise RequestError(f"Pyxis cannot mount {odd[0]}, which holds a comma, a colon or a space. Move it.")
-        mounts = ",".join(f"{mount.source}:{mount.target}{':ro' * mount.read_only}" for mount in request.mounts)
-        flags = [
-            f"--container-image={request.image}",
-            f"--container-mounts={mounts}",
-            f"--container-workdir={request.cwd}",
-        ]
-        # Enroot passes in no GPU unless these are set, and only NVIDIA's own images set them.
-        gpus = (
-            {"NVIDIA_VISIBLE_DEVICES": "all", "NVIDIA_DRIVER_CAPABILITIES": "compute,utility"} if request.gpus else {}
-        )
-        return ContainerLaunch(
-            [], [*flags, "--no-container-remap-root", "--no-container-entrypoint", *request.args], gpus
-        )
+    def plan_launch(self, request: ContainerRequest) -> ContainerLaunch:
+        for path in (path for mount in request.mounts for path in (mount.source, mount.target)):
+            if set(path) & set(",: "):
+                raise RequestError(f"Pyxis cannot mount {path}, which holds a comma, a colon or a space. Move it.")
+        mounts = [f"{mount.source}:{mount.target}{':ro' if mount.read_only else ''}" for mount in request.mounts]
+        flags = [f"--container-image={request.image}", f"--container-mounts={','.join(mounts)}"]
+        flags += [f"--container-workdir={request.cwd}", "--no-container-remap-root", "--no-container-entrypoint"]
+        return ContainerLaunch(srun_flags=[*flags, *request.args], env=GPU_VARIABLES if request.gpus else {})
 
 
 def enroot_address(image: str) -> str:
-    """Enroot sets a registry off with #, where Docker tells it by a dot or a port."""
+    """Convert a Docker image name to Enroot's form, in which `#` follows the registry: `docker://nvcr.io#a/b`.
+
+    Docker takes the first part of a name for a registry if that part has a dot or a port, or is `localhost`.
+    """
     name = image.removeprefix("docker://")
     first, slash, rest = name.partition("/")
     is_registry = slash and "#" not in name and (set(first) & set(".:") or first == "localhost")

@@ -6,11 +6,17 @@ from pkgutil import resolve_name
 
 from launcher.launch.schedulers.scheduler import Scheduler
 from launcher.runs.owner import Owner
+from launcher.spec.job import Job
 from launcher.spec.options.placement import SCHEDULERS
 
 
 def scheduler_named(name: str) -> Scheduler:
     return resolve_name(SCHEDULERS[name])()
+
+
+def scheduler_for(job: Job) -> Scheduler:
+    """Return the scheduler of a job that has been through `place`, which resolves `launch.executor: auto`."""
+    return scheduler_named(job.launch.executor)
 
 
 def current_owner() -> Owner:

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from launcher.launch import control
 from launcher.launch.allocation import Allocation, Machine
-from launcher.launch.environment import inherited_from_a_job
+from launcher.launch.environment import enclosing_job_variables
 from launcher.launch.plan import Plan
 from launcher.launch.schedulers.scheduler import Scheduler
 from launcher.runs.directory import RunDirectory, Submission
@@ -31,7 +31,7 @@ class LocalScheduler(Scheduler):
         return Allocation.local(machine)
 
     def submit(self, plan: Plan) -> None:
-        if plan.after.runs:
+        if plan.dependencies.runs:
             return self.submit_sweep([plan], 1)
         _reap_later(_start_supervisor(plan.submission, plan.needs_login_shell))
 
@@ -45,14 +45,14 @@ class LocalScheduler(Scheduler):
             stderr=subprocess.DEVNULL,
             start_new_session=True,
         )
-        after = plans[0].after
-        waits_for = f"waiting for {after.runs[0].name}" if after.runs else "its turn has not come"
+        dependencies = plans[0].dependencies
+        waits_for = f"waiting for {dependencies.runs[0].name}" if dependencies.runs else "its turn has not come"
         for plan in plans:
             plan.submission.set_owner(Owner.process(queue.pid, waits_for))
         runs = [(str(plan.submission.run.path), plan.submission.number, plan.needs_login_shell) for plan in plans]
         assert queue.stdin is not None
         with queue.stdin:  # last, so that the lines above cannot overwrite an owner that the queue has set
-            queue.stdin.write(json.dumps([after.paths, runs]).encode())
+            queue.stdin.write(json.dumps([dependencies.paths, runs]).encode())
         _reap_later(queue)
 
     def states(self, owners: Sequence[Owner]) -> list[SchedulerState]:
@@ -91,11 +91,13 @@ def _terminate(owner: Owner, with_children: bool) -> None:
     """Send SIGTERM to the owner's process, and with `with_children` to its group if it leads a session of its own."""
     if owner.pid and owner.is_alive():
         with suppress(ProcessLookupError):
-            (os.killpg if with_children and os.getsid(owner.pid) == owner.pid else os.kill)(owner.pid, signal.SIGTERM)
+            kill = os.killpg if with_children and os.getsid(owner.pid) == owner.pid else os.kill
+            kill(owner.pid, signal.SIGTERM)
 
 
 def _start_supervisor(submission: Submission, login: bool) -> subprocess.Popen[bytes]:
-    hidden = inherited_from_a_job(os.environ)
+    """Start the submission's script in a session of its own, in a login shell if `login`, and make it the owner."""
+    hidden = enclosing_job_variables(os.environ)
     with submission.log.open("ab") as log:
         process = subprocess.Popen(
             ["bash", *(["-l"] if login else []), submission.script],
@@ -110,13 +112,18 @@ def _start_supervisor(submission: Submission, login: bool) -> subprocess.Popen[b
 
 
 def _reap_later(process: subprocess.Popen[bytes]) -> None:
-    threading.Thread(target=process.wait, daemon=True).start()  # a long-lived caller collects no zombies
+    """Wait for `process` in a background thread, so that a long-lived caller collects no zombies."""
+    threading.Thread(target=process.wait, daemon=True).start()
 
 
-def _run_queue(after: list[str], line: list[tuple[str, int, bool]]) -> None:
-    waiting = [(Submission(RunDirectory(Path(path)), number), login) for path, number, login in line]
+def _run_queue(dependencies: list[str], queued: list[tuple[str, int, bool]]) -> None:
+    """Wait for the runs at the paths `dependencies` to complete, then run the `queued` submissions one at a time.
+
+    Each entry of `queued` is a run's path, its submission's number, and whether it needs a login shell.
+    """
+    waiting = [(Submission(RunDirectory(Path(path)), number), login) for path, number, login in queued]
     unmet = None
-    for path in after:
+    for path in dependencies:
         for status in control.watch(RunDirectory(Path(path))):  # noqa: B007
             if all(submission.cancel_file.exists() for submission, _ in waiting):
                 return

@@ -78,7 +78,7 @@ class Scheduler(ABC):
         """End the owners' jobs, whether queued or running. Return the scheduler's error message, if any."""
 
     def signal_supervisor(self, owner: Owner) -> None:  # noqa: B027
-        """Send SIGTERM to the supervisor alone. Without it, a cancel is noticed once the cancel file can be seen."""
+        """Send SIGTERM to the supervisor alone. By default the supervisor stops only once it sees the cancel file."""
 
     # These methods are called inside a job.
 

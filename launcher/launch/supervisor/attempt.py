@@ -1,68 +1,62 @@
-"""The commands that start the ranks of one attempt. `--dry-run` prints these very values."""
+"""The commands that start the ranks of one attempt. `--dry-run` prints the same commands."""
 
 import os
 import socket
 import sys
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from launcher.launch.allocation import Allocation
 from launcher.launch.command import Command
 from launcher.launch.containers.mounts import mounts_for
 from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest, runtime_named
-from launcher.launch.schedulers import scheduler_named
+from launcher.launch.schedulers import scheduler_for
 from launcher.launch.starters import mpirun_commands, uses_mpirun
 from launcher.runs.directory import Attempt
 from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
 
-IN_AN_IMAGE = {
-    "PYTHONNOUSERSITE": "1",  # or ~/.local would shadow the image's packages
-    # Ranks in separate user namespaces cannot read each other's memory, and a large Allreduce that tries hangs.
+CONTAINER_VARIABLES = {
+    "PYTHONNOUSERSITE": "1",  # otherwise ~/.local would shadow the image's packages
+    # Ranks in separate user namespaces cannot read each other's memory, and a large Allreduce that tries to hangs.
     "OMPI_MCA_btl_vader_single_copy_mechanism": "none",
 }
+# These are below the range from which Linux assigns ports, so Linux cannot give away our choice before rank 0 binds it.
+MASTER_PORTS = range(20000, 32000)
 
 
 def attempt_commands(
-    job: Job,
-    allocation: Allocation,
-    attempt: Attempt,
-    code: Snapshot,
-    port: int,
-    inherited: Mapping[str, str],
-    probe: list[str] | None = None,
+    job: Job, allocation: Allocation, attempt: Attempt, snapshot: Snapshot, port: int, probe: list[str] | None = None
 ) -> list[Command]:
-    """`probe`: arguments for the ranks' Python, to run in place of the job's program."""
-    # Outside git, a working directory that holds a `launcher` folder would shadow the snapshot's.
-    cwd = code.start if job.command else code.root
-    ours = _variables(job, allocation, attempt, port)
-    env = {name: inherited.get(name, value) for name, value in _defaults(ours, allocation).items()} | ours | job.env
-    program, container_launch = [code.copy_of(word) for word in _program(job, attempt, probe)], ContainerLaunch()
+    """Return the commands that start all ranks: one srun or mpirun command, or one command for each local rank.
+
+    `port` becomes MASTER_PORT. `probe` holds arguments for the ranks' Python, to run in place of the job's program.
+    """
+    # The trainer starts in the snapshot: outside git, a `launcher` folder in the workdir would shadow the snapshot's.
+    cwd = snapshot.start if job.command else snapshot.root
+    launcher_env = _launcher_variables(job, allocation, attempt, port)
+    env = _default_variables(launcher_env["LAUNCHER_CPUS"], allocation) | launcher_env | job.env
+    program = [snapshot.copy_of(word) for word in _rank_program(job, attempt, probe)]
+    python_path = _python_path(job, snapshot, cwd)
     if job.container.runtime:
-        container_launch = _container_launch(job, attempt, code, cwd)
-        assignments = [f"{name}={value}" for name, value in (IN_AN_IMAGE | env).items()]
-        program = [
-            "/bin/sh",
-            str(code.scripts / "containers/inside.sh"),
-            _path(job, code, cwd),
-            *assignments,
-            "--",
-            *program,
-        ]
-        # The job's variables are for the image: a PATH among them would hide the runtime. Nor is our Python's for it.
-        env = ours | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | container_launch.env
+        container = _container_launch(job, attempt, snapshot, cwd)
+        assignments = [f"{name}={value}" for name, value in (CONTAINER_VARIABLES | env).items()]
+        program = ["/bin/sh", str(snapshot.scripts / "containers/inside.sh"), python_path, *assignments, "--", *program]
+        # The job's variables apply only inside the image, because a PATH among them would hide the runtime. The
+        # settings of the host's Python must not reach the image.
+        env = launcher_env | {"PYTHONPATH": "", "PYTHONHOME": "", "LD_PRELOAD": ""} | container.env
         env |= {"LAUNCHER_PASS_ENV": " ".join(job.pass_env)} if job.pass_env else {}
     else:
-        env["PYTHONPATH"] = f"{_path(job, code, cwd)}:{env.get('PYTHONPATH', inherited.get('PYTHONPATH', ''))}".rstrip(
-            ":"
-        )
-    rank = Command(("/bin/sh", str(code.scripts / "rank.sh"), *container_launch.prefix, *program), cwd, env)
+        container = ContainerLaunch()
+        env["PYTHONPATH"] = f"{python_path}:{env.get('PYTHONPATH', os.environ.get('PYTHONPATH', ''))}".rstrip(":")
+    rank = Command(("/bin/sh", str(snapshot.scripts / "rank.sh"), *container.prefix, *program), cwd, env)
     if uses_mpirun(job):
         return mpirun_commands(rank, job)
-    return scheduler_named(job.launch.executor).rank_commands(rank, job, allocation, container_launch.srun_flags)
+    return scheduler_for(job).rank_commands(rank, job, allocation, container.srun_flags)
 
 
-def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
+def _launcher_variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
+    """Return the variables that are the same for all ranks: torchrun's, and LAUNCHER_*. rank.sh adds the others."""
     resources, stage = job.resources, job.data.stage_folder(os.environ)
     return ({"LAUNCHER_STAGE": stage} if stage and job.container.runtime else {}) | {
         "MASTER_ADDR": allocation.hosts[0],
@@ -79,24 +73,25 @@ def _variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) ->
     }
 
 
-def _defaults(ours: Mapping[str, str], allocation: Allocation) -> dict[str, str]:
-    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": ours["LAUNCHER_CPUS"]}
+def _default_variables(cpus_per_rank: str, allocation: Allocation) -> dict[str, str]:
+    """Return the variables that the ranks get by default. A value in this process's environment takes precedence."""
+    defaults = {"PYTHONUNBUFFERED": "1", "OMP_NUM_THREADS": cpus_per_rank}
     if allocation.job_id is None:
         # The host's own name may resolve to an address that a firewall or a VPN blocks.
         defaults["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
-    return defaults
+    return {name: os.environ.get(name, value) for name, value in defaults.items()}
 
 
-def _container_launch(job: Job, attempt: Attempt, code: Snapshot, cwd: Path) -> ContainerLaunch:
+def _container_launch(job: Job, attempt: Attempt, snapshot: Snapshot, cwd: Path) -> ContainerLaunch:
+    """Ask the job's container runtime how to start a rank inside the job's image."""
     runtime = runtime_named(str(job.container.runtime))
-    image = runtime.stored(str(job.container.image), Path(job.runs_dir))
-    gpus = job.resources.gpus_per_node > 0
-    return runtime.container_launch(
-        ContainerRequest(image, mounts_for(job, attempt.run), cwd, gpus, job.container.args, code.scripts)
-    )
+    image = runtime.pulled_image_name(str(job.container.image), Path(job.runs_dir))
+    mounts, gpus = mounts_for(job, attempt.run), job.resources.gpus_per_node > 0
+    return runtime.plan_launch(ContainerRequest(image, mounts, cwd, gpus, job.container.args, snapshot.scripts))
 
 
-def _program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[str]:
+def _rank_program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[str]:
+    """Return the command line of a rank: the built-in trainer, the job's `command`, or Python with `probe`."""
     python = job.launch.python or ("python" if job.container.runtime else sys.executable)
     if not job.command:
         train = ["-m", "launcher", "train", str(attempt.run.job_file), "--run-dir", str(attempt.run.path)]
@@ -104,34 +99,28 @@ def _program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[str]:
     program, *arguments = job.command
     if probe and not Path(program).name.startswith("python"):
         program = "python3"
-    # Someone who names an image, or activates an environment in `setup`, means its python.
-    has_own = job.container.runtime or job.setup_lines or "PATH" in job.env
-    if program in ("python", "python3") and (job.launch.python or not has_own):
+    # A user who names an image, or activates an environment in `setup`, means the `python` of that environment.
+    has_own_python = job.container.runtime or job.setup_lines or "PATH" in job.env
+    if program in ("python", "python3") and (job.launch.python or not has_own_python):
         program = python
     return [program, *(probe or arguments)]
 
 
-def _path(job: Job, code: Snapshot, cwd: Path) -> str:
-    paths = [code.root, code.start]
+def _python_path(job: Job, snapshot: Snapshot, cwd: Path) -> str:
+    """Return the start of the ranks' PYTHONPATH, which makes them import from the run's snapshot."""
+    paths = [snapshot.root, snapshot.start]
     if job.command and job.resumable:
-        paths.insert(1, code.scripts / "shielded")
+        paths.insert(1, snapshot.scripts / "shielded")  # its sitecustomize.py keeps SIGTERM from ending the command
     # PYTHONPATH has no way to quote a colon. Python makes a relative entry absolute as it starts.
     folders = [os.path.relpath(path, cwd) if ":" in str(path) else str(path) for path in paths]
     return ":".join(dict.fromkeys(folders))
 
 
-# Below the range from which Linux hands out ports, so that none is taken between our look and rank 0's bind.
-PORTS = range(20000, 32000)
-
-
 def free_port() -> int:
-    """Supervisors that share a host have different pids, so they start looking in different places."""
-    for step in range(len(PORTS)):
-        port = PORTS[(os.getpid() + step * 1009) % len(PORTS)]
-        with socket.socket() as probe:
-            try:
-                probe.bind(("", port))
-            except OSError:
-                continue
-        return port
-    raise OSError(f"No port from {PORTS.start} to {PORTS.stop} is free on this host.")
+    """Return an unused port. The search starts at the pid, so that supervisors on one host choose different ports."""
+    for step in range(len(MASTER_PORTS)):
+        port = MASTER_PORTS[(os.getpid() + step * 1009) % len(MASTER_PORTS)]
+        with socket.socket() as trial, suppress(OSError):
+            trial.bind(("", port))
+            return port
+    raise OSError(f"No port from {MASTER_PORTS.start} to {MASTER_PORTS.stop} is free on this host.")

@@ -1,4 +1,4 @@
-"""The running commands of one attempt."""
+"""Running the commands of one attempt, so that none of their processes outlives the attempt."""
 
 import os
 import shutil
@@ -12,43 +12,47 @@ from pathlib import Path
 from launcher.launch.command import Command
 from launcher.launch.supervisor import reaper
 
-# An enclosing step's binding names CPUs that are not ours.
+# Prefixes of variables that belong to an enclosing srun or torchrun. For example, its binding names other CPUs.
 NOT_INHERITED = ("SLURM_CPU_BIND", "SLURM_MEM_BIND", "TORCHELASTIC_")
 
 
 @contextmanager
-def started(commands: list[Command], output: Path, tag: str) -> Iterator[list[subprocess.Popen[bytes]]]:
-    """When the block is left, or this process is killed, nothing that the commands started is left running."""
+def run_commands(commands: list[Command], output: Path, tag: str) -> Iterator[list[subprocess.Popen[bytes]]]:
+    """Start `commands`, with their output appended to the file `output`, and yield their processes.
+
+    When the block is left, or this process is killed, the reaper ends every process that the commands started on this
+    host. `tag` is a unique text that those processes inherit in a variable, by which the reaper finds them.
+    """
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(NOT_INHERITED)}
-    guard = subprocess.Popen(
+    reaper_process = subprocess.Popen(
         [sys.executable, "-m", reaper.__name__, tag],
         stdin=subprocess.PIPE,
         cwd=Path(reaper.__file__).parents[3],
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),  # Slurm sends it to all of a job
+        preexec_fn=lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),  # a scheduler signals all of a job
         bufsize=0,
     )
-    assert guard.stdin is not None
+    assert reaper_process.stdin is not None
     processes = []
     try:
         with output.open("ab") as log:
             for command in commands:
-                # In a session of its own, so that Ctrl-C reaches the supervisor alone.
+                # Each command gets a session of its own, so that Ctrl-C reaches the supervisor alone.
                 process = subprocess.Popen(
                     command.argv,
-                    executable=shutil.which(command.argv[0]),  # on our PATH, not the one meant for the ranks
+                    executable=shutil.which(command.argv[0]),  # from this process's PATH, not from the ranks' PATH
                     cwd=command.cwd,
-                    env=inherited | command.env | {reaper.TAG: tag},
+                    env=inherited | command.env | {reaper.TAG_VARIABLE: tag},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,
                     start_new_session=True,
                 )
                 processes.append(process)
-                guard.stdin.write(b"%d\n" % process.pid)
+                reaper_process.stdin.write(b"%d\n" % process.pid)
         yield processes
     finally:
-        guard.stdin.close()
-        guard.wait()
+        reaper_process.stdin.close()
+        reaper_process.wait()
         for process in processes:
             process.poll()

@@ -1,7 +1,8 @@
-"""Ends every process of an attempt on this host, however the supervisor itself ends.
+"""The reaper, which ends every process of an attempt on this host, however the supervisor itself ends.
 
-It runs as a process of its own, and acts when its standard input closes, which even SIGKILL brings about. The
-supervisor writes the ranks' process groups there. Processes that left those groups are found by their environment.
+The reaper is a separate process, and acts when its standard input closes, which happens even if the supervisor gets
+SIGKILL. The supervisor writes the ids of the ranks' process groups to that input. A process that has left those groups
+is found by the tag in its environment.
 """
 
 import contextlib
@@ -11,31 +12,34 @@ import time
 
 import psutil
 
-TAG = "LAUNCHER_TAG"
-TERM_SECONDS = 2
+TAG_VARIABLE = "LAUNCHER_TAG"
+TERM_SECONDS = 2  # how long the reaper waits after SIGTERM, and again after SIGKILL
 
 
-def tagged(tag: str, groups: set[int]) -> list[psutil.Process]:
-    found = []
+def find_processes(tag: str, groups: set[int]) -> list[psutil.Process]:
+    """Return the live processes that are in one of the process `groups`, or that have `tag` in their environment."""
+    matches = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
-            belongs = os.getpgid(process.pid) in groups or process.environ().get(TAG) == tag
+            belongs = os.getpgid(process.pid) in groups or process.environ().get(TAG_VARIABLE) == tag
             if belongs and process.status() != psutil.STATUS_ZOMBIE:
-                found.append(process)
-    return found
+                matches.append(process)
+    return matches
 
 
 def reap(tag: str, groups: set[int]) -> None:
+    """Send SIGTERM to the processes that `find_processes` returns, and SIGKILL to those that outlast TERM_SECONDS."""
     deadline = time.monotonic() + TERM_SECONDS
-    # TERM first: srun passes it on to the other nodes, which it cannot do with KILL.
-    for process in tagged(tag, groups):
+    # SIGTERM comes first, because srun can pass it on to the other nodes and cannot pass on SIGKILL.
+    for process in find_processes(tag, groups):
         with contextlib.suppress(psutil.Error):
             process.terminate()
             process.resume()  # a frozen rank then dumps its stack
-    while (left := tagged(tag, groups)) and time.monotonic() < deadline + TERM_SECONDS:
-        for process in left if time.monotonic() > deadline else ():
-            with contextlib.suppress(psutil.Error):
-                process.kill()
+    while (left := find_processes(tag, groups)) and time.monotonic() < deadline + TERM_SECONDS:
+        if time.monotonic() > deadline:
+            for process in left:
+                with contextlib.suppress(psutil.Error):
+                    process.kill()
         time.sleep(0.05)
 
 

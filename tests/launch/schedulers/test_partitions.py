@@ -1,9 +1,11 @@
+"""What is concluded from a cluster's partitions, and from the speeds of its nodes."""
+
 import pytest
 import yaml
 from driving import write_job
 
 from launcher import load_job
-from launcher.launch.checks.node_probe import judge
+from launcher.launch.checks.node_probe import findings_from_answers
 from launcher.launch.schedulers.slurm.partitions import parse_partitions, partition_problems
 from launcher.launch.schedulers.slurm.site_draft import site_text
 
@@ -15,7 +17,7 @@ gpu|2|32|256000|gpu:a100:2(S:0),gpu:a100:2(S:1)|2-00:00:00|1-4
 
 
 @pytest.mark.parametrize(
-    ("overrides", "said"),
+    ("overrides", "expected"),
     [
         ("resources.time=30", None),
         ("resources.time=31", "cpu allows 30m"),
@@ -29,9 +31,9 @@ gpu|2|32|256000|gpu:a100:2(S:0),gpu:a100:2(S:1)|2-00:00:00|1-4
         ("resources.memory_per_node=256G", "have 250G"),
     ],
 )
-def test_what_a_partition_lacks_is_named(overrides, said):
-    found = partition_problems(load_job(write_job("job.yaml"), overrides.split()), CLUSTER)
-    assert len(found) == 1 and said in found[0] if said else not found
+def test_what_a_partition_lacks_is_named(overrides, expected):
+    problems = partition_problems(load_job(write_job("job.yaml"), overrides.split()), CLUSTER)
+    assert len(problems) == 1 and expected in problems[0] if expected else not problems
 
 
 def test_a_drafted_site_takes_the_partition_with_gpus():
@@ -41,6 +43,7 @@ def test_a_drafted_site_takes_the_partition_with_gpus():
 
 def test_a_node_is_slow_if_one_of_its_gpus_is():
     speeds = [("a", 700), ("a", 690), ("b", 710), ("b", 300), ("c", 650), ("c", 660)]
-    found = judge([{"probe": "compute", "host": host, "gflops": speed} for host, speed in speeds], nodes=3)
-    [warning] = [finding.message for finding in found if finding.level == "warning"]
+    answers = [{"probe": "compute", "host": host, "gflops": speed} for host, speed in speeds]
+    findings = findings_from_answers(answers, nodes=3)
+    [warning] = [finding.message for finding in findings if finding.level == "warning"]
     assert "b is slow" in warning and "exclude=b" in warning

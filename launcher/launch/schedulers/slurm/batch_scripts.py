@@ -30,7 +30,7 @@ class BatchScript:
 
 def script_for(plan: Plan) -> BatchScript:
     script = BatchScript(plan.shebang, sbatch_options(plan.job, plan.submission), plan.lines)
-    return script.after("afterok", plan.after.job_ids())
+    return script.after("afterok", plan.dependencies.job_ids())
 
 
 def job_arrays(plans: Sequence[Plan], at_once: int | None) -> list[tuple[BatchScript, list[Submission]]]:

@@ -10,7 +10,7 @@ from launcher.launch.schedulers.slurm.commands import call, rows
 from launcher.spec.job import Job
 from launcher.spec.parse.units import format_memory, format_time_limit, parse_time_limit
 
-# For what sbatch says, where the partitions do not show the cause.
+# Advice for a refusal whose cause the partitions do not show. The keys are patterns for sbatch's message.
 REMEDIES = {
     "account": "Set slurm.account to one of yours, which `sacctmgr show associations user=$USER` lists.",
     "qos": "The job passes a limit of its QOS, or may not use it. See `sacctmgr show qos`, and slurm.options.qos.",
@@ -22,8 +22,8 @@ REMEDIES = {
 
 
 @dataclass(frozen=True)
-class Nodes:
-    """Those of one partition that are alike."""
+class NodeGroup:
+    """A group of identical nodes in one partition. `cpus`, `megabytes` and `gpus` are those of each node."""
 
     partition: str
     is_default: bool
@@ -32,66 +32,70 @@ class Nodes:
     megabytes: int
     gpus: dict[str, int]  # by type, which may be ""
     minutes: int  # the partition's time limit; 0 for none
-    most: int | None  # that one job may have
+    max_job_nodes: int | None  # the most nodes that the partition gives to one job
 
 
-def read_partitions() -> list[Nodes]:
+def read_partitions() -> list[NodeGroup]:
     return parse_partitions(call("sinfo", "--noheader", "--all", "--exact", "--format=%P|%D|%c|%m|%G|%l|%s").stdout)
 
 
-def parse_partitions(table: str) -> list[Nodes]:
-    found = []
+def parse_partitions(table: str) -> list[NodeGroup]:
+    """Parse the output of the `sinfo` command in `read_partitions`."""
+    groups = []
     for name, count, cpus, memory, gres, limit, sizes in rows(table):
         gpus = Counter[str]()
         for kind, number in re.findall(r"\bgpu:(?:([^:,(]+):)?(\d+)(?=[,(]|$)", gres):  # like gpu:h100:8(S:0-1)
             gpus[kind] += int(number)
         minutes = parse_time_limit(f"0:{limit}" if limit.count(":") == 1 else limit.replace("n/a", "0"))
-        most = int(size) if (size := sizes.rpartition("-")[2]).isdecimal() else None
+        max_job_nodes = int(size) if (size := sizes.rpartition("-")[2]).isdecimal() else None
         nodes, cores, megabytes = (int(text.rstrip("+")) for text in (count, cpus, memory))
-        found.append(Nodes(name.rstrip("*"), name.endswith("*"), nodes, cores, megabytes, dict(gpus), minutes, most))
-    return found
+        partition, is_default = name.rstrip("*"), name.endswith("*")
+        groups.append(NodeGroup(partition, is_default, nodes, cores, megabytes, dict(gpus), minutes, max_job_nodes))
+    return groups
 
 
-def partition_problems(job: Job, cluster: Sequence[Nodes]) -> list[str]:
-    """Nothing, if the job fits one of its partitions once their nodes are free and up."""
+def partition_problems(job: Job, cluster: Sequence[NodeGroup]) -> list[str]:
+    """Return what the job's first partition lacks, or nothing if any of its partitions could ever run the job."""
     default = [nodes.partition for nodes in cluster if nodes.is_default][:1]
     names = job.slurm.partition.split(",") if job.slurm.partition else default
-    found = [list(_misfits(job, name.strip(), cluster)) for name in names] if cluster else []
-    return found[0] if found and all(found) else []
+    problems = [list(_unmet_requests(job, name.strip(), cluster)) for name in names] if cluster else []
+    return problems[0] if problems and all(problems) else []
 
 
-def _misfits(job: Job, name: str, cluster: Sequence[Nodes]) -> Iterator[str]:
-    asked, every = job.resources, [nodes for nodes in cluster if nodes.partition == name]
-    if not every:
+def _unmet_requests(job: Job, name: str, cluster: Sequence[NodeGroup]) -> Iterator[str]:
+    """Yield a message for each resource that `job` asks for and that the partition `name` cannot give."""
+    asked, groups = job.resources, [nodes for nodes in cluster if nodes.partition == name]
+    if not groups:
         yield f"slurm.partition: there is no {name}. {suggest(name, dict.fromkeys(n.partition for n in cluster))}"
         return
-    if (limit := every[0].minutes) and asked.time is not None and not 0 < asked.time <= limit:
+    if (limit := groups[0].minutes) and asked.time is not None and not 0 < asked.time <= limit:
         continues = " The run saves and continues by itself." if job.resumable else ""
         yield f"resources.time: {name} allows {format_time_limit(limit)}. Ask for no more.{continues}"
-    kinds = sorted({kind for nodes in every for kind in nodes.gpus if kind})
+    kinds = sorted({kind for nodes in groups for kind in nodes.gpus if kind})
     if asked.gpu_type and asked.gpu_type not in kinds:
         yield f"resources.gpu_type: {name} has no {asked.gpu_type}. {suggest(asked.gpu_type, kinds) or 'Remove it.'}"
         return
 
-    def gpus(nodes: Nodes) -> int:
+    def gpus(nodes: NodeGroup) -> int:
         return nodes.gpus.get(asked.gpu_type, 0) if asked.gpu_type else sum(nodes.gpus.values())
 
     cpus, memory = asked.local_ranks * asked.slurm_cpus, asked.memory_per_node or 0
-    if (most := max(map(gpus, every))) < asked.gpus_per_node:
+    if (most := max(map(gpus, groups))) < asked.gpus_per_node:
         others = ", ".join(dict.fromkeys(n.partition for n in cluster if gpus(n) >= asked.gpus_per_node))
         remedy = f"Set slurm.partition to one of: {others}." if others else "Ask for fewer, on more nodes."
         yield f"resources.gpus_per_node: the nodes of {name} have {most} GPUs at most. {remedy}"
-    elif (most := max(nodes.cpus for nodes in every)) < cpus:
+    elif (most := max(nodes.cpus for nodes in groups)) < cpus:
         fitting = f"Ask for {most // asked.local_ranks} or fewer." if most >= asked.local_ranks else "Use fewer ranks."
         yield f"resources.cpus_per_rank: that makes {cpus} CPUs a node, and those of {name} have {most}. {fitting}"
-    if (most := max(nodes.megabytes for nodes in every)) < memory:
+    if (most := max(nodes.megabytes for nodes in groups)) < memory:
         yield f"resources.memory_per_node: the nodes of {name} have {format_memory(most)}. Ask for no more, or for 0."
-    enough = [n for n in every if gpus(n) >= asked.gpus_per_node and n.cpus >= cpus and n.megabytes >= memory]
-    count = sum(nodes.count for nodes in enough or every)
-    if (most := min(count, every[0].most or count)) < asked.nodes:
+    enough = [n for n in groups if gpus(n) >= asked.gpus_per_node and n.cpus >= cpus and n.megabytes >= memory]
+    count = sum(nodes.count for nodes in enough or groups)
+    if (most := min(count, groups[0].max_job_nodes or count)) < asked.nodes:
         yield f"resources.nodes: {name} can give this job {most} at most. Ask for no more, or choose another partition."
 
 
 def remedy_for(refusal: str) -> str:
+    """Return advice for the message with which sbatch refused a job."""
     general = "Compare `resources` and `slurm` with `sinfo`. If this is no cluster, submit with --local."
     return next((remedy for words, remedy in REMEDIES.items() if re.search(words, refusal, re.I)), general)

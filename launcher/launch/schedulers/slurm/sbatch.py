@@ -15,7 +15,7 @@ from submitit.core.utils import FailedJobError
 from submitit.slurm.slurm import SlurmExecutor
 
 from launcher.errors import RequestError
-from launcher.launch.environment import inherited_from_a_job
+from launcher.launch.environment import enclosing_job_variables
 from launcher.launch.schedulers.slurm.batch_scripts import BatchScript
 from launcher.launch.schedulers.slurm.partitions import remedy_for
 
@@ -26,6 +26,8 @@ SBATCH_NAMES = {"time": "TIMELIMIT", "mem": "MEM_PER_NODE"}
 
 
 class _Executor(SlurmExecutor):
+    """submitit's Slurm executor, changed to submit our `script` in place of a pickled function."""
+
     def __init__(self, script: BatchScript, folder: str) -> None:
         super().__init__(folder)
         self.script = script
@@ -70,7 +72,7 @@ def hidden_from_sbatch(names: Iterable[str], options: Iterable[str]) -> list[str
     names = set(names)
     overriding = {f"SBATCH_{SBATCH_NAMES.get(option, option).upper().replace('-', '_')}" for option in options}
     gpus = GPU_VARIABLES if "SLURM_JOB_ID" in names else ()
-    return inherited_from_a_job(names) + sorted(names.intersection([*overriding, *gpus]))
+    return enclosing_job_variables(names) + sorted(names.intersection([*overriding, *gpus]))
 
 
 def submit(script: BatchScript) -> str:

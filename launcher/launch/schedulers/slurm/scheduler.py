@@ -32,13 +32,13 @@ from launcher.runs.state import ACTIVE, SchedulerState
 from launcher.spec.job import Job
 
 # What sbatch says of a job that fits, but not on the nodes that are up now.
-NOT_NOW = re.compile(r"(?i)nodes? (configuration is )?not available|not available now|nodes are busy")
+NODES_UNAVAILABLE = re.compile(r"(?i)nodes? (configuration is )?not available|not available now|nodes are busy")
 # A summary and advice for each reason that squeue gives for a pending job. The keys are patterns.
 PENDING_REASONS = {
     "Priority": ("other jobs are ahead of it", "Wait. A shorter resources.time lets Slurm fit it into a gap."),
     "Resources": ("it is next, but its nodes are busy", "Wait, or ask for fewer nodes, GPUs or memory."),
     "DependencyNever": ("the job that it waits for has failed", "Cancel it, resume that run, and then this one."),
-    "Dependency": ("it waits for another run to complete", "See how that one is doing with `ls`."),
+    "Dependency": ("it waits for another run to complete", "See how that run is doing with `ls`."),
     "JobArrayTaskLimit": ("its sweep runs only so many at once", "Wait: it starts when another ends."),
     "BeginTime": ("its start time has not come", "Wait. Slurm also holds a requeued job for two minutes."),
     "JobHeldAdmin": ("an administrator holds it", "Ask them why."),
@@ -68,18 +68,16 @@ class SlurmScheduler(Scheduler):
         accepted, answer = _test_only(job)
         if accepted:
             start = re.search(r"to start at (\S+) .* in partition (\S+)", answer)
-            return [
-                Finding("slurm", "ok", "accepted" + (f"; it would start by {start[1]} in {start[2]}" if start else ""))
-            ]
+            estimate = f"; it would start by {start[1]} in {start[2]}" if start else ""
+            return [Finding("slurm", "ok", f"accepted{estimate}")]
         answer = " ".join(dict.fromkeys(re.sub(r"^sbatch: (error: )?", "", line) for line in answer.splitlines()))
         if problems := partition_problems(job, read_partitions()):
             return [Finding("slurm", "error", problem) for problem in problems]
-        if NOT_NOW.search(answer):
+        if NODES_UNAVAILABLE.search(answer):
             message = f"Slurm could not place the job now ({answer}). See `sinfo -R`, and slurm.options."
             return [Finding("slurm", "warning", message)]
-        return [
-            Finding("slurm", "warning" if before_submit else "error", f"Slurm says: {answer}. {remedy_for(answer)}")
-        ]
+        message = f"Slurm says: {answer}. {remedy_for(answer)}"
+        return [Finding("slurm", "warning" if before_submit else "error", message)]
 
     def render(self, plan: Plan) -> str:
         from launcher.launch.schedulers.slurm import sbatch
@@ -122,9 +120,8 @@ class SlurmScheduler(Scheduler):
             return [SchedulerState("unknown", reason, scheduler_is_down=True)] * len(owners)
         states = {row[0]: parse_state(*row[1:3]) for row in rows(queue.stdout)}
         if forgotten := ",".join(set(job_ids) - states.keys()):
-            past = call(
-                "sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={forgotten}", "--format=JobID,State"
-            )
+            layout = ("--noheader", "--parsable2", "--allocations", "--format=JobID,State")
+            past = call("sacct", *layout, f"--jobs={forgotten}")
             remembered = {job_id: parse_state(state) for job_id, state in rows(past.stdout)}
             # The database can lag, or miss an end altogether. The controller is right that the job is over.
             states = {job_id: state for job_id, state in remembered.items() if state.state not in ACTIVE} | states
@@ -134,10 +131,9 @@ class SlurmScheduler(Scheduler):
         job_id = str(submission.owner().job_id)
         summary, advice = super().explain_wait(submission, None)
         if reason:
+            unknown = ("the launcher does not know Slurm's reason", "`man squeue` lists the reasons.")
             matches = (texts for pattern, texts in PENDING_REASONS.items() if re.search(pattern, reason))
-            summary, advice = next(
-                matches, ("the launcher does not know Slurm's reason", "`man squeue` lists the reasons.")
-            )
+            summary, advice = next(matches, unknown)
             summary += f" ({reason})"
         if (start := call("squeue", "--noheader", f"--jobs={job_id}", "--format=%S").stdout.strip())[:1].isdecimal():
             summary += f". Slurm expects it to start at {start}"
@@ -169,9 +165,8 @@ class SlurmScheduler(Scheduler):
         return host_names(",".join(host_lists)) if host_lists else []
 
     def interruption(self, job_id: str) -> Interruption | Literal["unknown"] | None:
-        return parse_interruption(
-            call_with_retries("scontrol", "--oneliner", "show", "job", job_id).stdout, _restarts()
-        )
+        shown = call_with_retries("scontrol", "--oneliner", "show", "job", job_id)
+        return parse_interruption(shown.stdout, _restarts())
 
     def requeue(self, job_id: str, after_lost_node: bool) -> None:
         call_with_retries("scontrol", "requeue", job_id)  # Slurm refuses if it has requeued the job itself
@@ -182,12 +177,9 @@ class SlurmScheduler(Scheduler):
 
     def excluding_node(self, job: Job, node: str) -> Job | None:
         # The job has started once, so whatever it waited for is over.
-        options = {
-            name: value for name, value in job.slurm.options.items() if name not in ("dependency", "begin", "hold")
-        }
-        job = job.changed(
-            slurm={"options": options | {"exclude": ",".join(filter(None, [options.get("exclude"), node]))}}
-        )
+        options = {key: value for key, value in job.slurm.options.items() if key not in ("dependency", "begin", "hold")}
+        options["exclude"] = ",".join(filter(None, [options.get("exclude"), node]))
+        job = job.changed(slurm={"options": options})
         return job if _test_only(job)[0] else None
 
     def transfer_dependents(self, old_job_id: str, new_job_id: str) -> None:
@@ -199,6 +191,7 @@ class SlurmScheduler(Scheduler):
 
 
 def _test_only(job: Job) -> tuple[bool, str]:
+    """Return whether Slurm would accept the resources of `job`, and what `sbatch --test-only` printed."""
     from launcher.launch.schedulers.slurm import sbatch
 
     options = sbatch_options(job, Submission(RunDirectory.unused(job), 1))
@@ -206,4 +199,5 @@ def _test_only(job: Job) -> tuple[bool, str]:
 
 
 def _restarts() -> int:
+    """Return how often Slurm had requeued the current job when the job last started."""
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))

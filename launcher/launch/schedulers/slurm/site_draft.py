@@ -1,4 +1,4 @@
-"""A first site profile, from what Slurm says of its cluster."""
+"""Drafting a site profile from what Slurm reports about its cluster."""
 
 import getpass
 import json
@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from launcher.launch.schedulers.slurm.commands import call
-from launcher.launch.schedulers.slurm.partitions import Nodes, read_partitions
+from launcher.launch.schedulers.slurm.partitions import NodeGroup, read_partitions
 from launcher.spec.parse.units import format_memory, format_time_limit
 from launcher.spec.parse.variables import escape
 
@@ -26,7 +26,7 @@ slurm:
 
 
 def draft_site() -> tuple[str, str] | None:
-    """Its name and text, where there is a Slurm that answers."""
+    """Return the name and the text of a site profile for this cluster, or None if no Slurm answers."""
     if not (cluster := read_partitions()):
         return None
     config = dict(re.findall(r"(?m)^(\w+)\s*= (\S+)", call("scontrol", "show", "config").stdout))
@@ -36,8 +36,8 @@ def draft_site() -> tuple[str, str] | None:
     return name, site_text(name, cluster, account, config.get("SelectType") == "select/cons_tres")
 
 
-def site_text(name: str, cluster: Sequence[Nodes], account: str | None, counts_gpus: bool) -> str:
-    """Only with `counts_gpus` does sbatch take --gpus-per-node."""
+def site_text(name: str, cluster: Sequence[NodeGroup], account: str | None, counts_gpus: bool) -> str:
+    """Return the site profile's YAML. `counts_gpus` says that this Slurm accepts --gpus-per-node, not only --gres."""
     kinds = dict.fromkeys(map(_describe, cluster))
     chosen = max(cluster, key=lambda nodes: (bool(nodes.gpus), nodes.is_default, nodes.count))
     return TEMPLATE.format(
@@ -49,7 +49,8 @@ def site_text(name: str, cluster: Sequence[Nodes], account: str | None, counts_g
     )
 
 
-def _describe(nodes: Nodes) -> str:
+def _describe(nodes: NodeGroup) -> str:
+    """Return a YAML comment line that describes a group of nodes."""
     gpus = ", ".join(f"{count} {kind or 'GPUs'}" for kind, count in nodes.gpus.items()) or "no GPU"
     size = f"{nodes.cpus} CPUs, {format_memory(nodes.megabytes)}, {gpus}"
     return f"#   {nodes.partition}: {nodes.count} node(s) with {size}; time {format_time_limit(nodes.minutes)}"

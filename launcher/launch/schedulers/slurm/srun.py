@@ -32,7 +32,7 @@ def rank_commands(rank: Command, job: Job, allocation: Allocation, flags: list[s
     """Return the one srun command that starts `rank` once for each rank. `flags` are the container runtime's."""
     resources = job.resources
     mpi = _mpi_plugin(job)
-    own = [
+    options = [
         f"--nodes={resources.nodes}",
         f"--ntasks={resources.ranks}",
         f"--ntasks-per-node={resources.local_ranks}",
@@ -46,11 +46,14 @@ def rank_commands(rank: Command, job: Job, allocation: Allocation, flags: list[s
         "--export=ALL",
         *([f"--mpi={mpi}"] if mpi else []),
     ]
-    return [replace(rank, argv=("srun", *own, *flags, *rank.argv), env=rank.env | {"LAUNCHER_VIA": "srun"})]
+    return [replace(rank, argv=("srun", *options, *flags, *rank.argv), env=rank.env | {"LAUNCHER_VIA": "srun"})]
 
 
 def run_on_nodes(hosts: list[str], command: list[str], timeout: float | None = None) -> dict[str, int] | None:
-    """Implement `Scheduler.run_on_nodes`. Output goes to standard error, unless there is a `timeout`."""
+    """Run `command` once on each of `hosts`, and return each host's exit status, or None if srun started nothing.
+
+    The command's output goes to standard error, but is discarded if there is a `timeout`.
+    """
     one_task_per_node = [f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
     report = ["/bin/sh", "-c", '"$@" >&2; echo "$SLURMD_NODENAME $?"', "-"]
     argv = ["srun", *one_task_per_node, "--overlap", "--export=ALL", *report, *command]

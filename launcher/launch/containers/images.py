@@ -1,0 +1,96 @@
+"""Fetching a job's image before any rank needs it, and caching image files on the shared file system."""
+
+import hashlib
+import re
+import shlex
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from launcher.errors import RequestError
+from launcher.launch.allocation import Allocation
+from launcher.launch.containers.runtime import runtime_named
+from launcher.launch.schedulers import scheduler_for
+from launcher.runs import files
+from launcher.spec.job import Job
+
+
+def fetch_before_queueing(job: Job) -> bool:
+    """Fetch the job's image on this host if that is possible and of use to the nodes. Return whether it was.
+
+    A login node usually has the internet access that compute nodes lack, and its time is not charged.
+    """
+    if job.container.runtime and job.container.image:
+        runtime, image = runtime_named(job.container.runtime), job.container.image
+        each_node_pulls = job.launch.executor != "local" and runtime.node_fetch_command(image, Path())
+        # If the runtime is not installed here, `setup` provides it and the supervisor pulls. Checking that an image
+        # file exists needs no runtime.
+        if not each_node_pulls and (runtime.is_installed() or image.startswith("/")):
+            runtime.fetch_image(image, Path(job.runs_dir))
+            return True
+    return False
+
+
+def fetch_in_allocation(job: Job, allocation: Allocation, scripts: Path) -> None:
+    """Make sure that every node of `allocation` has the job's image. `scripts` is the snapshot's `launch` folder."""
+    if not (job.container.runtime and job.container.image):
+        return
+    runtime, image = runtime_named(job.container.runtime), job.container.image
+    if allocation.job_id and (command := runtime.node_fetch_command(image, scripts)):
+        if scheduler_for(job).run_on_nodes(allocation.hosts, command) != dict.fromkeys(allocation.hosts, 0):
+            advice = f"Check that {runtime.name} is running there, and that the image is in a registry."
+            raise RequestError(f"A node could not get {image}. {advice}")
+    elif runtime.is_installed():
+        runtime.fetch_image(image, Path(job.runs_dir))
+    else:
+        raise RequestError(f"container.runtime: {runtime.name} is not installed here. Load it in setup.")
+
+
+def describe_image(job: Job) -> str | None:
+    """Return the name of the job's image, with details that tell it from a later image of the same name.
+
+    A file is identified by its size and time, because hashing gigabytes would take minutes.
+    """
+    if not (job.container.runtime and job.container.image):
+        return None
+    image = runtime_named(job.container.runtime).pulled_image_name(job.container.image, Path(job.runs_dir))
+    if image.startswith("/"):
+        stat = Path(image).stat()
+        modified = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime(stat.st_mtime))
+        return f"{image} ({stat.st_size} bytes, of {modified} UTC)"
+    inspect = shlex.join([job.container.runtime, "image", "inspect", "--format={{.Id}}", image])
+    failed, digest = subprocess.getstatusoutput(inspect)
+    return image if failed else f"{image} ({digest.split()[-1]})"
+
+
+def cached_image_path(address: str, runs_dir: Path, suffix: str) -> Path:
+    """Return the file under `runs_dir` in which the image at the registry address `address` is kept once pulled."""
+    readable = re.sub(r"[^\w.-]+", "-", address.rpartition("/")[2])[:60]
+    return runs_dir / ".images" / f"{readable}-{hashlib.sha256(address.encode()).hexdigest()[:12]}{suffix}"
+
+
+def require_image_file(image: str) -> None:
+    if not Path(image).exists():
+        advice = "Make it with `launcher image build`, or for an image in a registry write docker://NAME."
+        raise RequestError(f"container.image: {image} does not exist. {advice}")
+
+
+def pull_once(address: str, file: Path, pull_command: Callable[[str], list[str]]) -> None:
+    """Pull the image at `address` to `file`, unless that file exists. An interrupted pull leaves no file behind.
+
+    `pull_command` is given a temporary path, and returns the command that writes the image to that path.
+    """
+    if file.exists():
+        return
+    file.parent.mkdir(parents=True, exist_ok=True)
+    (file.parent / ".gitignore").write_text("*\n")
+    print(f"Pulling {address} to {file}. Later jobs reuse it; remove it to pull again.", file=sys.stderr, flush=True)
+    scratch = files.scratch_beside(file)
+    try:
+        if subprocess.run(pull_command(str(scratch)), stdout=2, check=False).returncode:
+            raise RequestError(f"container.image: {address} could not be pulled. Check the name, and your login.")
+        scratch.replace(file)
+    finally:
+        scratch.unlink(missing_ok=True)
