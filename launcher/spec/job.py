@@ -1,4 +1,4 @@
-"""A job: everything that one run needs to know."""
+"""The `Job` class, which holds every option of a job file."""
 
 import shlex
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -7,12 +7,13 @@ from pydantic import create_model, model_validator
 
 from launcher.spec.options.compression import Compress
 from launcher.spec.options.container import Container
-from launcher.spec.options.fields import AnyCase, Arguments, Line, Location, NullsCleared, OneOrMany, Section
+from launcher.spec.options.fields import AbsolutePath, AnyCase, Arguments, DropNulls, Line, Lines, OneOrMany, Section
 from launcher.spec.options.optimizer import Optimizer, Schedule
 from launcher.spec.options.placement import Launch, Resources, Slurm
 from launcher.spec.options.training import Augment, Checkpoint, Data, Model, Train
 from launcher.spec.tasks import TASK_SECTIONS, TaskName, TaskSpec, task_spec, with_task_defaults
 
+# The keys that only the built-in trainer reads, and that a job with a `command` therefore cannot have.
 TRAINER_KEYS = (
     *("backend", "task", "task_args", "data", "augment", "model", "train", "optimizer", "schedule", "checkpoint"),
     *("compress", *TASK_SECTIONS),
@@ -23,31 +24,37 @@ class GeneralOptions(Section):
     """The keys of a job file, other than the sections that belong to one task."""
 
     name: Line
-    """Names the run's folder and the Slurm job. Default: the job file's name."""
-    runs_dir: Location
-    """Where run directories are made. Default: `runs` in the working directory."""
-    copy_to: Location | None = None
-    """When the run completes, copy its directory into this folder, such as from scratch space to a safe one."""
-    workdir: Location
-    """Your code's folder. Default: the job file's, if the code that it names is there; else the working directory."""
-    env: Annotated[dict[str, str], NullsCleared] = {}
-    """Environment variables for every rank."""
+    """The name of the run directory and of the Slurm job. Default: the job file's name, without its extension."""
+    runs_dir: AbsolutePath
+    """The folder in which run directories are created. Default: `runs` in the working directory."""
+    copy_to: AbsolutePath | None = None
+    """A folder into which the run directory is copied when the run completes, for example to get it off scratch
+    storage. Default: no copy."""
+    workdir: AbsolutePath
+    """The folder that holds your code. Default: the job file's folder, if the code that the job names is there, and
+    otherwise the working directory."""
+    env: Annotated[dict[str, str], DropNulls] = {}
+    """Environment variables to set for every rank, as `{NAME: value}`. The values are stored with the run."""
     pass_env: Annotated[list[str], OneOrMany] = []
-    """Names of variables, such as tokens, that must reach every rank. Their values are never written anywhere."""
-    modules: Annotated[list[Line], OneOrMany] = []
-    """For `module load`, before `setup`."""
+    """The names of environment variables, such as access tokens, to pass from your shell to every rank. Their values
+    are never written anywhere."""
+    modules: Lines = []
+    """Environment modules to load with `module load`, before the lines of `setup` run."""
     setup: Annotated[list[str], OneOrMany] = []
-    """Shell lines, run once per allocation in a login bash. Ranks inherit what they export. Never expanded."""
+    """Shell lines that prepare the environment, run once per allocation in a login bash. The ranks inherit what the
+    lines export. launcher does not expand `${...}` in them."""
     command: list[str] | None = None
-    """Your own program, run once per rank in place of the trainer: a list, or a string split as a shell would."""
+    """Your own program, which runs once per rank in place of the built-in trainer. Give a list of words, or one string,
+    which is split as a shell would split it."""
     params: Arguments = {}
-    """Values of your own, to use elsewhere as `${params.NAME}` and to override as `params.NAME=VALUE`."""
+    """Values of your own, which other options use as `${params.NAME}`, and `params.NAME=VALUE` overrides."""
     backend: Annotated[Literal["ddp", "horovod"], AnyCase] = "ddp"
-    """How ranks share gradients."""
+    """The library through which the ranks share gradients: torch's DistributedDataParallel, or Horovod."""
     task: TaskName = "classification"
-    """`classification`, `video`, `detection`, `segmentation`, or [your own](own-task.md): `package.module:name`."""
+    """What the trainer learns: `classification`, `video`, `detection`, `segmentation`, or [a task of your
+    own](own-task.md), written `package.module:name`."""
     task_args: Arguments = {}
-    """Keyword arguments for your own task."""
+    """Keyword arguments for [a task of your own](own-task.md)."""
 
     resources: Resources = Resources.model_construct()
     slurm: Slurm = Slurm.model_construct()
@@ -83,9 +90,9 @@ class Job(TaskSections, GeneralOptions):
 
     @property
     def own_modules(self) -> list[str]:
-        """Those of the user's that the trainer imports."""
-        named = (name for name in (self.task, self.model.name) if ":" in name and not name.startswith("timm/"))
-        return list(dict.fromkeys(name.partition(":")[0] for name in named))
+        """The names of the user's Python modules that the trainer imports, for the task or for the model."""
+        references = (name for name in (self.task, self.model.name) if ":" in name and not name.startswith("timm/"))
+        return list(dict.fromkeys(name.partition(":")[0] for name in references))
 
     @property
     def task_spec(self) -> TaskSpec:
@@ -102,26 +109,32 @@ class Job(TaskSections, GeneralOptions):
 
     @property
     def setup_lines(self) -> list[str]:
+        """The shell lines that prepare an allocation: a `module load` for each of `modules`, and then `setup`."""
         return [*(shlex.join(["module", "load", *name.split()]) for name in self.modules), *self.setup]
 
     def changed(self, **changes: Any) -> "Job":
         """Return a validated copy with other values, such as `job.changed(name="a", train={"epochs": 2})`."""
-        from launcher.spec.changes import resolve  # that module imports this one
+        from launcher.spec.changes import resolve  # A top-level import would be circular.
 
         return resolve(self, changes)
 
     def with_changes_from(self, other: "Job") -> "Job":
-        """Equal to `other`, but an option counts as given only if it was given here or differs."""
+        """Return a job with the values of `other`, marking as given only the options that this job gave or that differ.
+
+        `dump_job(job, defaults=False)` of the result therefore has no new keys that merely hold their defaults.
+        """
         changes: dict[str, Any] = {}
         for key, value in other:
-            if value != (current := getattr(self, key)):
-                differing = isinstance(value, Section) and {k: v for k, v in value if v != getattr(current, k)}
-                if differing != {}:
-                    changes[key] = differing or value
+            current = getattr(self, key)
+            if isinstance(value, Section):
+                if differing := {name: item for name, item in value if item != getattr(current, name)}:
+                    changes[key] = differing
+            elif value != current:
+                changes[key] = value
         return self.changed(**changes)
 
     def flat(self) -> dict[str, Any]:
-        """Every option by its dotted name."""
+        """Return the value of every option by its dotted key, such as `train.epochs`."""
         options: dict[str, Any] = {}
         for key, value in self.model_dump().items():
             is_section = isinstance(getattr(self, key), Section)

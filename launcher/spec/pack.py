@@ -1,4 +1,4 @@
-"""`pack.json`, which describes packed data. docs/speed.md has the format."""
+"""`pack.json`, the manifest of a pack: a data set stored as a few large files. docs/speed.md has the format."""
 
 import hashlib
 import json
@@ -12,35 +12,43 @@ from launcher.errors import RequestError
 
 FORMAT = 1
 MANIFEST = "pack.json"
-UNFINISHED = "unfinished.json"  # the same, for the shards that are done
+UNFINISHED = "unfinished.json"  # The manifest while packing is under way. It lists the shards that are done.
 
 
-class Entry(BaseModel):
+class _ManifestModel(BaseModel):
+    """A piece of the manifest. Its validator is built on first use, which keeps the command line's start fast."""
+
     model_config = ConfigDict(defer_build=True)
 
 
-class Encoding(Entry):
-    """Of the training images. Validation keeps the original bytes, on which published scores rest."""
+class Encoding(_ManifestModel):
+    """How the training images are stored. Validation keeps the original bytes, on which published scores rest."""
 
     kind: Literal["original", "jpeg", "raw"] = "original"
     short_side: int | None = None
     quality: int | None = None
 
 
-class Part(Entry):
+class Part(_ManifestModel):
+    """One file of a pack: a shard of images, or a split's index."""
+
     file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
     bytes: int
     sha256: str
     samples: int
 
 
-class Split(Entry):
-    classes: list[str]  # the folders that it was made from
+class Split(_ManifestModel):
+    """The files that hold one split of a pack, such as `train`."""
+
+    classes: list[str]  # the names of the class folders that the split was packed from
     shards: list[Part] = []
     index: Part | None = None
 
 
-class Pack(Entry):
+class Pack(_ManifestModel):
+    """The contents of a pack's manifest."""
+
     format: int = FORMAT
     encoding: Encoding
     listing: str  # a digest of the samples' names, in order
@@ -48,13 +56,16 @@ class Pack(Entry):
 
     @property
     def identity(self) -> str:
+        """A short digest of the contents of all the pack's files."""
         return hashlib.sha256("".join(part.sha256 for part in self.parts(self.splits)).encode()).hexdigest()[:20]
 
     def parts(self, splits: Iterable[str]) -> list[Part]:
+        """Return the shards and the index of each of the named splits."""
         return [part for name in splits for part in (*self.splits[name].shards, self.splits[name].index) if part]
 
 
 def is_pack(root: Path) -> bool:
+    """Return whether `root` holds a pack, finished or not."""
     return (root / MANIFEST).exists() or (root / UNFINISHED).exists()
 
 
@@ -69,11 +80,15 @@ def read_manifest(file: Path) -> Pack:
 
 
 def open_pack(root: Path, splits: Iterable[str] | None = None) -> Pack:
-    """A finished pack that has these splits, in files of the right size."""
+    """Return the manifest of the pack in `root`, after checking that the pack is complete.
+
+    Raise RequestError if packing is unfinished, if one of `splits` (by default, all) is missing, or if a file of those
+    splits is missing or has the wrong size.
+    """
     if not (root / MANIFEST).exists():
         if is_pack(root):
             raise RequestError(f"{root} is not fully packed. Repeat its `launcher data pack`, which will continue.")
-        raise RequestError(f"{root} is not packed data: it has no {MANIFEST}. `launcher data pack` makes that.")
+        raise RequestError(f"{root} is not packed data: it has no {MANIFEST}. `launcher data pack` makes a pack.")
     pack = read_manifest(root / MANIFEST)
     for name in (splits := list(pack.splits if splits is None else splits)):
         if name not in pack.splits:
@@ -81,6 +96,6 @@ def open_pack(root: Path, splits: Iterable[str] | None = None) -> Pack:
     for part in pack.parts(splits):
         file = root / part.file
         if (size := file.stat().st_size if file.exists() else None) != part.bytes:
-            found = "is missing" if size is None else f"has {size} bytes, not {part.bytes}"
-            raise RequestError(f"{file} {found}. Copy it again, or pack the data anew.")
+            problem = "is missing" if size is None else f"has {size} bytes, not {part.bytes}"
+            raise RequestError(f"{file} {problem}. Copy it again, or pack the data anew.")
     return pack

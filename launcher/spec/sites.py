@@ -1,4 +1,4 @@
-"""Site profiles: what is true of one cluster, as a layer under every job that runs there."""
+"""Site profiles: files of job keys that hold for one cluster, and that every job there is merged over."""
 
 import os
 from pathlib import Path
@@ -7,27 +7,33 @@ from typing import Any
 from launcher.errors import RequestError, suggest
 from launcher.spec.job import TRAINER_KEYS
 
-VARIABLE = "LAUNCHER_SITE"
-OF_ONE_JOB = ("name", "command", "workdir")
+SITE_VARIABLE = "LAUNCHER_SITE"
+JOB_ONLY_KEYS = ("name", "command", "workdir")  # A site profile cannot set these.
 
 
 def site_files(job_file: Path | None = None) -> dict[str, Path]:
-    """By name. The first folder that has one wins."""
-    own = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "launcher")
-    near = [job_file.parent, job_file.absolute().parent.parent] if job_file else []
-    found = [file for folder in (Path(), *near, own) for file in sorted(folder.glob("sites/*.y*ml"))]
-    return {file.stem.lower(): file for file in reversed(found)}
+    """Return the site profiles that can be found, by their lower-case names.
+
+    The `sites` folders of these places are searched, and the first profile of a name wins: the working directory, the
+    folder of `job_file`, that folder's parent, and the user's configuration folder.
+    """
+    config_folder = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "launcher")
+    near_job = [job_file.parent, job_file.absolute().parent.parent] if job_file else []
+    files = [file for folder in (Path(), *near_job, config_folder) for file in sorted(folder.glob("sites/*.y*ml"))]
+    return {file.stem.lower(): file for file in reversed(files)}
 
 
 def site_files_in_use() -> list[Path]:
-    named = Path(os.environ.get(VARIABLE, ""))
-    return [*site_files().values(), *[named] * named.is_file()]
+    """Return the site profiles that can be found without a job file, and the file that LAUNCHER_SITE names."""
+    named = Path(os.environ.get(SITE_VARIABLE, ""))
+    return [*site_files().values(), *([named] if named.is_file() else [])]
 
 
 def find_site(name: str | None, job_file: Path) -> Path | None:
-    # A run's stored job has been through its site, on whatever cluster it is read now.
+    """Return the site profile that `name` or else LAUNCHER_SITE gives, by name or by path, or None if neither does."""
+    # A run's stored job already includes its site profile, so LAUNCHER_SITE does not apply to that file.
     if not name and not (job_file.parent / "run.json").exists():
-        name = os.environ.get(VARIABLE)
+        name = os.environ.get(SITE_VARIABLE)
     if not name:
         return None
     if Path(name).is_file() or name.lower().endswith((".yaml", ".yml")):
@@ -41,17 +47,20 @@ def find_site(name: str | None, job_file: Path) -> Path | None:
     return known[name.lower()]
 
 
-def as_far_as_used(site: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
-    """A site says how its GPUs, images and trainer are used. That must not ask for them in a job that has none."""
+def drop_unused_site_keys(site: dict[str, Any], job: dict[str, Any]) -> dict[str, Any]:
+    """Return the profile `site` without the settings that the unvalidated `job` has no use for.
 
-    def given(tree: dict[str, Any], section: str, key: str) -> Any:
+    A profile says how the cluster's GPUs, containers and trainer are used. It must not add them to a job without them.
+    """
+
+    def option(tree: dict[str, Any], section: str, key: str) -> Any:
         return tree[section].get(key) if isinstance(tree.get(section), dict) else None
 
     unused = list(TRAINER_KEYS) if job.get("command") else []
-    if not (job.get("container") or given(site, "container", "image")):
+    if not (job.get("container") or option(site, "container", "image")):
         unused.append("container")
     site = {key: value for key, value in site.items() if key not in unused}
-    gpus = given(job, "resources", "gpus_per_node") or given(site, "resources", "gpus_per_node")
-    if gpus in (None, "0") and given(site, "resources", "gpu_type"):
+    gpus = option(job, "resources", "gpus_per_node") or option(site, "resources", "gpus_per_node")
+    if gpus in (None, "0") and option(site, "resources", "gpu_type"):
         site["resources"] = {key: value for key, value in site["resources"].items() if key != "gpu_type"}
     return site

@@ -1,4 +1,4 @@
-"""A job cut down to a rehearsal."""
+"""Smoke tests (`--smoke`): a job cut down to a few small steps on generated data."""
 
 import os
 import re
@@ -10,20 +10,23 @@ from launcher.spec.parse.document import InvalidJobError
 from launcher.spec.parse.load import load_job
 
 STEPS = 3
-BATCH = 8
+BATCH_SIZE = 8
 IMAGE_SIZE = 64
-# Convolutional families take any size. A transformer or a user's own model may work at one size only.
-ANY_SIZE = re.compile(
+# These convolutional models take images of any size. A transformer or a user's own model may work at one size only.
+ANY_SIZE_MODELS = re.compile(
     r"(timm/)?(wide_|se|tf_)?(res(net|next|nest)|(reg|dense|mobile|efficient|mnas)net|convnext|vgg)"
     r"|r2plus1d|r3d|mc3|yolo|fcn|deeplab|lraspp"
 )
-# One step, so that the trim and what follows it are rehearsed too.
-HURRIED = {"csgd": {"epochs": 1e-9}, "aofp": {"epochs": 1e-9, "delay": 0, "interval": 1, "threshold": 1e9}}
+# These `compress` options end pruning after one step, so that removing the channels and fine-tuning are tested too.
+ONE_STEP_PRUNING = {"csgd": {"epochs": 1e-9}, "aofp": {"epochs": 1e-9, "delay": 0, "interval": 1, "threshold": 1e9}}
 
 
 def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, site: str | None = None) -> Job:
-    """Load a job with generated data in place of its own, which need not exist here. A user's task keeps its data."""
-    generated = [f"data.root={GENERATED}", "data.classes=null"]
+    """Load a job with generated data in place of its own data, which need not exist on this machine.
+
+    A `command` and a task of the user's own keep their data, unless an unset variable names the data. A job that
+    compresses a model starts from random weights if an unset variable names its `model.weights`.
+    """
     try:
         job = load_job(path, overrides, site=site)
     except InvalidJobError as error:
@@ -38,27 +41,27 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, si
     else:
         if job.command or not job.task_spec.is_built_in:
             return job
-    return load_job(path, [*overrides, *generated], site=site)
+    return load_job(path, [*overrides, f"data.root={GENERATED}", "data.classes=null"], site=site)
 
 
 def shrunk(job: Job) -> Job:
-    """A few small steps, a validation and a checkpoint. `job` is already fitted to this machine."""
+    """Return `job`, which must already fit this machine, cut to a few small steps, a validation and a save."""
     job = job.changed(name=f"{job.name}-smoke", copy_to=None, launch={"max_restarts": 0})
     if job.command:
         return job
     data: dict[str, object] = {"max_val_samples": job.task_spec.smoke_val_samples}
-    if job.data.image_size > IMAGE_SIZE and ANY_SIZE.match(job.model.name.lower()) and not job.own_modules:
+    if job.data.image_size > IMAGE_SIZE and ANY_SIZE_MODELS.match(job.model.name.lower()) and not job.own_modules:
         data |= {"image_size": IMAGE_SIZE, "val_resize": None, "train_size": None, "grow_from": None}
         data |= {"train_sizes": job.data.train_sizes and [IMAGE_SIZE, 2 * IMAGE_SIZE], "resize_every": 1}
     if job.optimizer.name.startswith("apex") and not job.resources.gpus_per_node:
         job = job.changed(optimizer={"name": job.optimizer.name.removeprefix("apex-")})
     if job.train.precision.startswith("fp16") and not job.resources.gpus_per_node:
-        # A CPU takes minutes over a step's convolutions in fp16.
+        # On a CPU, the convolutions of one step take minutes in fp16.
         job = job.changed(train={"precision": "auto", "loss_scale": None})
     if job.compress.method:
-        job = job.changed(compress={"force": True} | HURRIED.get(job.compress.method, {}))
-    # The rate shrinks with the batch, or the loss would explode.
+        job = job.changed(compress={"force": True} | ONE_STEP_PRUNING.get(job.compress.method, {}))
+    # The learning rate must shrink with the batch, or the loss would explode.
     job = job.changed(optimizer={"lr_batch": job.optimizer.lr_batch or job.train.batch_size})
-    batch = min(job.train.batch_size, max(BATCH, 2 * job.resources.ranks))
-    # Compiling alone would take minutes.
+    batch = min(job.train.batch_size, max(BATCH_SIZE, 2 * job.resources.ranks))
+    # Compiling is turned off because it would take minutes.
     return job.changed(data=data, train={"batch_size": batch, "max_steps": STEPS, "log_every": 1, "compile": False})

@@ -19,7 +19,8 @@ def load(text, *overrides):
     return load_job("job.yaml", overrides)
 
 
-def complaint(text, *overrides):
+def refusal(text, *overrides):
+    """Return the message with which `load` refuses the job."""
     with pytest.raises(RequestError) as caught:
         load(text, *overrides)
     return str(caught.value)
@@ -37,7 +38,7 @@ def test_scalars_are_read_as_the_type_of_their_field():
 
 
 def test_every_mistake_is_reported_at_once_with_its_line_and_remedy():
-    lines = complaint(
+    lines = refusal(
         "resources:\n  gpu_per_node: 8\n  time: 12:00\n  nodes: 4\ndata:\n  root: ${NOT_SET}\n"
         "train:\n  epochs: ten\n  batch_size: 2\n  precision: bf61\nname: a\nname: b\nepochs: 3\n",
         "optimizer.lr=-1",
@@ -74,12 +75,12 @@ def test_a_path_is_relative_to_whatever_gives_it(tmp_path):
     Path("site").mkdir()
     Path("site/base.yaml").write_text("data: {root: photos}\nruns_dir: ../out")
     job = load("extends: site/base.yaml\nmodel: {weights: w.safetensors}", "data.classes=site/names.txt")
-    found = (job.data.root, job.runs_dir, job.model.weights, job.data.classes)
-    assert found == tuple(str(tmp_path / name) for name in ("site/photos", "out", "w.safetensors", "site/names.txt"))
+    paths = (job.data.root, job.runs_dir, job.model.weights, job.data.classes)
+    assert paths == tuple(str(tmp_path / name) for name in ("site/photos", "out", "w.safetensors", "site/names.txt"))
 
 
 @pytest.mark.parametrize(
-    ("typed", "meant"),
+    ("text", "expanded"),
     [
         ("${SET}/x", "a ${EMPTY} b/x"),
         ("${UNSET:-other}", "other"),
@@ -90,11 +91,11 @@ def test_a_path_is_relative_to_whatever_gives_it(tmp_path):
         ("$SET $$ $(date) ${1} $", "$SET $$ $(date) ${1} $"),
     ],
 )
-def test_variables_expand_once_and_other_dollars_are_text(typed, meant, monkeypatch):
+def test_variables_expand_once_and_other_dollars_are_text(text, expanded, monkeypatch):
     monkeypatch.setenv("SET", "a ${EMPTY} b")
     monkeypatch.setenv("EMPTY", "")
-    job = load(f"command: [echo, '{typed}']\nparams: {{lr: 3}}\nsetup: ['{typed}']", "params.lr=1e-4")
-    assert (job.command, job.setup) == (["echo", meant], [typed])
+    job = load(f"command: [echo, '{text}']\nparams: {{lr: 3}}\nsetup: ['{text}']", "params.lr=1e-4")
+    assert (job.command, job.setup) == (["echo", expanded], [text])
 
 
 def test_a_variable_that_is_overridden_need_not_be_set():
@@ -107,7 +108,7 @@ def test_a_command_string_is_split_before_variables_fill_it(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "saved",
+    "encode",
     [
         lambda text: text.replace("\n", "\r\n").encode(),
         lambda text: text.encode("utf-8-sig"),
@@ -116,23 +117,27 @@ def test_a_command_string_is_split_before_variables_fill_it(monkeypatch):
         lambda text: text.replace("train", "Train").replace("adamw", "AdamW").replace("4h", "4H").encode(),
     ],
 )
-def test_a_file_as_people_save_it_gives_the_same_job(saved):
+def test_a_file_as_people_save_it_gives_the_same_job(encode):
     text = DATA + "train:\n  epochs: 3\noptimizer:\n  name: adamw\nresources:\n  time: 4h\n"
     clean = load(text)
-    Path("job.yaml").write_bytes(saved(text))
+    Path("job.yaml").write_bytes(encode(text))
     assert load_job("job.yaml") == clean
 
 
 def test_a_mistyped_param_is_refused():
-    assert "Did you mean lr?" in complaint("command: [x, '${params.lr}']\nparams: {lr: 1}", "params.lrr=2")
+    assert "Did you mean lr?" in refusal("command: [x, '${params.lr}']\nparams: {lr: 1}", "params.lrr=2")
 
 
 def test_anchors_and_merge_keys_work():
     assert load("command: [x]\nparams: &p {A: a, B: b}\nenv: {<<: *p, B: c}").env == {"A": "a", "B": "c"}
 
 
-BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))
-ECHOES = "command: [x]\nparams:\n  p0: x\n" + "".join(f"  p{n + 1}: {f'${{params.p{n}}}' * 9}\n" for n in range(20))
+# Two short files that would expand to billions of values, through YAML aliases and through params.
+ALIAS_BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}, *a{n}]\n" for n in range(25))
+PARAMS_BOMB = "command: [x]\nparams:\n  p0: x\n" + "".join(
+    f"  p{n + 1}: {f'${{params.p{n}}}' * 9}\n" for n in range(20)
+)
+# The text of each wrong job file, by a pattern that its error message must match.
 REFUSED = {
     "is missing": "",
     "a mapping": "- a",
@@ -142,8 +147,8 @@ REFUSED = {
     "job.yaml:1: extends jbo.yaml: No such file.*job.yaml": "extends: jbo.yaml",
     "second document": "name: a\n---\nname: b",
     "nested 32 deep": "a: " + "[" * 5000,
-    "20000 values": BOMB,
-    "too much": ECHOES,
+    "20000 values": ALIAS_BOMB,
+    "too much": PARAMS_BOMB,
     "256 KB": "#" * 300_000,
     "refers to itself": "command: [x]\nparams: {a: '${params.a}'}",
     "Did you mean params.lr": "command: [x, '${params.rl}']\nparams: {lr: 1}",
@@ -194,9 +199,9 @@ def test_any_mangled_job_loads_or_is_refused_but_never_crashes():
     refused = 0
     for _ in range(300):
         lines = clean.splitlines()
-        for at in rng.sample(range(len(lines)), 2):
-            kept = rng.choice([lines[at].partition(":")[0] + ": ", lines[at][: rng.randrange(30)]])
-            lines[at] = kept + rng.choice(pieces)
+        for index in rng.sample(range(len(lines)), 2):
+            kept = rng.choice([lines[index].partition(":")[0] + ": ", lines[index][: rng.randrange(30)]])
+            lines[index] = kept + rng.choice(pieces)
         try:
             load("\n".join(lines))
         except RequestError as error:
@@ -259,5 +264,5 @@ def test_changing_nothing_leaves_a_shipped_job_as_it_is(file, monkeypatch):
 
 
 def test_the_reference_page_is_current():
-    made = subprocess.check_output([sys.executable, PROJECT / "tools/job_reference.py"], text=True, cwd=PROJECT)
-    assert (PROJECT / "docs/job-reference.md").read_text() == made, "run `make docs`"
+    generated = subprocess.check_output([sys.executable, PROJECT / "tools/job_reference.py"], text=True, cwd=PROJECT)
+    assert (PROJECT / "docs/job-reference.md").read_text() == generated, "run `make docs`"

@@ -27,7 +27,7 @@ def _site():
     write_job("sites/alpine.yaml", SITE)
 
 
-def test_a_site_lies_under_the_job_and_its_overrides():
+def test_a_job_and_its_overrides_win_over_the_site():
     file = write_job("job.yaml", slurm={"account": "mine"}, setup=["x"], container={"image": "docker://a"})
     job = load_job(file, ["resources.gpus_per_node=1", "env.A=b"], site="Alpine")
     assert (job.slurm.partition, job.slurm.account, job.resources.gpu_type) == ("gpu", "mine", "h100")
@@ -58,16 +58,16 @@ def test_a_variable_that_is_passed_by_name_cannot_be_written_to_the_job(leak, mo
 
 
 def test_a_sweeps_values_arrive_as_they_were_typed():
-    draw = random.Random(0)
+    rng = random.Random(0)
     words = ["1e-4", "010", "no", "'a, b'", '"é]"', "[1, 2]", "{a: b}", "null", "timm/resnet18", "12:00:00"]
     for _ in range(100):
-        first, second = draw.sample(words, 3), draw.sample(words, 2)
+        first, second = rng.sample(words, 3), rng.sample(words, 2)
         points = grid([f"a=[{', '.join(first)}]", f"b=[{','.join(second)}]"])
         assert points == [{"a": a, "b": b} for a in first for b in second]
 
 
 @pytest.mark.parametrize("axes", [["a=1,2"], ["a=[]"], ["a"], ["a=[1]", "A=[2]"], [f"{k}=[1,2,3,4]" for k in "abcde"]])
-def test_a_sweep_that_is_no_grid_or_too_large_is_refused(axes):
+def test_a_sweep_that_is_not_a_grid_or_too_large_is_refused(axes):
     with pytest.raises(RequestError, match=r"sweep"):
         grid(axes)
 

@@ -19,7 +19,7 @@ from launcher.spec.parse import units
         "1h 30 min": 90,
     }.items(),
 )
-def test_time_limits(text, minutes):
+def test_a_time_limit_is_read_as_slurm_reads_it(text, minutes):
     assert units.parse_time_limit(text) == minutes
 
 

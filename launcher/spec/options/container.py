@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     RuntimeName = str
 else:
     RuntimeName = Literal[tuple(RUNTIMES)]
+# The start of an image that is given by its address, such as `docker://`.
 ADDRESS = re.compile(r"[\w-]+://|(docker-daemon|docker-archive|oci-archive):")
 
 
@@ -53,7 +54,8 @@ def _parse_mount(given: Any) -> Mount:
         source, *rest = given.split(":")
         source = Text(source, given.origin) if isinstance(given, Text) else source
         mode = rest.pop() if rest and rest[-1].lower() in ("ro", "rw") else "rw"
-        target, is_valid = rest[0] if rest else None, len(rest) <= 1
+        target = rest[0] if rest else None
+        is_valid = len(rest) <= 1
     if not is_valid or not (target is None or str(target).startswith("/")):
         raise ValueError(
             f"is {given!r}, but must be SOURCE, SOURCE:/TARGET or SOURCE:/TARGET:ro. "
@@ -69,21 +71,28 @@ def _normalised_mount(given: Any) -> str | dict[str, str]:
     return fields if ":" in mount.source + mount.target else ":".join(fields.values())
 
 
-def _is_file(image: str, runtime: RuntimeSpec) -> bool:
+def _is_image_file(image: str, runtime: RuntimeSpec) -> bool:
+    """Return whether `runtime` reads `image` as a path, rather than as a name or an address."""
     if runtime.images == "either":
         return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs"))
     return runtime.images == "files" and not ADDRESS.match(image)
 
 
 class Container(Section):
+    """The `container` section: the image that the ranks run in."""
+
     runtime: Annotated[RuntimeName, AnyCase] | None = None
-    """`apptainer`, `singularity`, `docker`, `podman` or `pyxis`. Default: `apptainer`, if there is an `image`."""
+    """The container runtime: `apptainer`, `singularity`, `docker`, `podman` or `pyxis`. Default: `apptainer` if there
+    is an `image`, and otherwise no container."""
     image: Line | None = None
-    """A file, a name that Docker or Podman knows, or `docker://NAME`. Default: what `image build` makes."""
+    """The image to run in: a file, a name that Docker or Podman knows, or `docker://NAME`. Default, if there is a
+    `runtime`: the image that `launcher image build` makes."""
     mounts: Annotated[list[Annotated[str | dict[str, str], BeforeValidator(_normalised_mount)]], OneOrMany] = []
-    """`SOURCE`, `SOURCE:/TARGET` or `SOURCE:/TARGET:ro`. Data, code, weights and the run are mounted without asking."""
+    """More host paths to mount in the container, each as `SOURCE`, `SOURCE:/TARGET` or `SOURCE:/TARGET:ro`. For a path
+    with a colon, write `{source: PATH, target: /PATH, mode: ro}`. The data, code, weights and run directory are mounted
+    automatically."""
     args: list[str] = []
-    """More flags for the runtime."""
+    """More command-line flags for the container runtime, such as `[--unsquash]`."""
 
     @property
     def needs_srun(self) -> bool:
@@ -95,12 +104,13 @@ class Container(Section):
 
     @model_validator(mode="before")
     @classmethod
-    def _each_implies_the_other(cls, given: Any) -> Any:
+    def _complete_runtime_and_image(cls, given: Any) -> Any:
+        """Fill in `runtime` or `image` if only the other is given, and make an image file's path absolute."""
         if not isinstance(given, dict) or (given.get("runtime") is None and given.get("image") is None):
             return given
         runtime = given.get("runtime") or "apptainer"
         if (spec := RUNTIMES.get(str(runtime).lower())) is None:
-            return given  # the field's own validation names the mistake
+            return given  # The validation of `runtime` reports the mistake.
         image: Any = spec.default_image if given.get("image") is None else given["image"]
-        is_file = isinstance(image, str) and image.strip() and _is_file(image, spec)
+        is_file = isinstance(image, str) and image.strip() and _is_image_file(image, spec)
         return given | {"runtime": runtime, "image": absolute(image) if is_file else image}

@@ -13,14 +13,14 @@ from launcher.spec.parse.document import Text
 
 
 class Section(BaseModel):
-    """A mapping of options. The docstring under each option is its line in the reference page."""
+    """A mapping of options. The docstring under each option is its help, in editors and in the job reference."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
-    def _null_clears(cls, given: Any) -> Any:
-        """`null` means none where an option can be none, and its default elsewhere."""
+    def _drop_nulls(cls, given: Any) -> Any:
+        """Drop each `null` of an option that cannot be None, so that the option takes its default."""
         if not isinstance(given, dict):
             return given
         optional = {name for name, field in cls.model_fields.items() if type(None) in get_args(field.annotation)}
@@ -41,30 +41,34 @@ def from_text(parse: Callable[[str], Any], unit: str | None = None) -> BeforeVal
 
 
 def absolute(text: str) -> str:
-    """A path, taken from the folder of the file that gave it. Links are kept: a venv's python is one."""
+    """Return `text` as an absolute path. A relative path starts at the folder of the job file that gave it.
+
+    Symbolic links are kept unless the path has a `..`, because the `python` of a virtual environment is a link.
+    """
     if not text.strip():
         raise ValueError("is empty, but must be a path. Is a variable set to nothing?")
     folder = text.origin.folder if isinstance(text, Text) else Path.cwd()
-    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises on an unknown user)
+    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     return os.path.realpath(path) if ".." in path.parts else str(path)
 
 
 def word_or_path(word: str) -> BeforeValidator:
+    """Return a validator that takes `word` in any letter case, and makes any other text an absolute path."""
     return from_text(lambda text: word if text.lower() == word else absolute(text))
 
 
-def _one_line(text: str) -> str:
+def _check_one_line(text: str) -> str:
     if not text.strip() or re.search(r"[\x00-\x1f]", text):
         raise ValueError("must be one line of text, and not empty.")
     return text
 
 
-def _by_look(value: Any) -> Any:
-    """Type a value that has no field by YAML 1.2's rules: `1e-4` is a number; `no`, `010` and `12:00` are text."""
+def _infer_types(value: Any) -> Any:
+    """Convert free-form values by YAML 1.2's rules: `1e-4` is a number, but `no`, `010` and `12:00` stay text."""
     if isinstance(value, dict):
-        return {str(key): _by_look(item) for key, item in value.items()}
+        return {str(key): _infer_types(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_by_look(item) for item in value]
+        return [_infer_types(item) for item in value]
     if not isinstance(value, Text):
         return value
     if not value.quoted and value.lower() in ("true", "false"):
@@ -78,7 +82,15 @@ def _without_nulls(value: Any) -> Any:
     return {key: item for key, item in value.items() if item is not None} if isinstance(value, dict) else value
 
 
-def _auto_or(parse: Callable[[str], Any], expected: str, word: str = "auto") -> BeforeValidator:
+def _parse_count(text: str) -> int:
+    if not text.isdecimal():
+        raise ValueError(text)
+    return int(text)
+
+
+def word_or(word: str, parse: Callable[[str], Any] = _parse_count, expected: str = "a whole number") -> BeforeValidator:
+    """Return a validator that takes `word`, or what `parse` takes. `expected` describes the latter in messages."""
+
     def read(text: Any) -> Any:
         try:
             return word if str(text).lower() == word else parse(str(text).lower())
@@ -88,13 +100,12 @@ def _auto_or(parse: Callable[[str], Any], expected: str, word: str = "auto") -> 
     return BeforeValidator(read)
 
 
-def _whole(text: str) -> int:
-    if not text.isdecimal():
-        raise ValueError(text)
-    return int(text)
+def none_for(word: str) -> BeforeValidator:
+    """Return a validator that reads `word`, in any letter case, as None."""
+    return BeforeValidator(lambda text: None if str(text).lower() == word else text)
 
 
-def _rising(pair: list[float]) -> list[float]:
+def _check_ascending(pair: list[float]) -> list[float]:
     if pair[0] > pair[1]:
         raise ValueError("ends before it starts. Give the smaller number first.")
     return pair
@@ -102,27 +113,21 @@ def _rising(pair: list[float]) -> list[float]:
 
 Conflict = tuple[str, str]  # the dotted key of an option, and the rest of a sentence that says what is wrong with it
 
+# The spellings of a boolean.
 SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 AnyCase = from_text(str.lower)
-OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
-NullsCleared = BeforeValidator(_without_nulls)
-AutoOrCount = _auto_or(_whole, "a whole number")
-AllOrCount = _auto_or(_whole, "a whole number", "all")
-Compiling = _auto_or({**SWITCHES, "cuda-graphs": "cuda-graphs"}.__getitem__, "true, false or cuda-graphs")
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)  # reads `x` as `[x]`
+DropNulls = BeforeValidator(_without_nulls)  # lets a later layer remove an entry of a mapping with `null`
+Ascending = AfterValidator(_check_ascending)
 
 Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Rate = Annotated[float, Field(ge=0)]
-Chance = Annotated[float, Field(ge=0, lt=1)]
-Share = Annotated[float, Field(ge=0, le=1)]
-Positive = Annotated[float, Field(gt=0)]
-Line = Annotated[str, AfterValidator(_one_line)]
-Location = Annotated[str, from_text(absolute)]
-Arguments = Annotated[dict[str, Any], BeforeValidator(_by_look), NullsCleared]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+BelowOne = Annotated[float, Field(ge=0, lt=1)]  # a fraction for which 1 makes no sense, such as a momentum
+Line = Annotated[str, AfterValidator(_check_one_line)]
+AbsolutePath = Annotated[str, from_text(absolute)]
+Arguments = Annotated[dict[str, Any], BeforeValidator(_infer_types), DropNulls]
 Seconds = Annotated[float, from_text(units.parse_duration, "s"), PlainSerializer(units.format_duration)]
-Minutes = Annotated[int, from_text(units.parse_time_limit, ""), PlainSerializer(units.format_time_limit)]
-Megabytes = Annotated[int, from_text(units.parse_memory, "M"), PlainSerializer(units.format_memory)]
-Patterns = Annotated[list[Line], OneOrMany]
-Pair = Annotated[list[Positive], Field(min_length=2, max_length=2)]
-Span = Annotated[Pair, AfterValidator(_rising)]
+Lines = Annotated[list[Line], OneOrMany]
+Pair = Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=2, max_length=2)]
+Range = Annotated[Pair, Ascending]

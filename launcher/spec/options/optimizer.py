@@ -1,77 +1,75 @@
-"""The options that say how the weights change."""
+"""The options of the optimizer and of its learning-rate schedule."""
 
 from typing import Annotated, Any, Literal
 
-from pydantic import model_validator
+from pydantic import NonNegativeFloat, PositiveFloat, model_validator
 
-from launcher.spec.options.fields import (
-    AnyCase,
-    Chance,
-    Count,
-    NullsCleared,
-    OneOrMany,
-    Patterns,
-    Positive,
-    Rate,
-    Section,
-    word_or_path,
-)
+from launcher.spec.options.fields import AnyCase, BelowOne, Count, DropNulls, Lines, OneOrMany, Section, word_or_path
 
-NONZERO = "nonzero"
-ADAPTIVE = ("adamw", "lamb", "apex-adamw", "apex-lamb")
-Optimizers = Literal["sgd", "nesterov", "adamw", "lars", "lamb", "apex-sgd", "apex-adamw", "apex-lamb"]
-Schedules = Literal[
+NONZERO = "nonzero"  # the value in `optimizer.masks` that is not a file
+ADAM_OPTIMIZERS = ("adamw", "lamb", "apex-adamw", "apex-lamb")
+OptimizerName = Literal["sgd", "nesterov", "adamw", "lars", "lamb", "apex-sgd", "apex-adamw", "apex-lamb"]
+ScheduleName = Literal[
     "cosine", "multistep", "constant", "step", "exponential", "linear", "polynomial", "two-cosines", "skipping-cosine"
 ]
 
 
 def needs_apex(name: str) -> str:
+    """Return the message for a job that asks for the apex optimizer `name` where apex cannot run."""
     return (
         f"optimizer.name: {name} needs a GPU and NVIDIA's apex with its CUDA extensions, as in NVIDIA's PyTorch image "
-        f"(PyPI's `apex` is another project). Use that, or {name.removeprefix('apex-')}, which computes the same."
+        f"(PyPI's `apex` is another project). Use that image, or {name.removeprefix('apex-')}, which computes the same."
     )
 
 
 class Optimizer(Section):
-    name: Annotated[Optimizers, AnyCase] = "sgd"
-    """`nesterov` is SGD with Nesterov momentum. The last three are the fused ones of NVIDIA's apex."""
-    lr: Rate = 0.1
-    """The peak learning rate, for the global batch. With AdamW and LAMB the default is 0.001."""
+    """The `optimizer` section: how gradients update the weights."""
+
+    name: Annotated[OptimizerName, AnyCase] = "sgd"
+    """The optimizer. `nesterov` is SGD with Nesterov momentum. The `apex-` optimizers are the fused versions from
+    NVIDIA's apex, and need a GPU."""
+    lr: NonNegativeFloat = 0.1
+    """The peak learning rate, for the global batch. With AdamW and LAMB, the default is 0.001."""
     lr_batch: Count | None = None
-    """The batch that `lr` is meant for, such as 256: it is scaled by `train.batch_size` over this."""
-    momentum: Chance = 0.9
-    """Or the first beta of AdamW and LAMB."""
-    beta2: Chance = 0.999
-    """Their second."""
-    eps: Positive | None = None
-    """Their epsilon. Default: 1e-8 for AdamW, 1e-6 for LAMB."""
-    trust: Positive = 0.001
-    """LARS's coefficient."""
-    weight_decay: Rate = 1e-4
-    """Applied to every parameter but those of `no_decay`."""
-    no_decay: Patterns = []
-    """[Patterns](recipes.md#patterns) of parameters, such as `[norms, biases]`. LARS and LAMB do not adapt these."""
-    multipliers: Annotated[dict[str, Rate], NullsCleared] = {}
-    """A factor on the rate by pattern, such as `{fc: 10}`."""
-    freeze: Patterns = []
-    """Parameters that are not trained. A frozen batch norm also keeps its statistics."""
-    l1: Annotated[dict[str, Rate], NullsCleared] = {}
-    """The strength of an L1 penalty by pattern, such as `{"*.bn?.weight": 1e-4}`."""
-    masks: Annotated[dict[str, Annotated[str, word_or_path(NONZERO)]], NullsCleared] = {}
-    """By pattern: a file of tensors that multiply their namesakes' gradients, or `nonzero` to keep zeros at zero."""
-    clip_norm: Positive | None = None
-    """The largest norm of all the gradients together."""
-    clip_value: Positive | None = None
-    """The largest size of any one."""
+    """The batch size that `lr` is meant for, such as 256. The learning rate is then multiplied by `train.batch_size /
+    lr_batch`. Default: no scaling."""
+    momentum: BelowOne = 0.9
+    """The momentum of SGD and LARS, or the decay rate of the gradient average (beta1) in AdamW and LAMB."""
+    beta2: BelowOne = 0.999
+    """The decay rate of the squared-gradient average in AdamW and LAMB."""
+    eps: PositiveFloat | None = None
+    """The epsilon that AdamW and LAMB add to the denominator of an update. Default: 1e-8 for AdamW, 1e-6 for LAMB."""
+    trust: PositiveFloat = 0.001
+    """The trust coefficient of LARS, which scales each layer's own learning rate."""
+    weight_decay: NonNegativeFloat = 1e-4
+    """The weight decay of every parameter that `no_decay` does not name."""
+    no_decay: Lines = []
+    """[Patterns](recipes.md#patterns) of the parameters that get no weight decay, such as `[norms, biases]`. LARS and
+    LAMB also leave the learning rate of these parameters unscaled."""
+    multipliers: Annotated[dict[str, NonNegativeFloat], DropNulls] = {}
+    """Factors on the learning rate, by parameter [pattern](recipes.md#patterns), such as `{fc: 10}`."""
+    freeze: Lines = []
+    """[Patterns](recipes.md#patterns) of the parameters that are not trained. A frozen batch norm also keeps its
+    running statistics."""
+    l1: Annotated[dict[str, NonNegativeFloat], DropNulls] = {}
+    """The strength of an L1 penalty, by parameter [pattern](recipes.md#patterns), such as `{"*.bn?.weight": 1e-4}`."""
+    masks: Annotated[dict[str, Annotated[str, word_or_path(NONZERO)]], DropNulls] = {}
+    """Gradient masks, by parameter [pattern](recipes.md#patterns). A mask is a file of tensors, each of which
+    multiplies the gradient of the parameter of the same name, or `nonzero`, which keeps zero weights at zero."""
+    clip_norm: PositiveFloat | None = None
+    """Scale the gradients down so that their combined L2 norm is at most this value. Default: no clipping."""
+    clip_value: PositiveFloat | None = None
+    """Clamp each element of the gradients to this absolute value. Default: no clipping."""
 
     @model_validator(mode="before")
     @classmethod
-    def _rate_for_adamw(cls, given: Any) -> Any:
-        if isinstance(given, dict) and str(given.get("name")).lower() in ADAPTIVE and given.get("lr") is None:
+    def _default_lr_for_adam(cls, given: Any) -> Any:
+        if isinstance(given, dict) and str(given.get("name")).lower() in ADAM_OPTIMIZERS and given.get("lr") is None:
             return given | {"lr": 1e-3}
         return given
 
     def peak_rate(self, batch_size: int) -> float:
+        """Return the peak learning rate for a global batch of `batch_size`, scaled as `lr_batch` asks."""
         return self.lr * (batch_size / self.lr_batch if self.lr_batch else 1)
 
     @property
@@ -80,21 +78,24 @@ class Optimizer(Section):
 
 
 class Schedule(Section):
-    name: Annotated[Schedules, AnyCase] = "cosine"
-    """See [their formulas](recipes.md#schedules)."""
+    """The `schedule` section: how the learning rate changes during training."""
+
+    name: Annotated[ScheduleName, AnyCase] = "cosine"
+    """The shape of the learning-rate schedule after the warm-up. See [the formulas](recipes.md#schedules)."""
     per: Annotated[Literal["step", "epoch"], AnyCase] = "step"
-    """How often the rate changes after the warm-up."""
-    warmup_epochs: Rate = 0
-    """The rate rises linearly to its peak over these, step by step."""
-    warmup_from: Chance = 0
-    """Where it rises from, as a fraction of the peak."""
-    final: Chance = 0
-    """What it falls towards, as a fraction of the peak."""
-    milestones: Annotated[list[Rate], OneOrMany] = [30, 60]
-    """The epochs at which `multistep` multiplies the rate by `gamma`."""
-    period: Positive | None = None
-    """The epochs in which `step` (default 30) and `exponential` (default 1) do so once."""
-    gamma: Rate = 0.1
-    """That factor."""
-    power: Positive = 2
-    """Of `polynomial`."""
+    """Whether the learning rate changes at every step or once per epoch, after the warm-up."""
+    warmup_epochs: NonNegativeFloat = 0
+    """The number of epochs over which the learning rate rises linearly, step by step, to its peak."""
+    warmup_from: BelowOne = 0
+    """The learning rate at the start of the warm-up, as a fraction of the peak rate."""
+    final: BelowOne = 0
+    """The lowest learning rate that the schedule decays to, as a fraction of the peak rate."""
+    milestones: Annotated[list[NonNegativeFloat], OneOrMany] = [30, 60]
+    """The epochs at which the `multistep` schedule multiplies the learning rate by `gamma`."""
+    period: PositiveFloat | None = None
+    """The number of epochs in which the `step` or `exponential` schedule multiplies the learning rate by `gamma` once.
+    Default: 30 for `step`, 1 for `exponential`."""
+    gamma: NonNegativeFloat = 0.1
+    """The factor by which the `multistep`, `step` and `exponential` schedules multiply the learning rate."""
+    power: PositiveFloat = 2
+    """The exponent of the `polynomial` learning-rate schedule."""

@@ -1,22 +1,13 @@
-"""The options that say where a job runs."""
+"""The options that say where a job runs, and how its ranks are started."""
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-from launcher.spec.options.fields import (
-    AnyCase,
-    Count,
-    Line,
-    Megabytes,
-    Minutes,
-    NullsCleared,
-    Seconds,
-    Section,
-    Whole,
-    absolute,
-    from_text,
-)
+from pydantic import NonNegativeInt, PlainSerializer
 
-CPUS_PER_GPU = 4
+from launcher.spec.options.fields import AnyCase, Count, DropNulls, Line, Seconds, Section, absolute, from_text
+from launcher.spec.parse import units
+
+DEFAULT_CPUS_PER_GPU_RANK = 4
 # The choices of `launch.executor`. They are given by name so that only the one in use is imported.
 SCHEDULERS = {
     "local": "launcher.launch.schedulers.local:LocalScheduler",
@@ -26,62 +17,83 @@ if TYPE_CHECKING:
     SchedulerName = str
 else:
     SchedulerName = Literal[("auto", *SCHEDULERS)]
+Minutes = Annotated[int, from_text(units.parse_time_limit, ""), PlainSerializer(units.format_time_limit)]
+Megabytes = Annotated[int, from_text(units.parse_memory, "M"), PlainSerializer(units.format_memory)]
 
 
 class Resources(Section):
+    """The `resources` section: the machines that a job asks for."""
+
     nodes: Count = 1
-    """Machines to run on."""
-    gpus_per_node: Whole = 0
-    """GPUs on each."""
+    """The number of machines to run on."""
+    gpus_per_node: NonNegativeInt = 0
+    """The number of GPUs on each node. With 0, the job runs on CPUs."""
     gpu_type: Line | None = None
-    """The GPU model, by the cluster's name for it, such as `h100`."""
+    """The GPU model to ask for, by the cluster's name for it, such as `h100`. Default: any model."""
     ranks_per_node: Count | None = None
-    """Processes on each node. Default: one per GPU, else one."""
+    """The number of ranks (training processes) on each node. Default: one per GPU, or one if there are no GPUs."""
     cpus_per_rank: Count | None = None
-    """CPUs for a rank and its loader. Default on Slurm: 4 with GPUs, else 1. Elsewhere the ranks share the machine."""
+    """The number of CPUs for each rank and its data loader. Default on Slurm: 4 with GPUs, and 1 without. Elsewhere,
+    the ranks divide the machine's CPUs."""
     memory_per_node: Megabytes | None = None
-    """Such as `480G`; `0` is all of it. Default: the cluster's."""
+    """The host memory to ask for on each node, such as `480G`. `0` asks for all of a node's memory. Default: the
+    cluster's default."""
     time: Minutes | None = None
-    """Slurm's limit for one allocation: `12:00:00`, `2-12`, `90` (minutes), `90m`, `4h`. Default: the partition's."""
+    """Slurm's time limit for one allocation: `12:00:00`, `2-12` (days-hours), `90` (minutes), `90m` or `4h`. Default:
+    the partition's default limit."""
 
     @property
     def local_ranks(self) -> int:
+        """The number of ranks on each node."""
         return self.ranks_per_node or self.gpus_per_node or 1
 
     @property
     def ranks(self) -> int:
+        """The number of ranks on all nodes together, which torch calls the world size."""
         return self.nodes * self.local_ranks
 
     @property
     def slurm_cpus(self) -> int:
-        return self.cpus_per_rank or (CPUS_PER_GPU if self.gpus_per_node else 1)
+        """The number of CPUs that Slurm is asked for, for each rank."""
+        return self.cpus_per_rank or (DEFAULT_CPUS_PER_GPU_RANK if self.gpus_per_node else 1)
 
 
 class Slurm(Section):
+    """The `slurm` section: sbatch options other than the resources."""
+
     partition: Line | None = None
-    """The queue. Default: the cluster's."""
+    """The Slurm partition (queue) to submit to. Default: the cluster's default partition."""
     account: Line | None = None
-    """The account to charge."""
+    """The Slurm account to charge. Default: your default account."""
     gpu_flag: Annotated[Literal["gpus-per-node", "gres"], AnyCase] = "gpus-per-node"
-    """The sbatch option that asks for GPUs. Some clusters take only `gres`."""
-    options: Annotated[dict[str, Line], NullsCleared] = {}
-    """Any other sbatch option by its long name: `{mail-type: END, exclusive: true}`."""
+    """The sbatch option that asks for GPUs. Some clusters accept only `gres`."""
+    options: Annotated[dict[str, Line], DropNulls] = {}
+    """Any other sbatch options, by their long names, such as `{mail-type: END, exclusive: true}`."""
 
 
 class Launch(Section):
+    """The `launch` section: how the ranks are started, stopped and restarted."""
+
     executor: Annotated[SchedulerName, AnyCase] = "auto"
-    """`auto` is Slurm where `sbatch` exists, and this machine elsewhere."""
+    """The scheduler that runs the job. `auto` is Slurm where `sbatch` exists, and this machine elsewhere."""
     via: Annotated[Literal["auto", "srun", "mpirun"], AnyCase] = "auto"
-    """What starts the ranks. `auto` is `srun` on Slurm; elsewhere the supervisor itself, or `mpirun` for Horovod."""
+    """The program that starts the ranks. `auto` is `srun` on Slurm. Elsewhere, launcher starts the ranks itself, or
+    with `mpirun` for Horovod."""
     mpi: Line | None = None
-    """srun's `--mpi`, such as `pmix`. Default: `pmix` for Horovod, else the site's."""
-    max_restarts: Whole = 3
-    """Retries of failures in a row with no new checkpoint between them. Preemptions and time limits are free."""
+    """The value of srun's `--mpi` flag, such as `pmix`. Default: `pmix` for Horovod, and otherwise the cluster's
+    default."""
+    max_restarts: NonNegativeInt = 3
+    """How many times in a row a failed run is restarted without a new checkpoint in between. Preemptions and time
+    limits do not count."""
     hang_timeout: Seconds | None = 900
-    """After this long without progress, the ranks' stacks are dumped and the run restarts."""
+    """How long a run may make no progress before it counts as hung. The ranks' stacks are then logged, and the run
+    restarts. `null` turns the check off."""
     stop_timeout: Seconds = 120
-    """How long the ranks have to save once they are told to stop. The time limit's warning comes this much earlier."""
+    """How long the ranks have to save a checkpoint once they are told to stop. The ranks are also told to stop about
+    this long before Slurm's time limit."""
     resumable: bool = False
-    """Your `command` continues from its own checkpoints, so it may be restarted and requeued."""
+    """Whether your `command` continues from its own checkpoints, so that launcher may restart and requeue it. The
+    built-in trainer is always resumable."""
     python: Annotated[str, from_text(lambda text: absolute(text) if "/" in text else text)] | None = None
-    """The ranks' Python: a path, or a name on `PATH` after `setup`. Default: the image's, else the one that submits."""
+    """The Python that runs the ranks: a path, or a name on `PATH` after `setup`. Default: the image's Python, or
+    without an image the Python that submits the job."""

@@ -5,154 +5,188 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
 
 from launcher.errors import RequestError
 from launcher.spec.options.fields import (
-    AllOrCount,
+    SWITCHES,
+    AbsolutePath,
     AnyCase,
     Arguments,
-    AutoOrCount,
-    Chance,
-    Compiling,
+    Ascending,
+    BelowOne,
     Count,
+    Fraction,
     Line,
-    Location,
-    Patterns,
-    Positive,
-    Rate,
+    Lines,
     Seconds,
     Section,
-    Whole,
     from_text,
+    none_for,
+    word_or,
     word_or_path,
 )
 
-GENERATED = "generated"
-PRETRAINED = "pretrained"
-STRIDE = 32  # of a network's coarsest map, and so between the sizes that training takes
+GENERATED = "generated"  # the `data.root` that asks for synthetic data
+PRETRAINED = "pretrained"  # the `model.weights` that asks for the published weights
+STRIDE = 32  # The stride of a network's coarsest feature map. Training sizes vary in steps of this many pixels.
 APEX_LEVELS = {"o0": "fp32", "o1": "fp16", "o2": "fp16-master", "o3": "fp16-pure"}
+CompileMode = word_or("auto", {**SWITCHES, "cuda-graphs": "cuda-graphs"}.__getitem__, "true, false or cuda-graphs")
 Initialisation = Literal[
     "default", "kaiming-normal", "kaiming-uniform", "xavier-normal", "xavier-uniform", "orthogonal", "truncated-normal"
 ]
 
 
 class Data(Section):
+    """The `data` section: where the samples are, and how they are loaded and sized."""
+
     root: Annotated[str, word_or_path(GENERATED)] | None = None
-    """A folder laid out [as the task needs](tasks.md), one made by `data pack`, or `generated`."""
+    """The data set: a folder that is laid out [as the task needs](tasks.md), a pack that `launcher data pack` made, or
+    `generated` for synthetic data."""
     stage: Annotated[str, word_or_path("auto")] | None = None
-    """Copy packed data to this folder on each node first. `auto` is `$SLURM_TMPDIR`, else `$TMPDIR`, else `/tmp`."""
-    classes: Location | None = None
-    """A file of class folder names, one a line, in label order. Default: the sorted folders of `train/`."""
+    """A folder on each node's own disk, to which a pack is copied before training. `auto` is `$SLURM_TMPDIR`, else
+    `$TMPDIR`, else `/tmp`. Default: the pack is read where it is."""
+    classes: AbsolutePath | None = None
+    """A text file with one class name per line, in label order. Default: the classes found in the training data, such
+    as the sorted folders of `train/`."""
     image_size: Count = 224
-    """The side of the square that the model sees."""
+    """The side, in pixels, of the square image that the model is given. The default is 112 for video, 416 for detection
+    and 480 for segmentation."""
     train_size: Count | None = None
-    """The side in training, where that differs. Default: `image_size`."""
+    """The side of the training images in pixels, if it differs from validation's. Default: `image_size`."""
     grow_from: Count | None = None
-    """Progressive resizing: training starts at this side, and grows to `train_size` by 32 pixels at a time."""
-    grow_between: Annotated[list[Annotated[float, Field(ge=0, le=1)]], Field(min_length=2, max_length=2)] = [0.5, 0.8]
-    """When it grows first and last, as fractions of `train.epochs`."""
-    train_sizes: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
-    """Multi-scale training: the least and the greatest side. All ranks draw one together, in strides of 32."""
+    """For progressive resizing, the side of the training images at the start, in pixels. The side grows to `train_size`
+    by 32 pixels at a time. Default: the side does not grow."""
+    grow_between: Annotated[list[Fraction], Field(min_length=2, max_length=2), Ascending] = [0.5, 0.8]
+    """When the images of `grow_from` grow for the first and for the last time, as two fractions of `train.epochs`."""
+    train_sizes: Annotated[list[Count], Field(min_length=2, max_length=2), Ascending] | None = None
+    """For multi-scale training, the smallest and the largest side of the training images, in pixels. All ranks draw the
+    same random side from this range, in increments of 32. Default: one fixed size."""
     resize_every: Count = 10
-    """Steps between those draws."""
+    """The number of steps after which multi-scale training (`train_sizes`) draws a new image size."""
     val_resize: Count | None = None
-    """Validation scales the short side to this, then crops the centre. Default: `image_size / 0.875`."""
+    """The length, in pixels, to which validation scales an image's short side before it crops the centre. Default:
+    `image_size / 0.875`, except that segmentation keeps each image's size."""
     ten_crop: bool = False
-    """Validate on the corners, the centre and their mirror images, and average the probabilities."""
+    """Whether to validate on ten crops of each image (the corners, the centre and their mirror images), and average
+    their probabilities."""
     mean: Annotated[list[float], Field(min_length=3, max_length=3)] = [0.485, 0.456, 0.406]
-    """Subtracted from red, green and blue, which run from 0 to 1."""
-    std: Annotated[list[Annotated[float, Field(gt=0)]], Field(min_length=3, max_length=3)] = [0.229, 0.224, 0.225]
-    """What they are then divided by."""
-    workers: Annotated[Literal["auto"] | int, AutoOrCount] = "auto"
-    """Loader processes for each rank. `auto` follows the CPUs that the rank has."""
+    """The means that normalisation subtracts from red, green and blue, on a scale from 0 to 1. The default is
+    ImageNet's, or for video Kinetics'."""
+    std: Annotated[list[PositiveFloat], Field(min_length=3, max_length=3)] = [0.229, 0.224, 0.225]
+    """The standard deviations by which normalisation divides red, green and blue, on a scale from 0 to 1. The default
+    is ImageNet's, or for video Kinetics'."""
+    workers: Annotated[Literal["auto"] | int, word_or("auto")] = "auto"
+    """The number of data-loading processes for each rank. `auto` chooses it from the rank's number of CPUs."""
     decode: Annotated[Literal["cpu", "gpu"], AnyCase] = "cpu"
-    """Where training JPEGs are decoded. `gpu` is for nodes with too few CPUs to feed theirs."""
-    max_unreadable: Whole = 100
-    """The run fails once more files than this have been unreadable."""
+    """Where training JPEGs are decoded. Use `gpu` on nodes that have too few CPUs to keep their GPUs busy."""
+    max_unreadable: NonNegativeInt = 100
+    """The number of unreadable data files that a run tolerates. With more, the run fails."""
     max_val_samples: Count | None = None
-    """Validate on an evenly spaced subset of this size. Default: on everything."""
+    """Validate on an evenly spaced subset of this many samples. Default: all validation samples."""
     node_local: bool = False
-    """`root` exists only on the compute nodes, so `submit` does not look for it."""
+    """Whether `data.root` exists only on the compute nodes, so that `submit` must not look for it."""
 
     @property
     def short_side(self) -> int:
+        """The length, in pixels, to which validation scales an image's short side before the centre crop."""
         return self.val_resize or int(self.image_size / 0.875)
 
     @property
     def full_train_size(self) -> int:
+        """The side of the training images, in pixels, once progressive resizing has ended."""
         return self.train_size or self.image_size
 
     def stage_folder(self, env: Mapping[str, str]) -> str | None:
-        """On the node that has `env`. The supervisor's choice wins, being the one that a container has mounted."""
+        """Return the folder to which a pack is copied on a node whose environment is `env`, or None for no copy.
+
+        For `auto`, the supervisor's choice (LAUNCHER_STAGE) comes first, because the container has mounted that folder.
+        """
         if self.stage != "auto":
             return self.stage
         return next(filter(None, map(env.get, ("LAUNCHER_STAGE", "SLURM_TMPDIR", "TMPDIR"))), "/tmp")
 
 
 class Augment(Section):
+    """The `augment` section: random changes to the training samples, beyond cropping and mirroring."""
+
     policy: Annotated[Literal["none", "rand", "auto", "trivial"], AnyCase] = "none"
-    """torchvision's RandAugment, AutoAugment for ImageNet, or TrivialAugmentWide."""
+    """The automatic augmentation policy from torchvision: `rand` is RandAugment, `auto` is AutoAugment for ImageNet,
+    and `trivial` is TrivialAugmentWide."""
     operations: Count = 2
-    """How many RandAugment applies to an image."""
+    """The number of operations that RandAugment (`policy: rand`) applies to each image."""
     magnitude: Annotated[int, Field(ge=0, le=30)] = 9
-    """Their strength, from 0 to 30."""
-    color_jitter: Rate = 0
-    """Brightness, contrast and saturation each change by up to this fraction, such as 0.4."""
+    """The strength of the operations of RandAugment (`policy: rand`), from 0 to 30."""
+    color_jitter: NonNegativeFloat = 0
+    """The largest random change in an image's brightness, contrast and saturation, as a fraction such as 0.4."""
     hue_jitter: Annotated[float, Field(ge=0, le=0.5)] = 0
-    """The hue turns by up to this fraction of a circle."""
-    lighting: Rate = 0
-    """The deviation of AlexNet's noise along ImageNet's principal colours, such as 0.1."""
-    erasing: Annotated[float, Field(ge=0, le=1)] = 0
-    """The chance that a random rectangle is filled with `data.mean`."""
+    """The largest random shift of an image's hue, as a fraction of the colour circle, up to 0.5."""
+    lighting: NonNegativeFloat = 0
+    """The standard deviation of AlexNet's lighting noise along ImageNet's principal colours, such as 0.1."""
+    erasing: Fraction = 0
+    """The probability of random erasing, which fills a rectangle of the image with the colour `data.mean`."""
     repeats: Count = 1
-    """A batch holds each image this often, augmented differently. An epoch keeps its number of steps."""
-    mixup: Rate = 0
-    """Mixup's alpha, such as 0.2."""
-    cutmix: Rate = 0
-    """CutMix's alpha, such as 1. With both, each step takes one of them at random."""
-    mix_off_epochs: Rate = 0
-    """The last epochs, in which neither is used."""
+    """How many differently augmented copies of each image a batch holds. An epoch keeps its number of steps."""
+    mixup: NonNegativeFloat = 0
+    """The alpha of Mixup's beta distribution, such as 0.2. With 0, Mixup is off."""
+    cutmix: NonNegativeFloat = 0
+    """The alpha of CutMix's beta distribution, such as 1. With 0, CutMix is off. If `mixup` is set too, each step uses
+    one of the two at random."""
+    mix_off_epochs: NonNegativeFloat = 0
+    """The number of epochs at the end of training in which Mixup and CutMix are turned off."""
 
     @property
     def changes_pixels(self) -> bool:
+        """Whether any augmentation is on that the loader's workers apply to an image's pixels, on the CPU."""
         return self.policy != "none" or any((self.color_jitter, self.hue_jitter, self.lighting, self.erasing))
 
 
 class Model(Section):
+    """The `model` section: the network, and the weights that it starts from."""
+
     name: Line = "resnet50"
-    """torchvision's name, `timm/NAME`, a YOLO, or `package.module:factory`, called with `num_classes` and `args`."""
+    """The [model](training.md#models) to train: a torchvision name, `timm/NAME`, `yolov3`, `yolov4`, or your own
+    `package.module:factory`, which is called with `num_classes` and `args`. Each task has its own default."""
     args: Arguments = {}
-    """Keyword arguments for the model."""
+    """Keyword arguments for the function that builds the model."""
     weights: Annotated[str, word_or_path(PRETRAINED)] | None = None
-    """Start from `pretrained`, a run's folder (its `best`), a checkpoint, or a safetensors, torch or HDF5 file."""
+    """The weights to start from: `pretrained`, a run directory (its `best` checkpoint), a checkpoint, or a safetensors,
+    torch or HDF5 file. Default: random weights."""
     strip_prefix: Line | None = None
-    """Take only those of the `weights` whose names start with this, and remove it. `module.` needs no mention."""
+    """Load only the tensors of `weights` whose names start with this prefix, and remove the prefix from the names.
+    DDP's prefix `module.` is always removed."""
     new_head: bool = False
-    """Leave out the classifier's `weights` even if they fit. One of another size always starts afresh."""
+    """Whether to start the classifier layer afresh even if the one in `weights` fits. A classifier of another size
+    always starts afresh."""
     partial: bool = False
-    """Load the `weights` that fit and report the rest, where a mismatch would be an error."""
+    """Whether to load the tensors of `weights` that fit the model, and only report the others. Otherwise, a mismatch is
+    an error."""
     init: Annotated[Initialisation, AnyCase] = "default"
-    """Of convolutions and linear layers. `default` is the model's own."""
+    """How the weights of convolutions and linear layers are initialised. `default` leaves that to the model."""
     zero_last_gamma: bool = False
-    """Each residual block starts as the identity."""
-    dropout: Chance = 0
-    """Before the classifier."""
-    drop_block: Chance = 0
-    """DropBlock's rate at the end of training. It rises linearly from 0."""
+    """Whether the last batch norm of each residual block starts with a scale of 0, which makes the block an identity.
+    """
+    dropout: BelowOne = 0
+    """The probability of dropout on the input of the classifier layer."""
+    drop_block: BelowOne = 0
+    """The drop rate of DropBlock at the end of training. The rate rises linearly from 0. With 0, DropBlock is off."""
     drop_block_size: Count = 7
-    """The side of a dropped block."""
-    drop_block_in: Patterns = ["layer3", "layer4"]
-    """DropBlock follows the batch norms that these [patterns](recipes.md#patterns) name."""
+    """The side of each square that DropBlock drops, in pixels of the feature map."""
+    drop_block_in: Lines = ["layer3", "layer4"]
+    """[Patterns](recipes.md#patterns) of the layers in which DropBlock is applied after each batch norm."""
     sync_batch_norm: bool = False
-    """Batch norm takes its statistics from all ranks' micro-batches."""
+    """Whether batch norm computes its statistics over the micro-batches of all ranks, instead of one rank's."""
     inplace_abn: bool = False
-    """Each batch norm that feeds a ReLU becomes one layer with a leaky ReLU, which needs less memory."""
+    """Whether to save memory with [InPlace-ABN](recipes.md#normalisation), which replaces each batch norm that feeds a
+    ReLU by one layer with a leaky ReLU."""
 
     @model_validator(mode="before")
     @classmethod
-    def _as_published(cls, given: Any) -> Any:
-        """torchvision builds these two differently when it loads their weights. A checkpoint must remember how."""
+    def _add_args_of_pretrained_inception(cls, given: Any) -> Any:
+        """Add to `args` what torchvision passes to Inception v3 and GoogLeNet when it loads their pretrained weights.
+
+        The arguments are stored with the job, so that the same model is built again for a checkpoint.
+        """
         if not isinstance(given, dict) or str(given.get("weights")).lower() != PRETRAINED:
             return given
         published = {"inception_v3": {}, "googlenet": {"aux_logits": False}}.get(str(given.get("name")).lower())
@@ -162,68 +196,82 @@ class Model(Section):
 
 
 class Train(Section):
+    """The `train` section: the length, batches, precision and logging of training."""
+
     epochs: Count = 90
-    """Passes over the training set. The schedule spans them."""
+    """The number of passes over the training set. The learning-rate schedule spans these epochs."""
     max_steps: Count | None = None
-    """End early, with a validation and a checkpoint. The schedule is not shortened."""
+    """End training after this many steps, with a validation and a checkpoint. The learning-rate schedule is not
+    shortened. Default: train for all `epochs`."""
     batch_size: Count = 256
-    """Samples in one optimizer step, over all ranks."""
+    """The global batch size: the number of samples in one optimizer step, over all ranks."""
     micro_batch_size: Count | None = None
-    """The most samples in one forward pass; a rank with more accumulates. Default: its whole share."""
+    """The most samples in one forward pass on one rank. A rank with a larger share of the batch accumulates gradients.
+    Default: the rank's whole share."""
     precision: Annotated[
         Literal["auto", "fp32", "bf16", "fp16", "fp16-master", "fp16-pure"],
         from_text(lambda text: APEX_LEVELS.get(text.lower(), text.lower())),
     ] = "auto"
-    """`auto` is the fastest that the hardware does natively. apex's `O0` to `O3` name fp32 and the three of fp16."""
-    loss_scale: Annotated[
-        Positive | None, BeforeValidator(lambda text: None if str(text).lower() == "dynamic" else text)
-    ] = None
-    """A static scale for `fp16` and `fp16-master`, such as 1024. Default: `dynamic`."""
-    label_smoothing: Chance = 0
-    """The part of each label that is spread over all classes, in training."""
-    ema: Chance = 0
-    """The decay of a moving average of the weights, such as 0.9998. It is what is validated and exported."""
+    """The [floating-point precision](training.md#precision) of training. `auto` is the fastest that the hardware
+    supports natively. apex's `O0` to `O3` mean `fp32`, `fp16`, `fp16-master` and `fp16-pure`."""
+    loss_scale: Annotated[PositiveFloat | None, none_for("dynamic")] = None
+    """A fixed loss scale for the precisions `fp16` and `fp16-master`, such as 1024. Default: `dynamic`, which adapts
+    the scale when gradients overflow."""
+    label_smoothing: BelowOne = 0
+    """The fraction of each training label's probability that is spread evenly over all classes."""
+    ema: BelowOne = 0
+    """The decay of an exponential moving average of the weights, such as 0.9998. Validation and export then use the
+    average. With 0, no average is kept."""
     ema_every: Count = 1
-    """Steps between its updates."""
+    """The number of steps between updates of the weights' moving average (`ema`)."""
     validate_every: Count = 1
-    """Epochs between validations. The end always has one."""
-    draw: Annotated[Literal["all"] | int, AllOrCount] = 0
-    """How many predictions a validation draws in the run's `predictions/`. For tasks but classification, 4."""
+    """The number of epochs between validations. Training always ends with a validation."""
+    draw: Annotated[Literal["all"] | int, word_or("all")] = 0
+    """The number of predictions, or `all`, that each validation saves as pictures in the run's `predictions/`. For
+    tasks other than classification, the default is 4."""
     histograms: bool = False
-    """Give TensorBoard a histogram of each parameter at each validation."""
+    """Whether to write a histogram of each parameter to TensorBoard at each validation."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
-    """Decides the initial weights, the sample order, the augmentation and dropout."""
-    compile: Annotated[Literal["auto", "cuda-graphs"] | bool, Compiling] = "auto"
-    """`torch.compile`, or its `cuda-graphs` mode. `auto` compiles a built-in model on GPUs, from 5,000 steps."""
+    """The random seed for the initial weights, the order of the samples, augmentation and dropout."""
+    compile: Annotated[Literal["auto", "cuda-graphs"] | bool, CompileMode] = "auto"
+    """Whether to use `torch.compile`: `true`, `false`, or `cuda-graphs` to also use CUDA graphs. `auto` compiles a
+    built-in model on GPUs if the run has at least 5,000 steps."""
     profile: bool = False
-    """Record a `torch.profiler` trace of three steps on rank 0, in each attempt."""
+    """Whether to record a `torch.profiler` trace of three steps on rank 0, each time that the ranks start."""
     channels_last: bool = True
-    """Keep images and filters channels-last, which is faster. Turn it off for a model that calls `view` on them."""
+    """Whether images and convolution weights use the channels-last memory format, which is faster. Turn it off for a
+    model that calls `view` on such tensors."""
     gradient_compression: Annotated[Literal["none", "fp16"], AnyCase] = "none"
-    """`fp16` halves what the ranks send each other, and rounds the gradients."""
+    """The compression of the gradients that the ranks exchange. `fp16` halves the traffic, but rounds the gradients."""
     log_every: Count = 50
-    """Steps between lines of metrics. The first step and the end of each epoch also have one."""
+    """The number of steps between logged metrics. The first step and the end of each epoch are also logged."""
 
 
 class Checkpoint(Section):
+    """The `checkpoint` section: when checkpoints are saved, which are kept, and their encryption."""
+
     every: Seconds | None = 900
-    """Save when this long has passed since the last checkpoint. A new best score and the end always save."""
+    """The time between checkpoints, or `null` for none by the clock. A new best score and the end of training are
+    always saved."""
     every_steps: Count | None = None
-    """Also save at each multiple of this many steps."""
+    """Also save a checkpoint at each multiple of this many steps. Default: no checkpoints by the number of steps."""
     keep: Count = 3
-    """How many of the newest to keep. `best` is never dropped."""
+    """The number of newest checkpoints to keep. The `best` checkpoint is always kept as well."""
     keep_every: Seconds | None = None
-    """Also keep, for good, the first checkpoint of each period of this length, such as `6h`."""
-    key_file: Location | None = None
-    """Encrypt the tensors with AES-GCM, with the secret in this file."""
+    """Also keep, permanently, the first checkpoint of each period of this length, such as `6h`."""
+    key_file: AbsolutePath | None = None
+    """A file that holds the secret with which checkpoints are [encrypted](recovery.md#encryption), using AES-GCM.
+    Default: no encryption."""
     key_variable: Line | None = None
-    """Or with the secret in the environment variable of this name."""
+    """The name of an environment variable that holds the secret with which checkpoints are
+    [encrypted](recovery.md#encryption). Give this or `key_file`, not both."""
 
 
 MIN_SECRET_BYTES, MAX_SECRET_BYTES = 16, 4096
 
 
 def read_secret(options: Checkpoint) -> bytes | None:
+    """Return the secret that checkpoints are encrypted with, or None if the job does not encrypt them."""
     if options.key_file:
         where = f"checkpoint.key_file: {options.key_file}"
         try:
@@ -232,11 +280,12 @@ def read_secret(options: Checkpoint) -> bytes | None:
         except OSError as error:
             raise RequestError(f"{where}: {error.strerror}. Make one with `openssl rand -hex 32`.") from None
     elif options.key_variable:
-        where = "checkpoint.key_variable: the variable that it names"  # not shown: it may be the key by mistake
+        # The message leaves out the variable's name, because the user may have put the secret itself there.
+        where = "checkpoint.key_variable: the variable that it names"
         secret = os.fsencode(os.environ.get(options.key_variable, ""))
     else:
         return None
-    secret = secret.removeprefix(b"\xef\xbb\xbf").strip()
+    secret = secret.removeprefix(b"\xef\xbb\xbf").strip()  # Some editors start a file with this byte-order mark.
     if not MIN_SECRET_BYTES <= len(secret) <= MAX_SECRET_BYTES:
         raise RequestError(
             f"{where} must hold {MIN_SECRET_BYTES} to {MAX_SECRET_BYTES} bytes, as `openssl rand -hex 32` prints."

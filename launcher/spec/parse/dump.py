@@ -1,4 +1,4 @@
-"""A job as the text of a job file that loads as the same job."""
+"""Writing a job as YAML that loads as the same job."""
 
 import re
 from typing import Any
@@ -11,7 +11,7 @@ from launcher.spec.tasks import TASK_SECTIONS
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes text like `1e-4`, which PyYAML would leave bare and we would read back as a number."""
+    """Quotes text like `1e-4`, which PyYAML would leave bare, and which `load_job` would then read as a number."""
 
 
 _Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d.]+([eE][-+]?\d+)?$"), "+-.0123456789")
@@ -19,17 +19,23 @@ _Dumper.add_implicit_resolver("tag:yaml.org,2002:bool", re.compile(r"(?i)(true|f
 
 
 def dump_job(job: Job, defaults: bool = True) -> str:
-    """Without `defaults`, only the options that were given: all that an older release's snapshot can know."""
+    """Return `job` as the text of a job file, without the sections that the job does not use.
+
+    With `defaults=False`, only the options that were given are written. The snapshot of an older release needs that,
+    because it refuses the keys that were added since.
+    """
     unused = set(TRAINER_KEYS) if job.command else set(TASK_SECTIONS) - {job.task}
-    unused |= set() if job.compress.method else {"compress"}
+    if not job.compress.method:
+        unused.add("compress")
     options = job.model_dump(exclude=unused, exclude_unset=not defaults)
-    escaped = {key: value if key == "setup" else _escaped(value) for key, value in options.items()}
+    escaped = {key: value if key == "setup" else _escape_variables(value) for key, value in options.items()}
     return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)
 
 
-def _escaped(value: Any) -> Any:
+def _escape_variables(value: Any) -> Any:
+    """Return `value` with each `${` in its strings escaped, so that loading does not expand it again."""
     if isinstance(value, dict):
-        return {key: _escaped(item) for key, item in value.items()}
+        return {key: _escape_variables(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [_escaped(item) for item in value]
+        return [_escape_variables(item) for item in value]
     return escape(value) if isinstance(value, str) else value

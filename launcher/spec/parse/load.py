@@ -1,45 +1,47 @@
-"""From a job file and overrides to a `Job`, or to every mistake in them."""
+"""Loading a job file and its overrides as a `Job`, or reporting all the mistakes in them."""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from pydantic import ValidationError
 
 from launcher.errors import RequestError, suggest
-from launcher.spec.conflicts import conflicts
+from launcher.spec.conflicts import find_conflicts
 from launcher.spec.job import Job
 from launcher.spec.options.fields import absolute
 from launcher.spec.parse import document
 from launcher.spec.parse.document import InvalidJobError, KeyPath, Origin, Problem, Text, Tree
-from launcher.spec.parse.keys import known_keys
+from launcher.spec.parse.keys import normalise_keys
 from launcher.spec.parse.variables import expand
-from launcher.spec.sites import OF_ONE_JOB, as_far_as_used, find_site
+from launcher.spec.sites import JOB_ONLY_KEYS, drop_unused_site_keys, find_site
 
 MAX_EXTENDS = 16
 
 
 def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, site: str | None = None) -> Job:
-    """Read a job file over its site and what it extends, apply `KEY=VALUE` overrides, and expand variables.
+    """Load the job file at `path`, apply the `KEY=VALUE` overrides, and expand variables.
 
-    Raises RequestError, with a line for each mistake.
+    The file is merged over the files that it `extends`, and over the site profile `site` (a name or a path, by default
+    that of LAUNCHER_SITE). Raise RequestError, with a line for each mistake, if the job is invalid.
     """
     path = Path(path)
     problems: list[Problem] = []
-    tree: Any = _with_bases(path, (), "", problems)
+    tree: Any = _read_with_bases(path, (), "", problems)
     declared = tree.get("params")
     for override in overrides:
-        tree = document.merge(tree, known_keys(_override(override, problems), problems))
+        tree = document.merge(tree, normalise_keys(_parse_override(override, problems), problems))
     problems += _unused_params(tree, declared if isinstance(declared, dict) else {})
     if site_file := find_site(site, path):
-        tree = document.merge(_site(site_file, tree, problems), tree)
+        tree = document.merge(_read_site(site_file, tree, problems), tree)
     tree = expand(tree, os.environ, problems)
-    given = {"name": path.stem, "runs_dir": "runs", "workdir": _workdir(tree)}
+    given = {"name": path.stem, "runs_dir": "runs", "workdir": _default_workdir(tree)}
     given |= {key: value for key, value in tree.items() if value is not None}
     job = _validate(given, tree, path, problems)
     if problems:
+        # The line numbers are padded so that line 9 sorts before line 10.
         ordered = sorted(problems, key=lambda problem: re.sub(r"\d+$", lambda n: n[0].zfill(9), str(problem.origin)))
         raise InvalidJobError(*ordered)
     assert job is not None
@@ -47,23 +49,29 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, sit
 
 
 def runs_dir_of_site(file: Path) -> Path | None:
-    site: Any = _with_bases(file, (), "", [])
+    """Return the `runs_dir` that the site profile in `file` sets, or None if it sets none."""
+    site: Any = _read_with_bases(file, (), "", [])
     [folder] = expand({key: site[key] for key in site if key == "runs_dir"}, os.environ, []).values() or [None]
     return Path(absolute(folder)) if isinstance(folder, Text) and folder.strip() else None
 
 
-def _with_bases(path: Path, children: tuple[Path, ...], asked_at: str, problems: list[Problem]) -> Tree:
+def _read_with_bases(path: Path, children: tuple[Path, ...], prefix: str, problems: list[Problem]) -> Tree:
+    """Return the tree of the file at `path`, merged over the chain of files that it `extends`.
+
+    `children` are the files that led to this one through `extends`. `prefix` starts a message about a file that cannot
+    be read, and says where the file was named.
+    """
     if os.path.realpath(path) in map(os.path.realpath, children) or len(children) > MAX_EXTENDS:
         chain = " -> ".join(map(str, (*children, path)))
-        raise RequestError(f"{asked_at}{chain} is a circle, or longer than {MAX_EXTENDS} files. Remove a link.")
+        raise RequestError(f"{prefix}{chain} is a circle, or longer than {MAX_EXTENDS} files. Remove an extends.")
     try:
-        read = document.read_file(path, problems) or {}
+        content = document.read_file(path, problems) or {}
     except OSError as error:
         hint = suggest(path.name, sorted(file.name for file in path.parent.glob("*.y*ml"))) or "Check the path."
-        raise RequestError(f"{asked_at}{path}: {error.strerror}. {hint}") from None
-    if not isinstance(read, dict):
+        raise RequestError(f"{prefix}{path}: {error.strerror}. {hint}") from None
+    if not isinstance(content, dict):
         raise RequestError(f"{path}:1: a job file is a mapping, with lines like `name: imagenet`.")
-    tree: dict[Any, Tree] = known_keys(read, problems)
+    tree: dict[Any, Tree] = normalise_keys(content, problems)
     origin = document.origin_of(tree, ("extends",))
     if (base := tree.pop("extends", None)) is None:
         return tree
@@ -73,18 +81,20 @@ def _with_bases(path: Path, children: tuple[Path, ...], asked_at: str, problems:
     base_path = path.parent / os.path.expanduser(str(name))  # noqa: PTH111
     if unset := [str(problem) for problem in problems if problem.key == ("extends",)]:
         raise RequestError("\n".join(unset))
-    return document.merge(_with_bases(base_path, (*children, path), f"{origin}: extends ", problems), tree)
+    return document.merge(_read_with_bases(base_path, (*children, path), f"{origin}: extends ", problems), tree)
 
 
-def _site(file: Path, job: Tree, problems: list[Problem]) -> Any:
-    site: Any = _with_bases(file, (), "--site ", problems)
-    for key in [key for key in site if key in OF_ONE_JOB]:
+def _read_site(file: Path, job: Tree, problems: list[Problem]) -> Any:
+    """Return the tree of the site profile in `file`, without the keys that `job` has no use for."""
+    site: Any = _read_with_bases(file, (), "--site ", problems)
+    for key in [key for key in site if key in JOB_ONLY_KEYS]:
         problems.append(Problem(key.origin, (key,), "belongs to one job, not to a site. Move it to the job's file."))
         del site[key]
-    return as_far_as_used(site, cast(dict[str, Any], job))
+    return drop_unused_site_keys(site, cast(dict[str, Any], job))
 
 
-def _override(text: str, problems: list[Problem]) -> dict[Text, Tree]:
+def _parse_override(text: str, problems: list[Problem]) -> dict[Text, Tree]:
+    """Return the override `a.b=VALUE` as the tree `{a: {b: VALUE}}`. For a mistake, report it and return `{}`."""
     origin = Origin(text, Path.cwd())
     dotted, equals, value = text.partition("=")
     keys = dotted.strip().split(".")
@@ -105,7 +115,10 @@ def _override(text: str, problems: list[Problem]) -> dict[Text, Tree]:
 
 
 def _unused_params(tree: dict[str, Tree], declared: dict[Text, Tree]) -> Iterator[Problem]:
-    """A mistyped override would otherwise run the experiment with the file's value."""
+    """Yield a problem for each key of `params` that the job file has not `declared` and that nothing refers to.
+
+    Such a key is probably a mistyped override, and the experiment would silently run with the file's value.
+    """
     params = tree.get("params")
     for key in params if isinstance(params, dict) else ():
         if key not in declared and not re.search(rf"\$\{{params\.{re.escape(key)}[.:}}]", str(tree)):
@@ -114,8 +127,8 @@ def _unused_params(tree: dict[str, Tree], declared: dict[Text, Tree]) -> Iterato
             )
 
 
-def _workdir(tree: dict[str, Any]) -> str:
-    """The folder of the file that names the user's code, if that is there; else the working directory."""
+def _default_workdir(tree: dict[str, Any]) -> str:
+    """Return the folder of the job file that names the user's code, if the code is there, and otherwise "."."""
     model, command = tree.get("model"), tree.get("command")
     for name in (tree.get("task"), model.get("name") if isinstance(model, dict) else None):
         if isinstance(name, Text) and ":" in name:
@@ -129,8 +142,14 @@ def _workdir(tree: dict[str, Any]) -> str:
 
 
 def _validate(given: dict[str, Any], tree: Tree, path: Path, problems: list[Problem]) -> Job | None:
+    """Return the job that `given` describes, and append its type errors and conflicts to `problems`.
+
+    `tree` tells where each value was written. Invalid options are left out of the job, so that conflicts between the
+    others are still found. Return None if an option is invalid that the job cannot do without.
+    """
+
     def report(key: KeyPath, message: str) -> None:
-        # One finding for each key: an unset variable is not also a bad number.
+        # Each key gets one problem at most. For example, an unset variable is not also reported as a bad number.
         if not any(problem.key[: len(key)] == key or key[: len(problem.key)] == problem.key for problem in earlier):
             problems.append(Problem(document.origin_of(tree, key) or str(path), key, message))
 
@@ -139,11 +158,11 @@ def _validate(given: dict[str, Any], tree: Tree, path: Path, problems: list[Prob
         job = Job.model_validate(given)
     except ValidationError as invalid:
         for error in invalid.errors():
-            report(error["loc"], sentence(error))
-        # What is left may still hold conflicts, and those belong in the same report.
+            report(error["loc"], describe_error(error))
+        # Drop the invalid options. The others may still conflict, and the user should hear of that in the same report.
         for error in invalid.errors():
             section, *rest = error["loc"]
-            # Without its method, every other option of `compress` would be reported too.
+            # A bad `compress.method` drops its whole section, or each option there would be reported as lacking one.
             if rest and error["loc"] != ("compress", "method") and isinstance(given.get(str(section)), dict):
                 given[str(section)] = {key: value for key, value in given[str(section)].items() if key != rest[0]}
             elif section in ("command", "task", "name", "runs_dir", "workdir"):
@@ -152,14 +171,12 @@ def _validate(given: dict[str, Any], tree: Tree, path: Path, problems: list[Prob
                 given.pop(str(section), None)
         job = Job.model_validate(given)
     earlier = [problem for problem in problems if problem.key]
-    for dotted, message in conflicts(job):
+    for dotted, message in find_conflicts(job):
         report(tuple(dotted.split(".", 2)), message)
     return job
 
 
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
-
+# What a value must be, by the first word of pydantic's error type.
 EXPECTED = {
     "int": "a whole number",
     "float": "a number, like 0.1 or 1e-4",
@@ -174,7 +191,8 @@ BOUNDS = {"ge": "at least", "gt": "more than", "le": "at most", "lt": "less than
 SHAPES = {dict: "a mapping", list: "a list", type(None): "empty"}
 
 
-def sentence(error: "ErrorDetails") -> str:
+def describe_error(error: Mapping[str, Any]) -> str:
+    """Return one of pydantic's validation errors in plain words, as the rest of a sentence that starts with the key."""
     kind, context, given = error["type"], error.get("ctx", {}), error["input"]
     shown = SHAPES.get(type(given)) or repr(str(given))
     if kind == "value_error":

@@ -1,4 +1,4 @@
-"""`${VAR}`, `${VAR:-default}` and `${params.name}`."""
+"""Expanding `${VAR}`, `${VAR:-default}` and `${params.name}` in the values of a job."""
 
 import re
 import shlex
@@ -12,16 +12,18 @@ SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1", "&>"
 
 
 class _UnsetVariableError(ValueError):
+    """A value refers to an environment variable that is not set, and gives no default."""
+
     pass
 
 
 def escape(text: str) -> str:
-    """The text that expands to `text`."""
+    """Return `text` with each `${` escaped, so that expanding the result gives `text` back."""
     return text.replace("${", "$${")
 
 
-def substitute(text: str, value_of: Callable[[str, str | None], str]) -> str:
-    """Replace each reference by `value_of(name, default)`, whose result is not read again."""
+def _substitute(text: str, value_of: Callable[[str, str | None], str]) -> str:
+    """Return `text` with each `${...}` replaced by `value_of(name, default)`. The values are not expanded again."""
     pieces, position = [], 0
     while match := REFERENCE.search(text, position):
         pieces.append(text[position : match.start()])
@@ -38,6 +40,7 @@ def substitute(text: str, value_of: Callable[[str, str | None], str]) -> str:
 
 
 def _closing_brace(text: str, start: int) -> int:
+    """Return the index of the `}` that closes a `${` which was opened before `start`."""
     depth = 1
     for index in range(start, len(text)):
         depth += {"{": 1, "}": -1}.get(text[index], 0)
@@ -47,80 +50,90 @@ def _closing_brace(text: str, start: int) -> int:
 
 
 def expand(job: dict[Text, Tree], environment: Mapping[str, str], problems: list[Problem]) -> dict[Text, Tree]:
-    """Expand every value of a job but `setup` and `pass_env`, and split a `command` that is one string."""
+    """Return `job` with the variables expanded in all but `setup` and `pass_env`. Report mistakes in `problems`.
+
+    A `command` that is one string is also split into words.
+    """
     expansion = _Expansion(job, environment, problems)
-    return {key: value if key in ("setup", "pass_env") else expansion.tree(value, (key,)) for key, value in job.items()}
+    verbatim = ("setup", "pass_env")
+    return {key: value if key in verbatim else expansion.expand_tree(value, (key,)) for key, value in job.items()}
 
 
 class _Expansion:
+    """Expands the variables of one job, from the environment and from the job's `params`."""
+
     def __init__(self, job: Mapping[Text, Tree], environment: Mapping[str, str], problems: list[Problem]) -> None:
         self.environment, self.problems = environment, problems
-        self.params = dict(_scalars({key: job[key] for key in job if key == "params"}, ""))
+        self.params = dict(_flatten_scalars({key: job[key] for key in job if key == "params"}, ""))
         passed = next((job[key] for key in job if key == "pass_env"), None)
         self.secrets = passed if isinstance(passed, list) else [passed]
-        self.budget = 4 * MAX_BYTES  # params that repeat each other grow exponentially
+        # Params that repeat each other grow exponentially, so the total text that is expanded is limited.
+        self.characters_left = 4 * MAX_BYTES
 
-    def tree(self, tree: Tree, path: KeyPath) -> Tree:
+    def expand_tree(self, tree: Tree, path: KeyPath) -> Tree:
+        """Return `tree`, which lies at `path` in the job, expanded. A value with a mistake is reported and kept."""
         if isinstance(tree, dict):
-            return {key: self.tree(value, (*path, key)) for key, value in tree.items()}
+            return {key: self.expand_tree(value, (*path, key)) for key, value in tree.items()}
         if isinstance(tree, list):
-            return [self.tree(item, (*path, index)) for index, item in enumerate(tree)]
+            return [self.expand_tree(item, (*path, index)) for index, item in enumerate(tree)]
         if tree is None:
             return None
         try:
             if path == ("command",):
-                return [Text(word, tree.origin, quoted=True) for word in self.words(tree)]
-            return Text(self.text(tree, 0), tree.origin, tree.quoted)
+                return [Text(word, tree.origin, quoted=True) for word in self.split_command(tree)]
+            return Text(self.expand_text(tree, 0), tree.origin, tree.quoted)
         except ValueError as error:
             self.problems.append(Problem(tree.origin, path, str(error), isinstance(error, _UnsetVariableError)))
             return tree
 
-    def text(self, text: str, depth: int) -> str:
-        self.budget -= len(text) + 16
-        if depth > MAX_DEPTH or (depth and self.budget < 0):
-            raise ValueError("refers to itself, or to too much. Write the value out.")
-        return substitute(text, lambda name, default: self.value(name, default, depth + 1))
+    def expand_text(self, text: str, depth: int) -> str:
+        """Return `text` expanded. `depth` is the number of references that were followed to reach `text`."""
+        self.characters_left -= len(text) + 16
+        if depth > MAX_DEPTH or (depth and self.characters_left < 0):
+            raise ValueError("refers to itself, or expands to too much text. Write the value out.")
+        return _substitute(text, lambda name, default: self.look_up(name, default, depth + 1))
 
-    def value(self, name: str, default: str | None, depth: int) -> str:
+    def look_up(self, name: str, default: str | None, depth: int) -> str:
+        """Return the value of the environment variable or param `name`, or `default` if that is unset or empty."""
         if name in self.secrets:
             raise ValueError(f"would write {name} to the run, but pass_env has it. Read the variable in your program.")
         is_param = name.startswith("params.")
         if is_param:
-            value = self.text(self.params[name], depth) if name in self.params else None
+            value = self.expand_text(self.params[name], depth) if name in self.params else None
         else:
             value = self.environment.get(name)
         if not value and default is not None:
-            return self.text(default, depth)
+            return self.expand_text(default, depth)
         if value is not None:
             return value
         if is_param:
-            raise ValueError(
-                f"uses ${{{name}}}, which is not a single value under params. {suggest(name, self.params)}".strip()
-            )
+            hint = suggest(name, self.params)
+            raise ValueError(f"uses ${{{name}}}, which is not a single value under params. {hint}".strip())
         raise _UnsetVariableError(
             f"needs the variable {name}, which is not set. Set it ({name}=... before the command), "
             f"or give a default: ${{{name}:-...}}."
         )
 
-    def words(self, line: str) -> list[str]:
-        """Split as a shell would. A variable's value stays within one word, whatever it holds."""
+    def split_command(self, line: str) -> list[str]:
+        """Split `line` into words as a shell would, and expand them. A variable's value is never split."""
         values: list[str] = []
 
-        def stand_in(name: str, default: str | None) -> str:
-            values.append(self.value(name, default, 1))
+        def placeholder(name: str, default: str | None) -> str:
+            values.append(self.look_up(name, default, 1))
             return f"\0{len(values) - 1}\0"
 
-        line = substitute(line, stand_in).replace("\\\n", "")
+        line = _substitute(line, placeholder).replace("\\\n", "")
         try:
             words = shlex.split(line)
         except ValueError as error:
             raise ValueError(f"cannot be split into words: {str(error).lower()}. Write it as a list.") from None
-        if found := SHELL_OPERATORS.intersection(words, line.split()):
-            raise ValueError(f'holds {min(found)}, but no shell runs it. Write [bash, -c, "..."], or use a list.')
+        if operators := SHELL_OPERATORS.intersection(words, line.split()):
+            raise ValueError(f'holds {min(operators)}, but no shell runs it. Write [bash, -c, "..."], or use a list.')
         return [re.sub(r"\0(\d+)\0", lambda match: values[int(match[1])], word) for word in words]
 
 
-def _scalars(tree: Tree, prefix: str) -> list[tuple[str, str]]:
+def _flatten_scalars(tree: Tree, prefix: str) -> list[tuple[str, str]]:
+    """Return the dotted key, after `prefix`, and the text of each scalar in the nested mappings of `tree`."""
     if isinstance(tree, dict):
-        return [pair for key, value in tree.items() for pair in _scalars(value, f"{prefix}{key}.")]
+        return [pair for key, value in tree.items() for pair in _flatten_scalars(value, f"{prefix}{key}.")]
     return [(prefix[:-1], tree)] if isinstance(tree, Text) else []

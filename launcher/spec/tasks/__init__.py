@@ -28,9 +28,10 @@ def with_task_defaults(given: dict[str, Any]) -> dict[str, Any]:
     task = str(given.get("task"))
     if not (OWN_TASK_NAME.fullmatch(task) or (task := task.lower()) in TASKS):
         return given
-    for section, options in task_spec(task).defaults().items():
-        if isinstance(own := given.get(section) or {}, dict):
-            given = given | {section: own | {name: v for name, v in options.items() if own.get(name) is None}}
+    for section, defaults in task_spec(task).defaults().items():
+        if isinstance(options := given.get(section) or {}, dict):
+            missing = {name: value for name, value in defaults.items() if options.get(name) is None}
+            given = given | {section: options | missing}
     return given
 
 
@@ -38,9 +39,10 @@ def _parse_task_name(text: str) -> str:
     if text.lower() in TASKS:
         return text.lower()
     if not OWN_TASK_NAME.fullmatch(text):
-        raise ValueError(f"is {text!r}. {suggest(text, TASKS)} Your own is written package.module:name.")
+        raise ValueError(f"is {text!r}. {suggest(text, TASKS)} A task of your own is written package.module:name.")
     return text
 
 
 TaskName = Annotated[str, from_text(_parse_task_name)]
+# The class of each task's own section of the job file, by the name of the task, which is also the section's key.
 TASK_SECTIONS = {name: options for name in TASKS if (options := task_spec(name).options)}

@@ -1,20 +1,17 @@
-"""The description of image classification."""
+"""What validating and submitting a job must know about image classification."""
 
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from launcher.errors import RequestError
-from launcher.spec.options.fields import (
-    Conflict,
-)
+from launcher.spec.options.fields import Conflict
 from launcher.spec.pack import is_pack, open_pack
 from launcher.spec.tasks.task_spec import TaskSpec
 
 if TYPE_CHECKING:
     from launcher.spec.job import Job
-
-import os
 
 
 class ClassificationSpec(TaskSpec):
@@ -34,9 +31,8 @@ class ClassificationSpec(TaskSpec):
         elif (root / "ILSVRC2012_img_train.tar").exists() and not (root / "train").is_dir():
             yield f"data.root: {root} holds ImageNet's tars. Give the folder that `launcher data pack` makes of them."
         else:
-            yield from check_class_folders(
-                root, splits, "Put each image in its class's folder, or use `launcher data pack`."
-            )
+            remedy = "Put each image in its class's folder, or use `launcher data pack`."
+            yield from check_class_folders(root, splits, remedy)
 
 
 def check_class_folders(root: Path, splits: tuple[str, ...], remedy: str) -> Iterator[str]:

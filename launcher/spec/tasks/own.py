@@ -1,11 +1,9 @@
-"""The description of a task that the user wrote, whose name is `package.module:name`."""
+"""What validating and submitting a job must know about a task that the user wrote (`package.module:name`)."""
 
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-from launcher.spec.options.fields import (
-    Conflict,
-)
+from launcher.spec.options.fields import Conflict
 from launcher.spec.tasks.task_spec import CLASS_LABEL_KEYS, IMAGE_CLASSIFICATION_KEYS, TaskSpec
 
 if TYPE_CHECKING:
@@ -15,9 +13,10 @@ if TYPE_CHECKING:
 class OwnTaskSpec(TaskSpec):
     implementation = "launcher.tasks.own.task:OwnTask"
     unused_keys = (
-        *(*IMAGE_CLASSIFICATION_KEYS, *CLASS_LABEL_KEYS, "augment.erasing", "model.dropout", "model.new_head"),
-        *("augment.color_jitter", "augment.hue_jitter", "augment.lighting", "data.grow_from", "data.train_sizes"),
-        "train.label_smoothing",
+        *IMAGE_CLASSIFICATION_KEYS,
+        *CLASS_LABEL_KEYS,
+        *("augment.erasing", "model.dropout", "model.new_head", "augment.color_jitter", "augment.hue_jitter"),
+        *("augment.lighting", "data.grow_from", "data.train_sizes", "train.label_smoothing"),
     )
     is_built_in = False
     root_holds = "the data"

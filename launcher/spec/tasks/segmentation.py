@@ -1,19 +1,12 @@
-"""The description and the options of semantic segmentation."""
+"""The options of semantic segmentation, and what validating and submitting a job must know about that task."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from pydantic import Field
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from launcher.spec.options.fields import (
-    OneOrMany,
-    Positive,
-    Section,
-    Share,
-    Span,
-    Whole,
-)
+from launcher.spec.options.fields import Fraction, OneOrMany, Range, Section
 from launcher.spec.tasks.task_spec import CLASS_LABEL_KEYS, IMAGE_CLASSIFICATION_KEYS, TaskSpec
 
 if TYPE_CHECKING:
@@ -21,22 +14,26 @@ if TYPE_CHECKING:
 
 
 class SegmentationOptions(Section):
+    """The `segmentation` section of a job."""
+
     num_classes: Annotated[int, Field(ge=2, le=256)] | None = None
-    """Labels run from 0 to one less. Default: the lines of `data.classes`, else as the training masks have them."""
-    ignore: Annotated[list[Whole], OneOrMany] = [255]
-    """Labels that are neither learned nor scored."""
-    zoom: Span = [0.5, 2.0]
-    """A training image is scaled by a factor from this range, and then cropped."""
-    mirror: Share = 0.5
-    """The chance that it is mirrored."""
-    scales: Annotated[list[Positive], OneOrMany, Field(min_length=1)] = [1.0]
-    """Validation sums the class probabilities over these scales."""
+    """The number of classes, whose labels in the masks run from 0 to `num_classes` - 1. Default: the number of names in
+    `data.classes`, or else the number that the training masks imply."""
+    ignore: Annotated[list[NonNegativeInt], OneOrMany] = [255]
+    """The labels in the masks whose pixels count in neither the loss nor the scores."""
+    zoom: Range = [0.5, 2.0]
+    """The range of the random factor by which a training image is scaled before it is cropped."""
+    mirror: Fraction = 0.5
+    """The probability that a training image is mirrored left to right."""
+    scales: Annotated[list[PositiveFloat], OneOrMany, Field(min_length=1)] = [1.0]
+    """The factors by which validation scales each image. The class probabilities are summed over these scales."""
     flip: bool = False
-    """And over each one's mirror image."""
+    """Whether validation also predicts on the mirror image, at each of `scales`, and adds those probabilities."""
     windows: bool = True
-    """It covers an image with windows of `data.image_size`. Otherwise the model sees it whole."""
+    """Whether validation covers an image with sliding windows of `data.image_size`. Otherwise, the model sees the whole
+    image at once."""
     overlap: Annotated[float, Field(ge=0, le=0.9)] = 0.33
-    """The least part of a window that the next one shares."""
+    """The smallest overlap between neighbouring sliding windows in validation, as a fraction of a window's side."""
 
 
 class SegmentationSpec(TaskSpec):

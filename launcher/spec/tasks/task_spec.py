@@ -4,18 +4,17 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.spec.options.fields import (
-    Conflict,
-    Section,
-)
+from launcher.spec.options.fields import Conflict, Section
 from launcher.spec.pack import is_pack
 
 if TYPE_CHECKING:
     from launcher.spec.job import Job
 
 
+# Options that only image classification honours.
 IMAGE_CLASSIFICATION_KEYS = ("data.ten_crop", "data.decode", "data.stage")
-CLASS_LABEL_KEYS = ("augment.policy", "augment.mixup", "augment.cutmix")  # these need one class label for each sample
+# Options that need exactly one class label for each sample.
+CLASS_LABEL_KEYS = ("augment.policy", "augment.mixup", "augment.cutmix")
 
 
 class TaskSpec:
@@ -58,8 +57,8 @@ class TaskSpec:
         root = Path(str(job.data.root))
         if not (root.is_dir() if self.is_built_in else root.exists()):
             yield (
-                f"data.root: {root} is not a folder. Point it at the one that holds {self.root_holds}. "
-                "If that exists only on the compute nodes, set data.node_local=true."
+                f"data.root: {root} is not a folder. Give the folder that holds {self.root_holds}. "
+                "If the folder exists only on the compute nodes, set data.node_local=true."
             )
         elif self.is_built_in and not self.reads_packs and is_pack(root):
             remedy = f"Give the folder that holds {self.root_holds}."
@@ -68,6 +67,7 @@ class TaskSpec:
             yield from self.check_layout(job, root, splits)
 
     def missing_extra_message(self) -> str:
+        """Return the message for a Python that lacks the module which the task's `extra` installs."""
         assert self.extra
         module, extra = self.extra
         remedy = f'In the project\'s folder: pip install ".[{extra}]".'

@@ -1,41 +1,37 @@
-"""The description and the options of video classification."""
+"""The options of video classification, and what validating and submitting a job must know about that task."""
 
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from launcher.spec.options.fields import (
-    Conflict,
-    Count,
-    Location,
-    Positive,
-    Section,
-    Share,
-)
-from launcher.spec.tasks.classification import ClassificationSpec
+from pydantic import PositiveFloat
+
+from launcher.spec.options.fields import AbsolutePath, Conflict, Count, Fraction, Section
+from launcher.spec.tasks.classification import ClassificationSpec, check_class_folders
 from launcher.spec.tasks.task_spec import IMAGE_CLASSIFICATION_KEYS
 
 if TYPE_CHECKING:
     from launcher.spec.job import Job
 
-from launcher.spec.tasks.classification import check_class_folders
-
 
 class VideoOptions(Section):
+    """The `video` section of a job."""
+
     frames: Count = 16
-    """In a clip."""
-    frame_rate: Positive = 15
-    """A clip's frames a second, whatever the video's."""
+    """The number of frames in a clip."""
+    frame_rate: PositiveFloat = 15
+    """The frames per second at which a clip is sampled, whatever the video's own frame rate."""
     train_clips: Count = 5
-    """Random clips of each video in an epoch."""
+    """The number of random clips that an epoch takes from each training video."""
     val_clips: Count = 5
-    """Evenly spaced clips of each video in a validation."""
-    mirror: Share = 0.5
-    """The chance that a training clip is mirrored."""
+    """The number of evenly spaced clips that a validation takes from each video."""
+    mirror: Fraction = 0.5
+    """The probability that a training clip is mirrored left to right."""
     keep_aspect: bool = False
-    """Scale the short side to `data.val_resize`. Otherwise that is the height, and frames are stretched to 4:3."""
-    index_dir: Location | None = None
-    """Where the videos' lengths are cached. Default: `.video-index` in `runs_dir`."""
+    """Whether frames keep their aspect ratio, with the short side scaled to `data.val_resize`. Otherwise, frames are
+    stretched to 4:3, with a height of `data.val_resize`."""
+    index_dir: AbsolutePath | None = None
+    """The folder in which the videos' lengths are cached. Default: `.video-index` in `runs_dir`."""
 
 
 class VideoSpec(ClassificationSpec):
@@ -53,10 +49,7 @@ class VideoSpec(ClassificationSpec):
     def conflicts(self, job: "Job") -> Iterator[Conflict]:
         yield from super().conflicts(job)
         if job.compress.method == "qat":
-            yield (
-                "compress.method",
-                "is qat, which has no int8 form of a video model's 3D convolutions. Prune it instead.",
-            )
+            yield "compress.method", "is qat, which has no int8 form of 3D convolutions. Prune a video model instead."
 
     def cache_folders(self, job: "Job") -> list[Path]:
         return [index_folder(job)]
