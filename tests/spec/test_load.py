@@ -158,7 +158,7 @@ REFUSED = {
     "under slurm.options": DATA + "slurm: {qos: high}",
     "cannot go with": DATA + "slurm: {options: {mem-per-cpu: 1G}}\nresources: {memory_per_node: 1G}",
     "no rank would use": DATA + "slurm: {options: {gres: 'gpu:2'}}",
-    "Pyxis works only": DATA + "container: {runtime: pyxis}\nlaunch: {via: mpirun}",
+    "pyxis works only": DATA + "container: {runtime: pyxis}\nlaunch: {via: mpirun}",
     "meet through MPI": DATA + "backend: horovod\nlaunch: {mpi: none}",
     "docker cannot run": DATA + "container: {runtime: docker, image: a.sif}",
     "one line": DATA + 'name: "a\\n#SBATCH --nodes=99"',
