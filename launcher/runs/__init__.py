@@ -1,1 +1,1 @@
-"""The run directory, which is a run's only state."""
+"""Reading and writing the run directory, which holds all of a run's state."""

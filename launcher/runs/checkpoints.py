@@ -1,4 +1,7 @@
-"""The `checkpoints/` folder: names, links and how many are kept. What is inside one is `runtime.checkpoint`'s."""
+"""A run's `checkpoints/` folder: the checkpoints' names, the links to them, and which of them are kept.
+
+`launcher.runtime.checkpoint` reads and writes the files inside a checkpoint.
+"""
 
 import json
 import re
@@ -13,28 +16,37 @@ from launcher.runs.directory import Attempt, RunDirectory
 from launcher.spec.options.training import Checkpoint
 
 MANIFEST = "manifest.json"
-TORCH, HDF5 = (".pt", ".pth", ".bin", ".ckpt", ".tar"), (".h5", ".hdf5")
+TORCH, HDF5 = (".pt", ".pth", ".bin", ".ckpt", ".tar"), (".h5", ".hdf5")  # the suffixes of weight files
 WEIGHT_FILES = (".safetensors", *TORCH, *HDF5)
-NAME = re.compile(r"step-(\d+)\.attempt-(\d+)")
+CHECKPOINT_NAME = re.compile(r"step-(?P<step>\d+)\.attempt-(?P<attempt>\d+)")
 
 
 def oldest_first(run: RunDirectory) -> list[Path]:
-    found = [(match, path) for path in run.checkpoints.glob("*") if (match := NAME.fullmatch(path.name))]
-    return [path for _, path in sorted(found, key=lambda pair: (int(pair[0][2]), int(pair[0][1])))]
+    """Return the run's checkpoint folders in the order in which they were saved: by attempt, and then by step."""
+    matches = filter(None, (CHECKPOINT_NAME.fullmatch(path.name) for path in run.checkpoints.glob("*")))
+    ordered = sorted(matches, key=lambda match: (int(match["attempt"]), int(match["step"])))
+    return [run.checkpoints / match.string for match in ordered]
 
 
 def last_change(run: RunDirectory) -> int:
-    """When a checkpoint last appeared: the trainer's, or whatever a command keeps in the folder."""
+    """Return the newest modification time in `checkpoints/` in nanoseconds, or 0 if the folder is empty.
+
+    Every entry that is not hidden counts, because a user's own command may save there in any form.
+    """
     times = [0]
-    for top in run.checkpoints.glob("[!.]*"):
+    for checkpoint in run.checkpoints.glob("[!.]*"):
         with suppress(OSError):
-            times += [entry.lstat().st_mtime_ns for entry in (top, *top.rglob("*"))]
+            times += [entry.lstat().st_mtime_ns for entry in (checkpoint, *checkpoint.rglob("*"))]
     return max(times)
 
 
 @contextmanager
 def new_checkpoint(attempt: Attempt, step: int, best: bool, options: Checkpoint) -> Iterator[Path]:
-    """A folder to fill. It gets its name and links when it is whole, and only then are older ones removed."""
+    """Yield an empty folder in which to write the checkpoint of `step`.
+
+    If the block succeeds, the folder gets its final name, the link `latest` and, if `best`, the link `best`. Only then
+    are the older checkpoints removed that `options` does not keep.
+    """
     run = attempt.fenced_run
     final = run.checkpoints / f"step-{step:09}.attempt-{attempt.number}"
     scratch = files.scratch_beside(final)
@@ -45,35 +57,38 @@ def new_checkpoint(attempt: Attempt, step: int, best: bool, options: Checkpoint)
         scratch.rename(final)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
-    # `best` first: a crash between the two then repeats the validation that chose it.
+    # `best` is linked first. After a crash between the two links, the run repeats the validation that chose it.
     for link in ("best", "latest") if best else ("latest",):
         files.replace_link(run.checkpoints / link, final.name)
     files.sync_folder(run.checkpoints)
-    every = oldest_first(run)
-    every = every[: every.index(final) + 1]
-    kept = {(run.checkpoints / "best").resolve().name, *_first_of_each_period(every, options.keep_every)}
-    for old in every[: -options.keep]:
-        if old.name not in kept:
+    folders = oldest_first(run)
+    folders = folders[: folders.index(final) + 1]
+    kept = _first_of_each_period(folders, options.keep_every) if options.keep_every else []
+    for old in folders[: -options.keep]:
+        if old.name not in kept and old.name != (run.checkpoints / "best").resolve().name:
+            # The rename hides the folder at once, so a half-removed checkpoint is never loaded.
             shutil.rmtree(old.rename(files.scratch_beside(old)))
 
 
-def _first_of_each_period(folders: list[Path], seconds: float | None) -> list[str]:
+def _first_of_each_period(folders: list[Path], seconds: float) -> list[str]:
+    """Return the name of the first checkpoint that was saved in each period of `seconds`."""
     firsts: dict[float, str] = {}
-    for folder in folders if seconds else ():
-        with suppress(OSError, ValueError, KeyError):  # a damaged one is not worth keeping
+    for folder in folders:
+        with suppress(OSError, ValueError, KeyError):  # A damaged checkpoint is not worth keeping.
             firsts.setdefault(json.loads((folder / MANIFEST).read_bytes())["time"] // seconds, folder.name)
     return list(firsts.values())
 
 
 def remove_partial(attempt: Attempt) -> None:
-    """What an earlier attempt left behind while saving."""
+    """Remove the unfinished checkpoints of earlier attempts that were killed while they saved."""
     for scratch in attempt.fenced_run.checkpoints.glob(".step-*.partial"):
         shutil.rmtree(scratch, ignore_errors=True)
 
 
 def choose(run: RunDirectory, which: str) -> Path:
-    """The checkpoint that `best`, `latest`, a checkpoint's name or a path stands for."""
-    path = run.checkpoints / which if which in ("best", "latest") or NAME.fullmatch(which) else Path(which).absolute()
+    """Return the checkpoint that `which` refers to: `best`, `latest`, the name of a checkpoint in `run`, or a path."""
+    is_in_run = which in ("best", "latest") or CHECKPOINT_NAME.fullmatch(which)
+    path = run.checkpoints / which if is_in_run else Path(which).absolute()
     if path.exists():
         return path
     if not (run.checkpoints / "latest").exists():
@@ -83,13 +98,11 @@ def choose(run: RunDirectory, which: str) -> Path:
 
 
 def locate_weights(path: Path) -> Path:
-    """The checkpoint folder or the file that `model.weights` stands for."""
+    """Return the checkpoint or weight file that the `path` in `model.weights` means. For a run, that is its `best`."""
     if RunDirectory(path).exists():
         return choose(RunDirectory.open(path), "best")
     if (path / MANIFEST).is_file() or (path.is_file() and path.suffix.lower() in WEIGHT_FILES):
         return path
-    found = "is not" if path.exists() else "does not exist. It must be"
-    raise RequestError(
-        f"model.weights: {path} {found} `pretrained`, a run, a checkpoint or a file that ends in "
-        + ", ".join(WEIGHT_FILES)
-    )
+    problem = "is not" if path.exists() else "does not exist. It must be"
+    choices = f"`pretrained`, a run, a checkpoint or a file that ends in {', '.join(WEIGHT_FILES)}"
+    raise RequestError(f"model.weights: {path} {problem} {choices}")

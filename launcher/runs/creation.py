@@ -1,4 +1,4 @@
-"""Making a new run directory."""
+"""Creating the directory of a new run or sweep."""
 
 import re
 import shutil
@@ -12,7 +12,10 @@ from launcher.spec.job import Job
 
 
 def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
-    """Where a new run would go. Nothing is made."""
+    """Return the directory that a new run would get: `run_dir` if it is usable, or by default a new name.
+
+    Nothing is created.
+    """
     run = RunDirectory(run_dir.resolve()) if run_dir else RunDirectory.unused(job)
     if re.search(r"[\x00-\x1f\\]", str(run.path)):
         raise RequestError(f"{str(run.path)!r} holds a backslash or a control character. Choose another --run-dir.")
@@ -28,8 +31,11 @@ def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
 def create_run(
     job: Job, run_dir: Path | None, purpose: str = "train", code_of: RunDirectory | None = None
 ) -> tuple[RunDirectory, list[str]]:
-    """The new run, and what the user should know about its snapshot."""
-    run = _claim(job, run_dir)
+    """Create a run directory with its snapshot. Return the run, and notices for the user about the snapshot.
+
+    `purpose` is `train`, `eval` or `check`. With `code_of`, the new run uses the user's code from that run's snapshot.
+    """
+    run = _claim_directory(job, run_dir)
     try:
         notices = []
         if code_of:
@@ -43,25 +49,26 @@ def create_run(
     return run, notices
 
 
-def _claim(job: Job, run_dir: Path | None) -> RunDirectory:
+def _claim_directory(job: Job, run_dir: Path | None) -> RunDirectory:
+    """Create the empty folders of a new run, under a name that no other process has taken."""
     while True:
         run = place_for(job, run_dir)
         try:
             run.claim()
+            return run
         except OSError as error:
-            if isinstance(error, FileExistsError) and run.path.is_dir():
-                continue  # another submit took this name in the same second
-            raise RequestError(f"{run.path} cannot be made: {error.strerror}. Set runs_dir or --run-dir.") from None
-        return run
+            # If another submit took this name in the same second, the next round picks a new name.
+            if not (isinstance(error, FileExistsError) and run.path.is_dir()):
+                raise RequestError(f"{run.path} cannot be made: {error.strerror}. Set runs_dir or --run-dir.") from None
 
 
 def create_sweep(job: Job, folder: Path | None, settings: list[dict[str, str]], at_once: int | None) -> Sweep:
-    """Without its runs."""
+    """Create a sweep's directory and its `sweep.json`, but not its runs. `Sweep.describe` explains the arguments."""
     while True:
         sweep = Sweep(place_for(job, folder).path)
         try:
             sweep.path.mkdir(parents=True, exist_ok=folder is not None)
         except FileExistsError:
-            continue
+            continue  # Another submit took this name in the same second.
         sweep.describe(job.name, settings, at_once)
         return sweep

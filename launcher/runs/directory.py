@@ -20,28 +20,27 @@ from launcher.spec.parse.dump import dump_job
 from launcher.spec.parse.load import load_job
 
 FORMAT = 1
-EXIT_STOPPED = 75  # a rank's exit status for "saved, continue me": EX_TEMPFAIL
-EXIT_BAD_REQUEST, EXIT_UNRECOVERABLE = 2, 3  # the trainer's, for failures that a restart would repeat
+EXIT_STOPPED = 75  # EX_TEMPFAIL: the exit status of a rank that has saved and asks to be continued
+EXIT_BAD_REQUEST, EXIT_UNRECOVERABLE = 2, 3  # the trainer's statuses for failures that a restart would repeat
 
 
 @dataclass(frozen=True)
 class RunDirectory:
+    """The paths in one run's directory, and access to its job, submissions and attempts."""
+
     path: Path
 
     @classmethod
     def open(cls, path: Path) -> "RunDirectory":
-        run = cls(path.resolve())
-        if not run.exists():
+        """Return the run at `path`, after checking that it exists and that this release can read its format."""
+        if not (run := cls(path.resolve())).exists():
             raise RequestError(f"{path} is not a run directory: it has no run.json. Give the path that submit printed.")
-        if (found := run.about().get("format")) != FORMAT:
-            raise RequestError(
-                f"{path}/run.json has format {found}, but this release reads {FORMAT}. Upgrade launcher."
-            )
+        files.check_format(run.path / "run.json", FORMAT)
         return run
 
     @classmethod
     def unused(cls, job: Job) -> "RunDirectory":
-        """A place for a new run of `job`. Nothing is made."""
+        """Return a directory in `runs_dir` that does not exist yet, named after the job and the current time."""
         stem = re.sub(r"[^\w.+-]+", "-", job.name).strip(".-")[:60] or "run"
         stem += time.strftime("-%Y%m%d-%H%M%S")
         names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
@@ -51,25 +50,26 @@ class RunDirectory:
         return (self.path / "run.json").is_file()
 
     def about(self) -> Record:
+        """Return the contents of `run.json`: the run's `format`, `name`, `purpose` and the time it was `created`."""
         return files.read_record(self.path / "run.json")
 
     def claim(self) -> None:
-        """Make the folders. Of several processes that try, all but one get FileExistsError."""
+        """Create the run's empty folders. If several processes try, all but one get FileExistsError."""
         self.path.mkdir(parents=True, exist_ok=True)
         for folder in ("submissions", "attempts", "logs", "checkpoints", "tensorboard"):
             (self.path / folder).mkdir()
-        # Keeps a run out of the user's commits, and so out of the snapshots of later runs.
+        # This keeps the run out of the user's commits, and so out of the snapshots of later runs.
         (self.path / ".gitignore").write_text("*\n")
         self.metrics.touch()
 
     def describe(self, job: Job, purpose: str) -> None:
-        """The last step in making a run: from here on it opens."""
+        """Store the job and write `run.json`. This is the last step in creating a run, after which it can be opened."""
         self.store_job(job)
         for folder in job.task_spec.cache_folders(job):
-            with suppress(OSError):  # the trainer says so, if it cannot cache
-                folder.mkdir(parents=True, exist_ok=True)  # now, since a container can only mount what exists
-        about = {"format": FORMAT, "name": job.name, "purpose": purpose, "created": time.time()}
-        files.replace_records(self.path / "run.json", [about])
+            with suppress(OSError):  # The trainer tells the user if it cannot cache.
+                folder.mkdir(parents=True, exist_ok=True)  # A container can only mount a folder that exists.
+        record = {"format": FORMAT, "name": job.name, "purpose": purpose, "created": time.time()}
+        files.replace_records(self.path / "run.json", [record])
 
     @property
     def job_file(self) -> Path:
@@ -101,38 +101,43 @@ class RunDirectory:
 
     @property
     def code(self) -> Path:
+        """The folder of the run's snapshot."""
         return self.path / "code"
 
     @property
     def cache(self) -> Path:
+        """The folder for compiled kernels."""
         return self.path / "cache"
 
     def job(self, overrides: Iterable[str] = ()) -> Job:
+        """Load the run's stored job, and apply the `KEY=VALUE` overrides to it."""
         return load_job(self.job_file, overrides)
 
     def store_job(self, job: Job, defaults: bool = True) -> None:
+        """Write `job.yaml`. With `defaults`, the options that the user did not set are written too."""
         files.replace_file(self.job_file, dump_job(job, defaults).encode())
 
-    def _highest(self, folder: str) -> int:
+    def _highest_number(self, folder: str) -> int:
         numbers = (int(entry.name) for entry in (self.path / folder).glob("*") if entry.name.isdecimal())
         return max(numbers, default=0)
 
     def last_submission(self) -> "Submission":
-        """Numbered 0 if there is none."""
-        return Submission(self, self._highest("submissions"))
+        """Return the newest submission, or a submission numbered 0 if there is none."""
+        return Submission(self, self._highest_number("submissions"))
 
     def last_attempt(self) -> "Attempt":
-        """Numbered 0 if there is none."""
-        return Attempt(self, self._highest("attempts"))
+        """Return the newest attempt, or an attempt numbered 0 if there is none."""
+        return Attempt(self, self._highest_number("attempts"))
 
     def job_ids(self) -> list[str]:
+        """Return the scheduler's job ids of all the run's submissions, oldest first."""
         owners = (Submission(self, number + 1).owner() for number in range(self.last_submission().number))
         return list(dict.fromkeys(owner.job_id for owner in owners if owner.job_id))
 
 
 @dataclass(frozen=True)
 class Submission:
-    """One `submit`, `resume`, `run` or bare `train` on a run."""
+    """One `submit`, `resume`, `run` or direct `train` command on a run. Submissions are numbered from 1."""
 
     run: RunDirectory
     number: int
@@ -147,7 +152,7 @@ class Submission:
 
     @property
     def log(self) -> Path:
-        """What `setup`, the supervisor and Slurm print."""
+        """The file with the output of `setup`, the supervisor and the scheduler."""
         return self.path / "supervisor.log"
 
     @property
@@ -157,13 +162,14 @@ class Submission:
 
     @property
     def cancel_file(self) -> Path:
+        """The file that exists once the user has asked to cancel this submission."""
         return self.path / "cancel"
 
     def next(self) -> "Submission":
         return Submission(self.run, self.number + 1)
 
     def claim(self, owner: Owner) -> None:
-        """Take this number, with an owner from the first moment. Only one of several who try succeeds."""
+        """Create the submission's folder atomically, with `owner` in it. If several processes try, one succeeds."""
         scratch = files.scratch_beside(self.path)
         scratch.mkdir(parents=True)
         files.replace_records(scratch / "owner.json", [dataclasses.asdict(owner)])
@@ -174,6 +180,7 @@ class Submission:
             raise RequestError(f"{self.run.path} has just been started by another process. See its status.") from None
 
     def owner(self) -> Owner:
+        """Return the job or process that runs this submission."""
         stored = files.read_record(self.path / "owner.json")
         return Owner(**{field.name: stored[field.name] for field in dataclasses.fields(Owner) if field.name in stored})
 
@@ -181,32 +188,42 @@ class Submission:
         files.replace_records(self.path / "owner.json", [dataclasses.asdict(owner)])
 
     def record(self, event: str, **details: Any) -> None:
+        """Append an event of this submission to the run's `events.jsonl`."""
         files.append_record(self.run.events, {"time": time.time(), "event": event, "submission": self.number} | details)
 
     def events(self) -> list[Record]:
         return [event for event in files.read_records(self.run.events) if event.get("submission") == self.number]
 
     def dependencies(self) -> list[str]:
-        """The runs that it was to follow, if it never started."""
+        """Return the paths of the runs that this submission was told to wait for, or none if it has started."""
         if self.log.exists():
             return []
         paths = (path for event in self.events() for path in event.get("after", ()))
         return [path for path in paths if RunDirectory(Path(path)).exists()]
 
     def state_events(self) -> list[Record]:
-        """Only the events that the state is derived from. A long run has thousands of others, not worth parsing."""
+        """Return this submission's `attempt_started` and `ended` events, from which its state is derived.
+
+        A long run has thousands of other events, so the lines are filtered before they are parsed.
+        """
         lines = self.run.events.read_bytes().splitlines() if self.run.events.exists() else []
-        found = files.parse_records(line for line in lines if b'"attempt_started"' in line or b'"ended"' in line)
-        return [event for event in found if event.get("submission") == self.number]
+        events = files.parse_records(line for line in lines if b'"attempt_started"' in line or b'"ended"' in line)
+        return [event for event in events if event.get("submission") == self.number]
 
     def events_with_predecessors(self) -> list[Record]:
-        """With those of the submissions that this one succeeded without the user's doing."""
+        """Return the events since the user last submitted or resumed the run.
+
+        The supervisor can submit a successor by itself, to leave a bad node, so these may span several submissions.
+        """
         events = self.events()
-        succeeds = any(event.get("successor") for event in events)
-        return Submission(self.run, self.number - 1).events_with_predecessors() + events if succeeds else events
+        is_successor = any(event.get("successor") for event in events)
+        return Submission(self.run, self.number - 1).events_with_predecessors() + events if is_successor else events
 
     def claim_attempt(self, after: "Attempt | None" = None) -> "Attempt":
-        """Take the next number, and fence off every earlier attempt. FileExistsError: `after` has been superseded."""
+        """Create the attempt that follows `after` (by default the newest), and stop earlier attempts from writing.
+
+        Raise FileExistsError if another process has already created that attempt.
+        """
         attempt = (after or self.run.last_attempt()).next()
         attempt.path.mkdir(parents=True)
         attempt.gate.mkdir()
@@ -220,7 +237,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Attempt:
-    """One start of the ranks."""
+    """One start of the ranks. Attempts are numbered from 1, across all the submissions of a run."""
 
     run: RunDirectory
     number: int
@@ -231,26 +248,30 @@ class Attempt:
 
     @property
     def gate(self) -> Path:
-        """An empty folder, which the next attempt removes."""
+        """The empty folder that `fenced_run` passes through. The next attempt removes it."""
         return self.path / "gate"
 
     @property
     def fenced_run(self) -> RunDirectory:
-        """The run, by a path that leads in and out of the gate.
+        """The run directory, by a path that stops working once a newer attempt starts. This is the attempt's fence.
 
-        After a node is lost, the old ranks can still be running. If they first looked for a successor and then wrote,
-        they could be frozen between the two. With this path the look is part of each system call.
+        After a node is lost, the old ranks can still be running. If they first checked for a newer attempt and then
+        wrote, they could be frozen between the two steps. This path leads into and out of the `gate` folder, which the
+        newer attempt removes, so the check is part of each system call.
         """
         return RunDirectory(self.gate / ".." / ".." / "..")
 
     def fenced(self, submission: Submission) -> Submission:
+        """Return `submission` with paths that stop working once a newer attempt starts."""
         return Submission(self.fenced_run, submission.number)
 
     def is_superseded(self) -> bool:
+        """Return whether a newer attempt has started."""
         return self.next().path.exists()
 
     @property
     def stop_file(self) -> Path:
+        """The file that exists once the supervisor has asked the ranks to save and stop."""
         return self.path / "stop"
 
     @property
@@ -259,22 +280,24 @@ class Attempt:
 
     @property
     def trace(self) -> Path:
+        """The file for the profiler's trace."""
         return self.path / "trace.json"
 
     @property
     def starter_log(self) -> Path:
-        """What the program that starts the ranks prints."""
+        """The file with the output of the program that starts the ranks, such as srun or mpirun."""
         return self.path / "starter.log"
 
     def log(self, rank: int) -> Path:
-        # rank.sh spells this name too.
+        # rank.sh builds the same path, so change both together.
         return self.run.path / "logs" / f"attempt-{self.number}.rank-{rank}.log"
 
     def failure_file(self, rank: int) -> Path:
-        # rank.sh spells this name too.
+        # rank.sh builds the same path, so change both together.
         return self.path / f"rank-{rank}.failure.json"
 
     def logged_ranks(self) -> list[int]:
+        """Return the ranks that have a log in this attempt."""
         names = self.log(0).parent.glob(f"attempt-{self.number}.rank-*.log")
         return sorted(int(name.stem.rpartition("-")[2]) for name in names)
 

@@ -1,4 +1,4 @@
-"""How the run directory's files are written, so that a reader or a crash never meets half of one."""
+"""Reading and writing the run directory's files, so that neither a reader nor a crash meets a half-written file."""
 
 import errno
 import hashlib
@@ -11,16 +11,19 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-Record = dict[str, Any]
+from launcher.errors import RequestError
+
+Record = dict[str, Any]  # one JSON object, which is stored as one line
 TAIL_BYTES = 2**16
 
 
 def scratch_beside(path: Path) -> Path:
-    """A hidden name to build `path` under, on the same file system."""
+    """Return a unique hidden path in the same folder, in which to build `path` before an atomic rename."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
 def write_file(path: Path, content: bytes, durable: bool = True) -> None:
+    """Write `content` in place. With `durable`, wait until it has reached the disk."""
     with path.open("wb") as file:
         file.write(content)
         if durable:
@@ -29,16 +32,15 @@ def write_file(path: Path, content: bytes, durable: bool = True) -> None:
 
 
 def sync_folder(folder: Path) -> None:
-    """Make its entries survive a power cut."""
+    """Flush the folder's list of entries to disk, so that new and renamed files survive a power cut."""
     descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # some network file systems refuse, and have no need
-            os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
+    with suppress(OSError):  # Some network file systems refuse this call, and do not need it.
+        os.fsync(descriptor)
+    os.close(descriptor)
 
 
 def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
+    """Create or replace the file atomically. With `durable`, its content reaches the disk before the rename."""
     scratch = scratch_beside(path)
     try:
         write_file(scratch, content, durable)
@@ -48,7 +50,7 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
 
 
 def is_full(folder: Path) -> bool:
-    """By trying, since a quota does not show as used space."""
+    """Return whether the folder's disk or quota is full. This tries a write, as free space does not show a quota."""
     scratch = scratch_beside(folder / "room")
     try:
         write_file(scratch, bytes(2**16))
@@ -61,6 +63,7 @@ def is_full(folder: Path) -> bool:
 
 
 def replace_link(link: Path, target: str) -> None:
+    """Create or replace the symbolic link atomically."""
     scratch = scratch_beside(link)
     scratch.symlink_to(target)
     scratch.replace(link)
@@ -75,33 +78,35 @@ def checksum_of(path: Path, algorithm: str = "sha256") -> str:
 
 
 def as_json(record: Record) -> str:
-    """One line of strict JSON, in which a non-finite number is null."""
+    """Return `record` as one line of strict JSON, in which a non-finite number is null."""
     finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
     return json.dumps(finite, allow_nan=False)
 
 
 def replace_records(path: Path, records: Iterable[Record], durable: bool = True) -> None:
+    """Create or replace the file atomically, with one line of JSON for each record."""
     replace_file(path, "".join(f"{as_json(record)}\n" for record in records).encode(), durable)
 
 
 def append_record(path: Path, record: Record) -> None:
+    """Append `record` as a line of JSON. If a killed writer left an unfinished line, end that line first."""
     with path.open("ab+", buffering=0) as file:
         size = file.tell()
-        torn = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
-        file.write(b"\n" * torn + as_json(record).encode() + b"\n")
+        ends_mid_line = size > 0 and os.pread(file.fileno(), 1, size - 1) != b"\n"
+        file.write((b"\n" if ends_mid_line else b"") + as_json(record).encode() + b"\n")
 
 
 def parse_records(lines: Iterable[bytes]) -> list[Record]:
+    """Return the JSON objects in `lines`, skipping every line that is not one."""
     records = []
     for line in lines:
-        try:
+        with suppress(ValueError):  # A writer that was killed leaves half a line.
             records.append(json.loads(line))
-        except ValueError:
-            continue  # torn by a writer that was killed
     return [record for record in records if isinstance(record, dict)]
 
 
 def read_records(path: Path) -> list[Record]:
+    """Return the records of a JSON-lines file, or an empty list if the file does not exist."""
     try:
         return parse_records(path.read_bytes().splitlines())
     except FileNotFoundError:
@@ -109,12 +114,18 @@ def read_records(path: Path) -> list[Record]:
 
 
 def read_record(path: Path) -> Record:
-    """The one record of a file, or an empty one if it has not been written."""
+    """Return the first record of a file, or an empty record if the file has not been written."""
     return next(iter(read_records(path)), {})
 
 
+def check_format(path: Path, supported: int) -> None:
+    """Raise a `RequestError` unless the record in the file has the `supported` version in its `format` field."""
+    if (version := read_record(path).get("format")) != supported:
+        raise RequestError(f"{path} has format {version}, but this release reads {supported}. Upgrade launcher.")
+
+
 def last_lines(path: Path) -> list[str]:
-    """Those in the last TAIL_BYTES, however large the file."""
+    """Return the lines in the last `TAIL_BYTES` of the file, or an empty list if the file does not exist."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
@@ -124,20 +135,21 @@ def last_lines(path: Path) -> list[str]:
 
 
 class Tail:
-    """The whole lines that a file gains. If it is replaced, it is read from its start again."""
+    """Follows a growing file, like `tail -F`. If the file is replaced, it is read from its start again."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._inode, self._offset = path, -1, 0
 
     def new_lines(self) -> list[bytes]:
+        """Return the complete lines that the file has gained since the previous call."""
         try:
             with self.path.open("rb") as file:
                 if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
                     self._inode, self._offset = inode, 0
                 file.seek(self._offset)
-                gained = file.read()
-        except OSError:  # not there yet, or on NFS replaced under us
+                new_bytes = file.read()
+        except OSError:  # The file does not exist yet, or another NFS client has just replaced it.
             return []
-        whole = gained[: gained.rfind(b"\n") + 1]
-        self._offset += len(whole)
-        return whole.split(b"\n")[:-1]
+        complete = new_bytes[: new_bytes.rfind(b"\n") + 1]
+        self._offset += len(complete)
+        return complete.split(b"\n")[:-1]

@@ -1,4 +1,4 @@
-"""`copy_to`: a second copy of a finished run."""
+"""Copying a finished run to the folder that the option `copy_to` names."""
 
 import shutil
 from pathlib import Path
@@ -8,7 +8,11 @@ from launcher.runs.directory import RunDirectory, Submission
 
 
 def copy_finished(submission: Submission, folder: Path) -> str:
-    """Just before the run is recorded as completed. Returns a notice: a failure here does not fail the run."""
+    """Copy the run into `folder`, without its cache, and return a notice for the user about the outcome.
+
+    A copy that fails does not fail the run. This is called just before the run is recorded as completed, so the copy
+    gets an `ended` event of its own.
+    """
     run = RunDirectory(submission.run.path.resolve())
     copy = RunDirectory(folder / run.path.name)
     scratch = files.scratch_beside(copy.path)
@@ -16,15 +20,15 @@ def copy_finished(submission: Submission, folder: Path) -> str:
         if copy.path.resolve().is_relative_to(run.path):
             raise OSError("that is the run itself")
         if copy.path.exists() and copy.about() != run.about():
-            raise OSError("something else is there")
+            raise OSError("something other than a copy of this run is there")
         skipped = {str(run.path): [run.cache.name]}
         shutil.copytree(run.path, scratch, symlinks=True, ignore=lambda parent, names: skipped.get(str(parent), []))
         Submission(RunDirectory(scratch), submission.number).record("ended", state="completed", reason=None)
-        earlier = copy.path.rename(files.scratch_beside(copy.path)) if copy.path.exists() else None
+        previous_copy = copy.path.rename(files.scratch_beside(copy.path)) if copy.path.exists() else None
         scratch.rename(copy.path)
-        if earlier:
-            shutil.rmtree(earlier, ignore_errors=True)
+        if previous_copy:
+            shutil.rmtree(previous_copy, ignore_errors=True)
     except OSError as error:
         shutil.rmtree(scratch, ignore_errors=True)
-        return f"The run could not be copied to {copy.path}: {str(error)[:300]}. It is whole in {run.path}."
+        return f"The run could not be copied to {copy.path}: {str(error)[:300]}. It is intact in {run.path}."
     return f"The run is copied to {copy.path}."

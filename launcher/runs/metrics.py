@@ -1,16 +1,19 @@
-"""`metrics.jsonl`."""
+"""Reading, trimming and formatting the records in a run's `metrics.jsonl`."""
 
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 
-POSITION = ("split", "step", "epoch", "time")
-OF_CLASS = "iou/"
-FORMATS = {"loss": ".4f", "lr": ".4g", "samples_per_second": ".1f"}
+POSITION = ("split", "step", "epoch", "time")  # the fields that place a record in the run and are not metrics
+OF_CLASS = "iou/"  # the prefix of a metric that scores a single class
+NUMBER_FORMATS = {"loss": ".4f", "lr": ".4g", "samples_per_second": ".1f"}
 
 
 def forget_after(run: RunDirectory, step: int, validation_pending: bool) -> None:
-    """Drop the lines of steps that are about to be repeated, so that a curve holds no step twice."""
+    """Drop the records after `step`, which a resumed run will write again, so that a curve holds no step twice.
+
+    With `validation_pending`, the validation of `step` itself will be repeated, so its record is dropped too.
+    """
     records = files.read_records(run.metrics)
     repeated = ("val", step) if validation_pending else None
     kept = [record for record in records if record["step"] <= step and (record["split"], record["step"]) != repeated]
@@ -19,33 +22,38 @@ def forget_after(run: RunDirectory, step: int, validation_pending: bool) -> None
 
 
 def latest(run: RunDirectory) -> dict[str, Record]:
-    """By split, from the end of the file. A command may have written it, in any way."""
+    """Return the last record of each split, such as `train` and `val`, reading only the end of the file.
+
+    A user's own command may have written the file, so a record can lack any field.
+    """
     records = files.parse_records(line.encode() for line in files.last_lines(run.metrics))
     return {str(record.get("split", "")): record for record in records}
 
 
 def values_of(record: Record) -> dict[str, str]:
-    def shown(name: str, value: object) -> str:
-        if isinstance(value, float):
-            return format(value, FORMATS.get(name, ".2f" if abs(value) >= 1 else ".4g"))
-        return "not finite" if value is None else str(value)
-
-    return {
-        name: shown(name, value) for name, value in record.items() if name not in POSITION and not is_of_class(name)
-    }
+    """Return the record's metrics as text by name, without its position fields and per-class scores."""
+    return {name: _format_value(name, value) for name, value in record.items() if is_overall_metric(name)}
 
 
-def is_of_class(name: str) -> bool:
-    """There can be hundreds, so they are shown apart."""
-    return name.startswith(OF_CLASS)
+def _format_value(name: str, value: object) -> str:
+    if isinstance(value, float):
+        return format(value, NUMBER_FORMATS.get(name, ".2f" if abs(value) >= 1 else ".4g"))
+    return "not finite" if value is None else str(value)
+
+
+def is_overall_metric(name: str) -> bool:
+    """Return False for a position field, and for per-class scores, which are shown apart as there can be hundreds."""
+    return name not in POSITION and not name.startswith(OF_CLASS)
 
 
 def by_class(record: Record) -> dict[str, str]:
-    scores = {name.removeprefix(OF_CLASS): value for name, value in record.items() if is_of_class(name)}
+    """Return the record's per-class scores as text, by the name of the class."""
+    scores = {name.removeprefix(OF_CLASS): value for name, value in record.items() if name.startswith(OF_CLASS)}
     return {name: f"{value:.2f}" if isinstance(value, int | float) else "absent" for name, value in scores.items()}
 
 
 def summary(record: Record) -> str:
+    """Return the record as one line of text, such as `val   step 40  epoch 2.00  top1 71.30`."""
     epoch = [f"epoch {record['epoch']:.2f}"] if isinstance(record.get("epoch"), int | float) else []
     values = (f"{name} {value}" for name, value in values_of(record).items())
     return "  ".join([f"{record.get('split', '')!s:5} step {record.get('step', '?')}", *epoch, *values])

@@ -1,4 +1,4 @@
-"""Who is running a run: a Slurm job, a process, or a process inside a Slurm job."""
+"""The record of which job or process is running a submission."""
 
 import socket
 from dataclasses import dataclass
@@ -8,17 +8,20 @@ import psutil
 
 @dataclass(frozen=True)
 class Owner:
+    """What runs a submission: a scheduler's job, a process, or a process inside a job. It is stored as `owner.json`."""
+
     job_id: str | None = None
-    host: str | None = None
+    host: str | None = None  # the host of the process
     pid: int | None = None
-    started: float | None = None  # tells the process from a later one with the same pid
-    restarts: int = 0  # how often Slurm had requeued the job when the process started
-    waits_for: str | None = None  # the process has yet to start the run, as a scheduler would
+    started: float | None = None  # the process's start in seconds after boot, which tells it from a reuse of its pid
+    restarts: int = 0  # how often the scheduler had requeued the job when the process started
+    waits_for: str | None = None  # why the run is pending, if the process is a local queue that has yet to start it
     scheduler: str | None = None  # the name of the scheduler that `job_id` belongs to
 
     @classmethod
     def process(cls, pid: int, waits_for: str | None = None) -> "Owner":
-        return cls(host=socket.gethostname(), pid=pid, started=_start_of(pid), waits_for=waits_for)
+        """Return the owner that stands for the process `pid` on this host."""
+        return cls(host=socket.gethostname(), pid=pid, started=_start_time(pid), waits_for=waits_for)
 
     @property
     def scheduler_name(self) -> str:
@@ -28,19 +31,22 @@ class Owner:
 
     @property
     def is_batch_job(self) -> bool:
-        """The whole Slurm job is the run's, as opposed to an allocation that the user holds."""
+        """Whether the whole job belongs to the run, as opposed to an allocation in which the user started the run."""
         return self.pid is None and self.job_id is not None
 
     def is_alive(self) -> bool | None:
-        """None where this host cannot see the process."""
+        """Return whether the process is still running, or None if the owner is not a process on this host."""
         if self.pid is None or self.host != socket.gethostname():
             return None
-        started = _start_of(self.pid)
+        started = _start_time(self.pid)
         return started is not None and abs(started - (self.started or 0)) < 2
 
 
-def _start_of(pid: int) -> float | None:
-    """Seconds after boot: unlike the time of day, this does not move when the clock is set."""
+def _start_time(pid: int) -> float | None:
+    """Return when the process started, or None if it has ended.
+
+    The time is in seconds after boot, because the time of day moves when the clock is set.
+    """
     try:
         process = psutil.Process(pid)
         return None if process.status() == psutil.STATUS_ZOMBIE else process.create_time() - psutil.boot_time()

@@ -1,4 +1,4 @@
-"""A run's state, derived from its events and from what can be seen of its owner."""
+"""A run's state, derived from its events and from the state of the job or process that runs it."""
 
 from dataclasses import InitVar, dataclass
 from typing import Literal
@@ -14,13 +14,13 @@ ACTIVE = ("pending", "running")
 
 @dataclass(frozen=True)
 class SchedulerState:
-    """The owner, as the scheduler or the process table shows it.
+    """The state of the job or process that runs a submission, as the scheduler or the process table shows it.
 
-    `gone` has ended in a way that nobody remembers. `unknown` could not be asked.
+    `gone` means that it has ended and that there is no record of how. `unknown` means that it could not be looked up.
     """
 
     state: State | Literal["gone", "unknown"]
-    reason: str | None = None
+    reason: str | None = None  # for the user, such as why the job is pending
     cause: Cause | None = None  # why the job failed, if the scheduler knows
     scheduler_is_down: bool = False
 
@@ -30,17 +30,17 @@ class Status:
     """What `launcher status --json` prints."""
 
     state: State
-    step: int
-    attempts: int
-    job_id: str | None
-    reason: str | None
-    total_steps: int | None
-    name: str
-    path: str
-    samples_per_second: float | None = None
-    seconds_left: float | None = None
-    score: str | None = None  # its name, such as top1
-    best_score: float | None = None
+    step: int  # the last step that an attempt reported, or 0
+    attempts: int  # how often the ranks have been started, over all submissions
+    job_id: str | None  # the scheduler's id of the last submission's job
+    reason: str | None  # why the run is in this state, for the user
+    total_steps: int | None  # the step at which training will end, if the program has reported it
+    name: str  # the job's name
+    path: str  # the run directory
+    samples_per_second: float | None = None  # the speed of all ranks together
+    seconds_left: float | None = None  # an estimate from the time per step, while the run is pending or running
+    score: str | None = None  # the name of the metric that selects the best checkpoint, such as top1
+    best_score: float | None = None  # the best value of that metric so far
     # An InitVar is left out of `asdict`, so this is for the launcher's own use and is not part of the JSON.
     _scheduler: InitVar[SchedulerState] = SchedulerState("unknown")
 
@@ -54,39 +54,51 @@ def scheduler_state_of(status: Status) -> SchedulerState:
 
 
 def last_state_event(events: list[Record]) -> Record:
+    """Return the last `attempt_started` or `ended` event, or an empty record if there is none."""
     return next((event for event in reversed(events) if event["event"] in ("attempt_started", "ended")), {})
 
 
 def is_settled(events: list[Record]) -> bool:
-    """The events alone give the state. After Slurm's TERM they do not: it also comes before a requeue."""
-    word = last_state_event(events)
-    return word.get("event") == "ended" and not word.get("by_slurm")
+    """Return whether the events alone give the submission's final state, so that the scheduler need not be asked.
+
+    An end that is marked `by_slurm` is not final, because the scheduler also sends SIGTERM before it requeues a job.
+    """
+    last_event = last_state_event(events)
+    return last_event.get("event") == "ended" and not last_event.get("by_slurm")
 
 
-def derive(events: list[Record], view: SchedulerState, cancel_asked: bool, has_log: bool) -> tuple[State, str | None]:
-    word = last_state_event(events)
-    ended = word.get("event") == "ended"
-    if is_settled(events) or (ended and view.state in ("gone", "unknown")):
-        return word["state"], word.get("reason")
-    if cancel_asked and view.state not in ACTIVE and not (word and view.state == "unknown"):
+def derive_state(
+    events: list[Record], scheduler: SchedulerState, cancel_asked: bool, has_log: bool
+) -> tuple[State, str | None]:
+    """Return a submission's state and the reason for it. `has_log` says that the submission's script has started."""
+    last_event = last_state_event(events)
+    if is_settled(events) or (last_event.get("event") == "ended" and scheduler.state in ("gone", "unknown")):
+        return last_event["state"], last_event.get("reason")
+    if cancel_asked and scheduler.state not in ACTIVE and not (last_event and scheduler.state == "unknown"):
         return "cancelled", None
-    if view.state == "unknown":
-        return "running" if word else "pending", view.reason
-    if view.state != "gone":
-        return view.state, view.reason
-    if word:
-        return "failed", "its process ended without a word: it was killed, or its machine went down"
+    if scheduler.state == "unknown":
+        return "running" if last_event else "pending", scheduler.reason
+    if scheduler.state != "gone":
+        return scheduler.state, scheduler.reason
+    if last_event:
+        return "failed", "its process ended without a record of why: it was killed, or its machine went down"
     return ("failed", "it ended before its ranks were started") if has_log else ("cancelled", "it never started")
 
 
-def status_of(submission: Submission, view: SchedulerState) -> Status:
-    """Take `view` first: an owner that is seen to have gone has by then written all its events."""
+def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
+    """Return the status of a submission whose job or process is in the state `scheduler`.
+
+    Look that state up before this call reads the events: a job that is seen to have ended has written all of them.
+    """
     run = submission.run
-    state, reason = derive(submission.state_events(), view, submission.cancel_file.exists(), submission.log.exists())
+    events = submission.state_events()
+    state, reason = derive_state(events, scheduler, submission.cancel_file.exists(), submission.log.exists())
     attempts = run.last_attempt().number
     reports = (files.read_record(Attempt(run, number).progress_file) for number in range(attempts, 0, -1))
     progress = next((report for report in reports if "step" in report), {})
-    timed = state in ACTIVE and "seconds_per_step" in progress
+    seconds_left = None
+    if state in ACTIVE and "seconds_per_step" in progress:
+        seconds_left = round((progress["total_steps"] - progress["step"]) * progress["seconds_per_step"])
     return Status(
         state=state,
         step=progress.get("step", 0),
@@ -97,10 +109,8 @@ def status_of(submission: Submission, view: SchedulerState) -> Status:
         name=run.about()["name"],
         path=str(run.path),
         samples_per_second=progress.get("samples_per_second"),
-        seconds_left=round((progress["total_steps"] - progress["step"]) * progress["seconds_per_step"])
-        if timed
-        else None,
+        seconds_left=seconds_left,
         score=progress.get("score"),
         best_score=progress.get("best_score"),
-        _scheduler=view,
+        _scheduler=scheduler,
     )

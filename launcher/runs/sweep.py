@@ -5,14 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 from launcher.runs.state import State, Status
 
 FORMAT = 1
-ABOUT = "sweep.json"
+SWEEP_FILE = "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -21,32 +20,35 @@ class Sweep:
 
     @classmethod
     def open(cls, path: Path) -> "Sweep":
-        sweep = cls(path.resolve())
-        if (found := sweep.about().get("format")) != FORMAT:
-            raise RequestError(f"{path}/{ABOUT} has format {found}, but this release reads {FORMAT}. Upgrade launcher.")
-        return sweep
+        """Return the sweep at `path`, after checking that this release can read its format."""
+        files.check_format(path / SWEEP_FILE, FORMAT)
+        return cls(path.resolve())
 
     def exists(self) -> bool:
-        return (self.path / ABOUT).is_file()
+        return (self.path / SWEEP_FILE).is_file()
 
     def about(self) -> Record:
-        return files.read_record(self.path / ABOUT)
+        """Return the contents of `sweep.json`."""
+        return files.read_record(self.path / SWEEP_FILE)
 
     def describe(self, name: str, settings: list[dict[str, str]], at_once: int | None) -> None:
+        """Write `sweep.json`. `settings` has each run's swept values, and `at_once` limits how many run together."""
         (self.path / ".gitignore").write_text("*\n")
-        about = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "settings": settings}
-        files.replace_records(self.path / ABOUT, [about])
+        record = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "settings": settings}
+        files.replace_records(self.path / SWEEP_FILE, [record])
 
     def runs(self) -> list[RunDirectory]:
-        """But for those that the user has removed."""
-        every = (RunDirectory(self.path / str(number)) for number in range(len(self.about().get("settings", ()))))
-        return [run for run in every if run.exists()]
+        """Return the sweep's runs in order, except for any that the user has removed."""
+        runs = (RunDirectory(self.path / str(number)) for number in range(len(self.about().get("settings", ()))))
+        return [run for run in runs if run.exists()]
 
     def job_ids(self) -> list[str]:
+        """Return the ids of the job arrays that ran the sweep. A run in an array has the job id `ARRAY_INDEX`."""
         return [job_id.partition("_")[0] for run in self.runs() for job_id in run.job_ids() if "_" in job_id]
 
 
 def state_of(statuses: Sequence[Status]) -> State:
+    """Return the state of a sweep whose runs have these statuses. It is `completed` only if all of them are."""
     states = {status.state for status in statuses}
-    order: tuple[State, ...] = ("running", "pending", "failed", "cancelled")
-    return next((state for state in order if state in states), "completed")
+    by_priority: tuple[State, ...] = ("running", "pending", "failed", "cancelled")
+    return next((state for state in by_priority if state in states), "completed")

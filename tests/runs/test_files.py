@@ -3,7 +3,7 @@ from pathlib import Path
 from launcher.runs import files
 
 
-def test_a_torn_line_costs_only_itself():
+def test_a_half_written_line_is_skipped_and_later_records_are_read():
     path = Path("log.jsonl")
     path.write_bytes(b'{"step": 1}\n{"step": 2, "lo')
     assert files.read_records(path) == [{"step": 1}]

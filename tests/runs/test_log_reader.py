@@ -5,12 +5,12 @@ from launcher.runs import log_reader
 
 
 def test_any_log_is_read_as_tail_and_sed_would(monkeypatch):
-    monkeypatch.setattr(log_reader, "PIECE", 7)
-    draw, path = random.Random(0), Path("log")
+    monkeypatch.setattr(log_reader, "CHUNK_BYTES", 7)
+    rng, path = random.Random(0), Path("log")
     for _ in range(300):
-        lines = [b"x\xff" * draw.randrange(8) + b"\n" for _ in range(draw.randrange(12))]
+        lines = [b"x\xff" * rng.randrange(8) + b"\n" for _ in range(rng.randrange(12))]
         path.write_bytes(b"".join(lines))
-        count = draw.choice([None, *range(14)])
+        count = rng.choice([None, *range(14)])
         reader = log_reader.LogReader(path, b"> ", count)
         kept = lines if count is None else lines[max(0, len(lines) - count) :]
         assert b"".join(reader.news(whole_lines=True)) == b"".join(b"> " + line for line in kept)

@@ -7,11 +7,11 @@ from launcher.runs import snapshot
 from launcher.runs.creation import create_run
 
 
-def log(run, attempt=1):
+def rank_zero_log(run, attempt=1):
     return (run / "logs" / f"attempt-{attempt}.rank-0.log").read_text().strip()
 
 
-def test_a_run_keeps_its_code_until_it_is_told_to_update(tmp_path):
+def test_a_run_keeps_its_code_until_it_is_messages_to_update(tmp_path):
     job = script_job("import word; print(word.WORD, open('ignored/input.txt').read())", "project/sub/job.yaml")
     Path("project/sub/ignored").mkdir()
     Path("project/sub/ignored/input.txt").write_text("linked")
@@ -25,12 +25,13 @@ def test_a_run_keeps_its_code_until_it_is_told_to_update(tmp_path):
     assert Run(run).wait().state == "completed"
     launcher("resume", run, "--wait")
     launcher("resume", run, "--update-code", "--wait")
-    assert [log(run, attempt) for attempt in (1, 2, 3)] == ["before linked", "before linked", "afterwards linked"]
+    logs = [rank_zero_log(run, attempt) for attempt in (1, 2, 3)]
+    assert logs == ["before linked", "before linked", "afterwards linked"]
 
 
 def test_outside_git_a_command_starts_in_place_and_says_so(tmp_path):
     run = submit(script_job("print(os.getcwd())"))
-    assert log(run) == str(tmp_path)
+    assert rank_zero_log(run) == str(tmp_path)
     assert "in place" in notices(run)
 
 
@@ -40,11 +41,11 @@ def test_runs_data_and_large_files_are_not_copied(photos, monkeypatch):
     job = load_job(write_job("job.yaml", data={"root": "photos"}))
     commit_all(".")
     create_run(job, Path("elsewhere/earlier"))
-    run, told = create_run(job, None)
+    run, messages = create_run(job, None)
     copied = {path.name for path in run.code.iterdir() if not path.is_symlink()}
     assert copied == {"job.yaml", "launcher", ".snapshot.json"}
     assert not (run.code / "photos").exists() and not (run.code / "runs").exists()
-    assert (run.code / "large.bin").stat().st_size == 1001 and "large.bin" in told[0]
+    assert (run.code / "large.bin").stat().st_size == 1001 and "large.bin" in messages[0]
 
 
 def test_links_absolute_paths_and_setup_all_lead_into_the_copy(tmp_path):
@@ -56,7 +57,8 @@ def test_links_absolute_paths_and_setup_all_lead_into_the_copy(tmp_path):
     Path("exp/lib").symlink_to("../shelf")
     commit_all(".")
     run = submit(job, f"command=[python, {tmp_path}/exp/script.py]")
-    assert log(run).split() == [str(run / "code" / name) for name in ("exp/script.py", "exp/src/a.py", "shelf/b.py")]
+    expected = [str(run / "code" / name) for name in ("exp/script.py", "exp/src/a.py", "shelf/b.py")]
+    assert rank_zero_log(run).split() == expected
 
 
 def test_what_a_command_wrote_survives_an_update_of_its_code():
@@ -65,4 +67,4 @@ def test_what_a_command_wrote_survives_an_update_of_its_code():
     run = submit(job)
     for _ in range(2):
         launcher("resume", run, "--update-code", "--wait")
-    assert log(run, 3) == "xxx"
+    assert rank_zero_log(run, 3) == "xxx"

@@ -1,7 +1,7 @@
 import pytest
 
 from launcher.launch.schedulers.slurm.commands import parse_state
-from launcher.runs.state import SchedulerState, derive
+from launcher.runs.state import SchedulerState, derive_state
 
 STARTED = {"event": "attempt_started"}
 COMPLETED = {"event": "ended", "state": "completed"}
@@ -9,7 +9,7 @@ TERMINATED = {"event": "ended", "state": "cancelled", "by_slurm": True}
 
 
 @pytest.mark.parametrize(
-    ("events", "view", "cancel_asked", "has_log", "state"),
+    ("events", "scheduler", "cancel_asked", "has_log", "state"),
     [
         ([], parse_state("PENDING", "Priority"), False, False, "pending"),
         ([], SchedulerState("gone"), False, False, "cancelled"),
@@ -26,5 +26,5 @@ TERMINATED = {"event": "ended", "state": "cancelled", "by_slurm": True}
         ([STARTED, TERMINATED, STARTED], parse_state("RUNNING"), False, True, "running"),
     ],
 )
-def test_the_state_follows_from_the_events_and_the_owner(events, view, cancel_asked, has_log, state):
-    assert derive(events, view, cancel_asked, has_log)[0] == state
+def test_the_state_follows_from_the_events_and_the_owner(events, scheduler, cancel_asked, has_log, state):
+    assert derive_state(events, scheduler, cancel_asked, has_log)[0] == state

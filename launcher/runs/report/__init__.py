@@ -1,1 +1,1 @@
-"""One HTML page about some runs, which needs no script and no network."""
+"""Reports on runs: time use, compression results, and an HTML page that needs no script and no network."""

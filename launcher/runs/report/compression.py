@@ -1,4 +1,4 @@
-"""`compression.json`: what pruning or quantizing saved, and what it cost."""
+"""The table of a run's `compression.json`: what pruning or quantizing saved, and how much score it cost."""
 
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
@@ -7,7 +7,7 @@ FORMAT = 1
 
 
 def comparison(run: RunDirectory) -> list[list[str]]:
-    """A table with its header, or nothing if the run has not got so far."""
+    """Return a header and rows that compare the model before and after compression, or [] if there is no result."""
     if (record := files.read_record(run.compression)).get("format") != FORMAT:
         return []
     measures = {
@@ -17,14 +17,16 @@ def comparison(run: RunDirectory) -> list[list[str]]:
         "latency_ms": ("CPU latency, ms", 1),
         "batched_ms": (f"ms a sample, in batches of {record['batch']}", 1),
     }
-    before, after, rows = record["before"], record["after"], [["", "before", "after", "change"]]
+    before, after = record["before"], record["after"]
+    rows = [["", "before", "after", "change"]]
     for key, (title, unit) in measures.items():
         change = f"{after[key] / before[key] - 1:+.1%}" if before[key] else ""
         rows.append([title, f"{before[key] / unit:.4g}", f"{after[key] / unit:.4g}", change])
-    first, last = before["score"], after["score"]
-    return [*rows, [record["score"], f"{first:.2f}", f"{last:.2f}", f"{last - first:+.2f}"]]
+    change = f"{after['score'] - before['score']:+.2f}"
+    return [*rows, [record["score"], f"{before['score']:.2f}", f"{after['score']:.2f}", change]]
 
 
 def as_lines(rows: list[list[str]]) -> list[str]:
+    """Return the rows of a table as lines of text with aligned columns."""
     width = max((len(row[0]) for row in rows), default=0)
     return [f"{title:{width}}" + "".join(f"{cell:>10}" for cell in cells) for title, *cells in rows]

@@ -1,4 +1,4 @@
-"""Line charts, as SVG."""
+"""Drawing line charts as SVG."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,9 @@ from statistics import fmean
 
 from launcher.runs.report.markup import Markup, tag
 
+# The size of a chart and its four margins, in SVG units.
 WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 360, 210, 48, 14, 8, 36
-MAX_POINTS = 300
+MAX_POINTS_PER_CURVE = 300
 Point = tuple[float, float]
 
 
@@ -19,15 +20,15 @@ class Curve:
     points: Sequence[Point]
 
 
-def thinned(points: Sequence[Point]) -> list[Point]:
-    """The means of neighbours, so that a long run makes no larger a page."""
-    size = math.ceil(len(points) / MAX_POINTS)
+def _downsample(points: Sequence[Point]) -> list[Point]:
+    """Average neighbouring points, so that the page of a long run is no larger than that of a short run."""
+    size = math.ceil(len(points) / MAX_POINTS_PER_CURVE)
     groups = (points[start : start + size] for start in range(0, len(points), size))
     return [(fmean(x for x, _ in group), fmean(y for _, y in group)) for group in groups]
 
 
-def ticks(low: float, high: float) -> list[float]:
-    """Round numbers that take in both ends."""
+def _axis_ticks(low: float, high: float) -> list[float]:
+    """Return about five evenly spaced round numbers that cover the range from `low` to `high`."""
     if math.isclose(low, high):
         low, high = low - (abs(low) or 1) / 10, high + (abs(high) or 1) / 10
     power = 10 ** math.floor(math.log10((high - low) / 5))
@@ -35,31 +36,30 @@ def ticks(low: float, high: float) -> list[float]:
     return [number * step for number in range(math.floor(low / step + 1e-9), math.ceil(high / step - 1e-9) + 1)]
 
 
-def chart(title: str, across: str, curves: Sequence[Curve]) -> Markup:
-    lines = [(curve, thinned(curve.points)) for curve in curves]
-    xs, ys = (
-        ticks(min(values), max(values)) for values in zip(*(p for _, points in lines for p in points), strict=True)
-    )
+def line_chart(title: str, x_label: str, curves: Sequence[Curve]) -> Markup:
+    lines = [(curve, _downsample(curve.points)) for curve in curves]
+    xs, ys = zip(*(point for _, points in lines for point in points), strict=True)
+    x_ticks, y_ticks = _axis_ticks(min(xs), max(xs)), _axis_ticks(min(ys), max(ys))
 
-    def at(x: float, y: float) -> Point:
-        right, up = (x - xs[0]) / (xs[-1] - xs[0]), (y - ys[0]) / (ys[-1] - ys[0])
+    def to_svg(x: float, y: float) -> Point:
+        right, up = (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]), (y - y_ticks[0]) / (y_ticks[-1] - y_ticks[0])
         return round(LEFT + right * (WIDTH - LEFT - RIGHT), 1), round(HEIGHT - BOTTOM - up * (HEIGHT - BOTTOM - TOP), 1)
 
-    parts = [tag("text", across, x=(LEFT + WIDTH - RIGHT) / 2, y=HEIGHT - 3, text_anchor="middle")]
-    for x in xs:
-        parts.append(tag("text", _label(x), x=at(x, ys[0])[0], y=HEIGHT - BOTTOM + 16, text_anchor="middle"))
-    for y in ys:
-        level = at(xs[0], y)[1]
+    parts = [tag("text", x_label, x=(LEFT + WIDTH - RIGHT) / 2, y=HEIGHT - 3, text_anchor="middle")]
+    for x in x_ticks:
+        parts.append(tag("text", _tick_label(x), x=to_svg(x, 0)[0], y=HEIGHT - BOTTOM + 16, text_anchor="middle"))
+    for y in y_ticks:
+        level = to_svg(0, y)[1]
         parts.append(tag("line", x1=LEFT, x2=WIDTH - RIGHT, y1=level, y2=level))
-        parts.append(tag("text", _label(y), x=LEFT - 6, y=level + 4, text_anchor="end"))
+        parts.append(tag("text", _tick_label(y), x=LEFT - 6, y=level + 4, text_anchor="end"))
     for curve, points in lines:
-        drawn, (x, y) = " ".join("{},{}".format(*at(*point)) for point in points), at(*points[-1])
-        parts.append(tag("polyline", tag("title", curve.name), points=drawn, stroke=curve.colour))
-        parts.append(
-            tag("circle", tag("title", f"{curve.name}: {curve.points[-1][1]:.4g}"), cx=x, cy=y, r=3, fill=curve.colour)
-        )
+        coordinates = " ".join("{},{}".format(*to_svg(*point)) for point in points)
+        parts.append(tag("polyline", tag("title", curve.name), points=coordinates, stroke=curve.colour))
+        x, y = to_svg(*points[-1])
+        tooltip = tag("title", f"{curve.name}: {curve.points[-1][1]:.4g}")
+        parts.append(tag("circle", tooltip, cx=x, cy=y, r=3, fill=curve.colour))
     return tag("figure", tag("figcaption", title), tag("svg", *parts, viewBox=f"0 0 {WIDTH} {HEIGHT}", role="img"))
 
 
-def _label(number: float) -> str:
+def _tick_label(number: float) -> str:
     return f"{number / 1000:.5g}k" if 10**4 <= abs(number) < 10**7 else f"{number:.5g}"

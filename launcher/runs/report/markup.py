@@ -1,18 +1,18 @@
-"""HTML in which text is escaped unless it was made here."""
+"""Building HTML. Every string is escaped, unless it is `Markup`."""
 
 from collections.abc import Iterable, Sequence
 from html import escape
 
 
 class Markup(str):
-    pass
+    """A string that is already HTML, so `tag` does not escape it."""
 
 
 def tag(name: str, /, *content: object, **attributes: object) -> Markup:
-    """`class_` is `class`, and `text_anchor` is `text-anchor`."""
-    given = "".join(f' {key.strip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
+    """Return an HTML element. In the names of attributes, `class_` means `class` and `text_anchor` `text-anchor`."""
+    pairs = "".join(f' {key.strip("_").replace("_", "-")}="{escape(str(value))}"' for key, value in attributes.items())
     inner = "".join(item if isinstance(item, Markup) else escape(str(item)) for item in content)
-    return Markup(f"<{name}{given}>{inner}</{name}>")
+    return Markup(f"<{name}{pairs}>{inner}</{name}>")
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
@@ -20,15 +20,15 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> Markup:
     return tag("div", tag("table", tag("tr", *(tag("th", cell) for cell in header)), *body), class_="scroll")
 
 
-def key(text: str, colour: str) -> Markup:
-    """An entry of a legend."""
+def legend_entry(text: str, colour: str) -> Markup:
+    """Return `text` with a swatch of `colour` in front of it."""
     return tag("span", tag("i", style=f"background:{colour}"), text, class_="key")
 
 
-def bar(parts: Iterable[tuple[float, float, str, str]]) -> Markup:
-    """Of parts with a start and a width between 0 and 1, a colour and a title."""
+def segmented_bar(segments: Iterable[tuple[float, float, str, str]]) -> Markup:
+    """Return a horizontal bar. Each segment has a start and a width from 0 to 1, a colour and a tooltip."""
     spans = (
         tag("span", style=f"left:{start:.2%};width:{width:.2%};background:{colour}", title=title)
-        for start, width, colour, title in parts
+        for start, width, colour, title in segments
     )
     return tag("div", *spans, class_="bar")

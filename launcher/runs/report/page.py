@@ -1,5 +1,6 @@
-"""The sections of the report."""
+"""The HTML page of `launcher report`. Each `_*_section` function yields the elements of one section, or none."""
 
+import base64
 import itertools
 import math
 import time
@@ -7,174 +8,191 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.runs import files
+from launcher.runs import files, metrics
 from launcher.runs.directory import RunDirectory
-from launcher.runs.metrics import POSITION, is_of_class
-from launcher.runs.provenance import PROVENANCE
-from launcher.runs.report.curves import Curve, Point, chart
-from launcher.runs.report.markup import Markup, bar, key, table, tag
-from launcher.runs.report.results import results
+from launcher.runs.provenance import PROVENANCE_FILE
+from launcher.runs.report.compression import comparison
+from launcher.runs.report.curves import Curve, Point, line_chart
+from launcher.runs.report.markup import Markup, legend_entry, segmented_bar, table, tag
 from launcher.runs.report.time_use import REPORTED_USES, AttemptUsage, attempt_usages, hours_by_use
 from launcher.runs.state import Status
 from launcher.spec.parse.units import format_roughly
 
-# Paul Tol's colours, which stay apart for colour-blind readers.
-COLOURS = ("#4477aa", "#ee7733", "#228833", "#aa3377", "#66ccee", "#ccbb44", "#cc3311", "#999999", "#009988")
-GOOD, STOPPED, BAD, QUEUED = "#228833", "#4477aa", "#cc3311", "#99999966"
-OF_ENDINGS = {"completed": GOOD, "running": GOOD} | dict.fromkeys(
-    ("time_limit", "preempted", "stopped", "cancelled"), STOPPED
-)
-OF_USES = dict(
-    zip(
-        REPORTED_USES,
-        (GOOD, "#66ccee", "#4477aa", "#ee7733", "#aa3377", "#ccbb44", BAD, "#999999", "#009988"),
-        strict=True,
-    )
-)
+MAX_PICTURES_PER_RUN = 4
+# These are Paul Tol's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, PURPLE, CYAN = "#4477aa", "#ee7733", "#228833", "#aa3377", "#66ccee"
+YELLOW, RED, GREY, TEAL, LIGHT_GREY = "#ccbb44", "#cc3311", "#999999", "#009988", "#99999966"
+RUN_COLOURS = (BLUE, ORANGE, GREEN, PURPLE, CYAN, YELLOW, RED, GREY, TEAL)
+USE_COLOURS = dict(zip(REPORTED_USES, (GREEN, CYAN, BLUE, ORANGE, PURPLE, YELLOW, RED, GREY, TEAL), strict=True))
+# An attempt whose cause is not listed here has failed, and is drawn in red.
+CAUSE_COLOURS = {"completed": GREEN, "running": GREEN}
+CAUSE_COLOURS |= dict.fromkeys(("time_limit", "preempted", "stopped", "cancelled"), BLUE)
 
 
 @dataclass(frozen=True)
-class Entry:
-    run: RunDirectory
+class ReportedRun:
+    """One run, with the label and the colour that identify it throughout the page."""
+
+    directory: RunDirectory
     status: Status
     label: str
     colour: str
     usages: list[AttemptUsage]
 
     @property
-    def key(self) -> Markup:
-        return key(self.label, self.colour)
+    def legend(self) -> Markup:
+        return legend_entry(self.label, self.colour)
 
 
-def page(runs: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
-    names, entries = [status.name for status in statuses], []
-    for run, status, colour in zip(runs, statuses, itertools.cycle(COLOURS), strict=False):
+def page(directories: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
+    """Return the HTML document that reports on the runs in `directories`, which have these `statuses`."""
+    names, runs = [status.name for status in statuses], []
+    for run, status, colour in zip(directories, statuses, itertools.cycle(RUN_COLOURS), strict=False):
+        # The folder of a sweep's run is only a number, so the sweep's folder is named too.
         folder = f"{run.path.parent.name}/{run.path.name}" if run.path.name.isdecimal() else run.path.name
         usages = attempt_usages(run, time.time() if status.state == "running" else None)
-        entries.append(Entry(run, status, status.name if names.count(status.name) == 1 else folder, colour, usages))
-    title = entries[0].label if len(entries) == 1 else f"{len(entries)} runs"
+        runs.append(ReportedRun(run, status, status.name if names.count(status.name) == 1 else folder, colour, usages))
+    title = runs[0].label if len(runs) == 1 else f"{len(runs)} runs"
     style = tag("style", Markup(Path(__file__).with_name("style.css").read_text()))
     head = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
-    sections = (
-        part for section in (_runs, _curves, _results, _settings, _hours, _attempts) for part in section(entries)
-    )
+    sections = [_overview(runs), *_curves_section(runs)]
+    sections += [*_compression_section(runs), *_class_scores_section(runs), *_predictions_section(runs)]
+    sections += [*_settings_section(runs), *_hours_section(runs), *_attempts_section(runs)]
     body = tag("body", tag("h1", title), tag("p", time.strftime("As of %Y-%m-%d %H:%M %Z")), *sections)
     return f"<!doctype html>\n{tag('html', tag('head', head, tag('title', title), style), body, lang='en')}\n"
 
 
-def _runs(entries: list[Entry]) -> Iterator[Markup]:
-    def row(entry: Entry) -> list[object]:
-        status, code = entry.status, files.read_record(entry.run.path / PROVENANCE)
-        return [
-            entry.key,
-            status.state,
-            f"{status.step} of {status.total_steps}" if status.total_steps else status.step or "",
-            "" if status.best_score is None else f"{status.score} {status.best_score:.2f}",
-            status.attempts,
-            format_roughly(sum(usage.ended - usage.began for usage in entry.usages)),
-            (code.get("commit") or "")[:10] + (" with changes" if code.get("changed") else ""),
-        ]
-
-    yield table(("run", "state", "step", "best", "attempts", "ran for", "commit"), map(row, entries))
+def _overview(runs: list[ReportedRun]) -> Markup:
+    """Return the table at the top of the page, which has one row for each run."""
+    rows = []
+    for run in runs:
+        status, provenance = run.status, files.read_record(run.directory.path / PROVENANCE_FILE)
+        step = f"{status.step} of {status.total_steps}" if status.total_steps else status.step or ""
+        best = "" if status.best_score is None else f"{status.score} {status.best_score:.2f}"
+        duration = format_roughly(sum(usage.ended - usage.began for usage in run.usages))
+        commit = (provenance.get("commit") or "")[:10] + (" with changes" if provenance.get("changed") else "")
+        rows.append([run.legend, status.state, step, best, status.attempts, duration, commit])
+    return table(("run", "state", "step", "best", "attempts", "ran for", "commit"), rows)
 
 
-def _curves(entries: list[Entry]) -> Iterator[Markup]:
-    def is_number(value: object) -> bool:
-        return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
+def _is_plottable(value: object) -> bool:
+    return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
 
-    records = [files.read_records(entry.run.metrics) for entry in entries]
-    # By epoch if possible, so that runs with different batches can be compared.
-    across = "epoch" if all("epoch" in record for own in records for record in own) else "step"
+
+def _curves_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield a chart for each metric, with a curve for each run. The validation metrics come first."""
+    records_by_run = [files.read_records(run.directory.metrics) for run in runs]
+    # The x axis is the epoch if possible, so that runs with different batch sizes can be compared.
+    x_field = "epoch" if all("epoch" in record for records in records_by_run for record in records) else "step"
     charts: dict[str, list[Curve]] = {}
-    for entry, own in zip(entries, records, strict=True):
-        points: dict[str, list[Point]] = {}
-        for record in own:
-            for name, value in record.items():
-                is_curve = name not in (*POSITION, "samples") and not is_of_class(name)
-                if is_curve and is_number(value) and is_number(record.get(across)):
-                    points.setdefault(f"{record.get('split', '')} {name}", []).append((record[across], value))
-        for title, line in points.items():
-            charts.setdefault(title, []).append(Curve(entry.label, entry.colour, line))
+    for run, records in zip(runs, records_by_run, strict=True):
+        points_by_title: dict[str, list[Point]] = {}
+        for record in records:
+            x, split = record.get(x_field), record.get("split", "")
+            for name, y in record.items():
+                if metrics.is_overall_metric(name) and name != "samples" and _is_plottable(x) and _is_plottable(y):
+                    points_by_title.setdefault(f"{split} {name}", []).append((record[x_field], y))
+        for title, points in points_by_title.items():
+            charts.setdefault(title, []).append(Curve(run.label, run.colour, points))
     if charts:
         yield tag("h2", "Curves")
-        order = sorted(charts, key=lambda title: not title.startswith("val"))
-        yield tag("div", *(chart(title, across, charts[title]) for title in order), class_="charts")
+        titles = sorted(charts, key=lambda title: not title.startswith("val"))
+        yield tag("div", *(line_chart(title, x_field, charts[title]) for title in titles), class_="charts")
 
 
-def _results(entries: list[Entry]) -> Iterator[Markup]:
-    return results([(entry.key, entry.run) for entry in entries])
+def _compression_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield a table for each compressed run, which compares its model before and after compression."""
+    if comparisons := [(run, rows) for run in runs if (rows := comparison(run.directory))]:
+        yield tag("h2", "Compression")
+        for run, (header, *rows) in comparisons:
+            yield table((run.legend, *header[1:]), rows)
 
 
-def _settings(entries: list[Entry]) -> Iterator[Markup]:
-    jobs = [entry.run.job().flat() for entry in entries]
+def _class_scores_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield a table of the per-class scores in each run's last validation."""
+    scores_by_run = [(run, metrics.by_class(metrics.latest(run.directory).get("val", {}))) for run in runs]
+    if classes := dict.fromkeys(name for _, scores in scores_by_run for name in scores):
+        rows = ([run.legend, *(scores.get(name, "") for name in classes)] for run, scores in scores_by_run if scores)
+        yield tag("h2", "IoU by class, at the last validation")
+        yield table(("run", *classes), rows)
+
+
+def _predictions_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield an evenly spaced selection of the pictures that each run's last validation drew."""
+    paths_by_run = [(run, paths) for run in runs if (paths := sorted(run.directory.predictions.glob("[!.]*.jpg")))]
+    if paths_by_run:
+        yield tag("h2", "Predictions, at the last validation")
+    for run, paths in paths_by_run:
+        stride = math.ceil(len(paths) / MAX_PICTURES_PER_RUN)
+        yield tag("p", run.legend)
+        yield tag("div", *map(_inline_jpeg, paths[::stride]), class_="pictures")
+
+
+def _inline_jpeg(path: Path) -> Markup:
+    return tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}", alt=path.stem)
+
+
+def _settings_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield a table of the job options whose values differ between the runs."""
+    jobs = [run.directory.job().flat() for run in runs]
     for job in jobs:
+        # An option that is a mapping, such as `env`, gets a column for each of its keys.
         for name in [name for name, value in job.items() if isinstance(value, dict)]:
-            job.update({f"{name}.{inner}": value for inner, value in job.pop(name).items()})
+            job.update({f"{name}.{key}": value for key, value in job.pop(name).items()})
     names = dict.fromkeys(name for job in jobs for name in job if name != "name")
     if differing := [name for name in names if any(job.get(name) != jobs[0].get(name) for job in jobs)]:
         yield tag("h2", "Settings that differ")
-        values = ([job.get(name) for name in differing] for job in jobs)
-        rows = ([entry.key, *("" if v is None else v for v in own)] for entry, own in zip(entries, values, strict=True))
-        yield table(("run", *differing), rows)
+        values = (["" if job.get(name) is None else job[name] for name in differing] for job in jobs)
+        yield table(("run", *differing), ([run.legend, *cells] for run, cells in zip(runs, values, strict=True)))
 
 
-def _hours(entries: list[Entry]) -> Iterator[Markup]:
-    ledgers = [(entry, *hours_by_use(entry.usages)) for entry in entries]
-    uses, shares, rows = [use for use in REPORTED_USES if any(use in hours for *_, hours in ledgers)], [], []
-    for entry, unit, hours in ledgers:
+def _hours_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield two tables of what each run's GPU-hours were spent on: one with bars, and one with numbers."""
+    hours_by_run = [(run, *hours_by_use(run.usages)) for run in runs]
+    uses = [use for use in REPORTED_USES if any(use in hours for *_, hours in hours_by_run)]
+    bar_rows, number_rows = [], []
+    for run, unit, hours in hours_by_run:
         total = sum(hours.values())
-        starts = itertools.accumulate(hours.values(), initial=0.0)
-        parts = zip(starts, hours.items(), strict=False)
-        picture = bar((start / total, spent / total, OF_USES[use], use) for start, (use, spent) in parts)
-        figures = (_hours_as_text(hours[use]) if use in hours else "" for use in uses)
-        shares.append([entry.key, picture, f"{_hours_as_text(total)} {unit}"])
-        rows.append([entry.key, *figures])
+        starts = dict(zip(hours, itertools.accumulate(hours.values(), initial=0.0), strict=False))
+        bar = segmented_bar((starts[use] / total, hours[use] / total, USE_COLOURS[use], use) for use in hours)
+        bar_rows.append([run.legend, bar, f"{_format_hours(total)} {unit}"])
+        number_rows.append([run.legend, *(_format_hours(hours[use]) if use in hours else "" for use in uses)])
     if uses:
         yield tag("h2", "Where the hours went")
-        yield table(("run", "shares", "total"), shares)
-        yield table(("run", *(key(use, OF_USES[use]) for use in uses)), rows)
-        yield tag(
-            "p", "Repeated: steps that a later attempt did again. Other: hangs, and starting and ending the ranks."
-        )
+        yield table(("run", "shares", "total"), bar_rows)
+        yield table(("run", *(legend_entry(use, USE_COLOURS[use]) for use in uses)), number_rows)
+        yield tag("p", "Repeated: steps that a later attempt did again. Other: hangs, and starting and ending ranks.")
 
 
-def _hours_as_text(hours: float) -> str:
+def _format_hours(hours: float) -> str:
     return f"{hours:.0f}" if hours >= 100 else f"{hours:.1f}" if hours >= 1 else f"{hours:.4f}"
 
 
-def _attempts(entries: list[Entry]) -> Iterator[Markup]:
-    rows = []
-    for entry in (entry for entry in entries if entry.usages):
-        start = entry.usages[0].queued or entry.usages[0].began
-        span = max(entry.usages[-1].ended - start, 1e-3)
-        for usage in entry.usages:
-            queued, ran = usage.queued or usage.began, usage.ended - usage.began
-            parts = [
-                (
-                    (queued - start) / span,
-                    (usage.began - queued) / span,
-                    QUEUED,
-                    f"waited {format_roughly(usage.began - queued)}",
-                ),
-                ((usage.began - start) / span, ran / span, OF_ENDINGS.get(str(usage.cause), BAD), usage.evidence),
-            ]
-            steps = " to ".join(str(usage.progress[name]) for name in ("first_step", "step") if name in usage.progress)
-            hosts = usage.hosts[0] + (f" +{len(usage.hosts) - 1}" if usage.hosts[1:] else "")
-            nodes = tag("span", hosts, title=" ".join([*usage.hosts, usage.image or ""]))
-            ending = usage.evidence if usage.evidence and usage.cause not in OF_ENDINGS else usage.cause or "unknown"
-            began = time.strftime("%m-%d %H:%M", time.localtime(usage.began))
-            rows.append(
-                [
-                    entry.key if usage is entry.usages[0] else "",
-                    usage.number,
-                    bar(parts),
-                    began,
-                    format_roughly(ran),
-                    steps,
-                    nodes,
-                    ending,
-                ]
-            )
-    if rows:
+def _attempts_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+    """Yield a table with a row for each attempt of each run."""
+    if rows := [_attempt_row(run, usage) for run in runs for usage in run.usages]:
         yield tag("h2", "Attempts")
         yield table(("run", "", "timeline, with waiting in grey", "began", "ran for", "steps", "nodes", "end"), rows)
+
+
+def _attempt_row(run: ReportedRun, usage: AttemptUsage) -> list[object]:
+    """Return the cells of one attempt in the table of attempts."""
+    legend = run.legend if usage is run.usages[0] else ""
+    began = time.strftime("%m-%d %H:%M", time.localtime(usage.began))
+    duration = format_roughly(usage.ended - usage.began)
+    steps = " to ".join(str(usage.progress[name]) for name in ("first_step", "step") if name in usage.progress)
+    hosts = usage.hosts[0] + (f" +{len(usage.hosts) - 1}" if len(usage.hosts) > 1 else "")
+    nodes = tag("span", hosts, title=" ".join([*usage.hosts, usage.image or ""]))
+    outcome = usage.evidence if usage.evidence and usage.cause not in CAUSE_COLOURS else usage.cause or "unknown"
+    return [legend, usage.number, _timeline(run, usage), began, duration, steps, nodes, outcome]
+
+
+def _timeline(run: ReportedRun, usage: AttemptUsage) -> Markup:
+    """Return a bar as wide as the whole run, which shows when one attempt waited in the queue and when it ran."""
+    start = run.usages[0].queued or run.usages[0].began
+    span = max(run.usages[-1].ended - start, 1e-3)
+    queued = usage.queued or usage.began
+    waited, ran = usage.began - queued, usage.ended - usage.began
+    waiting = ((queued - start) / span, waited / span, LIGHT_GREY, f"waited {format_roughly(waited)}")
+    running = ((usage.began - start) / span, ran / span, CAUSE_COLOURS.get(str(usage.cause), RED), usage.evidence)
+    return segmented_bar([waiting, running])

@@ -1,4 +1,4 @@
-"""A run's attempts, and what their GPU-hours went to."""
+"""What a run's attempts spent their time and their GPU-hours on."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
@@ -8,98 +8,109 @@ from itertools import pairwise
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory
 
-# The trainer's own names for the uses of its time, and the ledger's.
-NAMES = {
-    "compute": "training",
-    "communication": "communication",
-    "validation": "validation",
-    "data": "data",
-    "checkpoint": "checkpoints",
-    "startup": "start-up",
-}
-REPEATED, OTHER, UNDIVIDED = "repeated", "other", "your program"
-REPORTED_USES = (*NAMES.values(), REPEATED, OTHER, UNDIVIDED)
+# The uses of time that the trainer measures, as they are named under `seconds` in `progress.json`.
+TIMED_USES = ("compute", "data", "communication", "checkpoint", "validation", "startup")
+# The report's label for each of those uses that it does not show under its own name.
+LABELS = {"compute": "training", "checkpoint": "checkpoints", "startup": "start-up"}
+MEASURED_LABELS = ("training", "communication", "validation", "data", "checkpoints", "start-up")
+# The report adds steps that were done again, time that the trainer did not measure, and the time of a user's command.
+REPORTED_USES = (*MEASURED_LABELS, "repeated", "other", "your program")
 
 
 @dataclass
 class AttemptUsage:
-    """One attempt."""
+    """When and where one attempt ran, and what it spent its time on. Points in time are in Unix seconds."""
 
     number: int
-    queued: float | None  # since when it had waited
+    queued: float | None  # when the attempt began to wait in the queue, or None if it was a restart without a wait
     began: float
     ended: float
     ranks: int
-    gpus: int
+    gpus: int  # on all nodes together
     hosts: list[str]
-    image: str | None
-    progress: files.Record
-    cause: str | None = None
-    evidence: str = ""
-    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    image: str | None  # the container image
+    progress: files.Record  # the contents of the attempt's `progress.json`
+    cause: str | None = None  # the diagnosed cause of the attempt's end, or else the run's state, if either is known
+    evidence: str = ""  # what the diagnosis says happened
+    seconds: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))  # by label in REPORTED_USES
 
 
-def attempt_usages(run: RunDirectory, active_at: float | None = None) -> list[AttemptUsage]:
-    """`active_at`: the time now, if the last attempt is still running."""
-    usages: list[AttemptUsage] = []
-    queued = None
-    for event in files.read_records(run.events):
-        kind, then = event["event"], event["time"]
-        if kind == "attempt_started":
-            progress = files.read_record((attempt := Attempt(run, event["attempt"])).progress_file)
-            # If nobody saw it end, its last sign of life is all that there is.
-            alive = max([then, *(f.stat().st_mtime for f in [attempt.log(0)] if f.exists())])
-            hosts, image = event.get("hosts", [event["host"]]), event.get("image")
-            facts = (event["ranks"], event.get("gpus", 0), hosts, image, progress)
-            usages.append(AttemptUsage(attempt.number, queued, then, progress.get("time") or alive, *facts))
-        elif kind == "training" and usages:
-            usages[-1].progress.setdefault("first_step", event["step"])
-            usages[-1].gpus = usages[-1].gpus or usages[-1].ranks * (event["device"] == "cuda")
-        elif kind == "attempt_ended" and usages:
-            usages[-1].ended = then
-        elif kind == "diagnosis" and usages:
-            usages[-1].cause, usages[-1].evidence = event["cause"], event["evidence"]
-        elif kind == "ended" and usages and usages[-1].cause is None and queued is None:
-            usages[-1].cause, usages[-1].ended = event["state"], then
-        if kind in ("submitted", "attempt_started") or event.get("by_slurm"):
-            queued = None if kind == "attempt_started" else then
-    if active_at and usages and usages[-1].cause is None:
-        usages[-1].cause, usages[-1].ended = "running", active_at
-    is_trainer = any("first_step" in usage.progress for usage in usages)
+def attempt_usages(run: RunDirectory, now: float | None = None) -> list[AttemptUsage]:
+    """Return the usage of each of the run's attempts. Pass the current time as `now` if the run is still running."""
+    usages = _read_attempts(run)
+    if now and usages and usages[-1].cause is None:
+        usages[-1].cause, usages[-1].ended = "running", now
+    trained = [usage for usage in usages if "first_step" in usage.progress]  # A user's own command has none of these.
     for usage in usages:
-        usage.seconds.update(
-            {NAMES[use]: spent for use, spent in usage.progress.get("seconds", {}).items() if use in NAMES}
-        )
-        rest = max(0, usage.ended - usage.began - sum(usage.seconds.values()))
-        usage.seconds[UNDIVIDED if not is_trainer else OTHER if usage.seconds else NAMES["startup"]] += rest
-    for usage, following in pairwise(usage for usage in usages if "first_step" in usage.progress):
-        _set_aside_repeated(usage, following.progress["first_step"])
+        measured = usage.progress.get("seconds", {})
+        usage.seconds.update({LABELS.get(use, use): seconds for use, seconds in measured.items() if use in TIMED_USES})
+        unmeasured = max(0, usage.ended - usage.began - sum(usage.seconds.values()))
+        # A trainer that has measured nothing never got past its start-up.
+        trainer_label = "other" if usage.seconds else "start-up"
+        usage.seconds[trainer_label if trained else "your program"] += unmeasured
+    for usage, following in pairwise(trained):
+        _relabel_repeated_steps(usage, following.progress["first_step"])
     return usages
 
 
-def _set_aside_repeated(usage: AttemptUsage, kept_until: int) -> None:
+def _read_attempts(run: RunDirectory) -> list[AttemptUsage]:
+    """Return the attempts that the run's events record, with their `seconds` still empty."""
+    usages: list[AttemptUsage] = []
+    queued = None
+    for event in files.read_records(run.events):
+        kind, time = event["event"], event["time"]
+        if kind == "attempt_started":
+            usages.append(_read_started_attempt(Attempt(run, event["attempt"]), event, queued))
+        elif kind == "training" and usages:
+            usages[-1].progress.setdefault("first_step", event["step"])
+            usages[-1].gpus = usages[-1].gpus or (usages[-1].ranks if event["device"] == "cuda" else 0)
+        elif kind == "attempt_ended" and usages:
+            usages[-1].ended = time
+        elif kind == "diagnosis" and usages:
+            usages[-1].cause, usages[-1].evidence = event["cause"], event["evidence"]
+        elif kind == "ended" and usages and usages[-1].cause is None and queued is None:
+            usages[-1].cause, usages[-1].ended = event["state"], time
+        if kind in ("submitted", "attempt_started") or event.get("by_slurm"):  # `by_slurm` marks a possible requeue.
+            queued = None if kind == "attempt_started" else time
+    return usages
+
+
+def _read_started_attempt(attempt: Attempt, event: files.Record, queued: float | None) -> AttemptUsage:
+    """Return what an attempt's files and its `attempt_started` event say about it.
+
+    Its end is set to its last heartbeat or output, which is all that is known if no later event records the end.
+    """
+    began, progress, log = event["time"], files.read_record(attempt.progress_file), attempt.log(0)
+    ended = progress.get("time") or (max(began, log.stat().st_mtime) if log.exists() else began)
+    gpus, hosts = event.get("gpus", 0), event.get("hosts", [event["host"]])
+    return AttemptUsage(attempt.number, queued, began, ended, event["ranks"], gpus, hosts, event.get("image"), progress)
+
+
+def _relabel_repeated_steps(usage: AttemptUsage, resumed_step: int) -> None:
+    """Count the attempt's time on the steps after `resumed_step`, where the next attempt began, as repeated."""
     first, last = usage.progress["first_step"], usage.progress.get("step", 0)
     if last > first:
-        lost = min(1, max(0, last - kept_until) / (last - first))
+        lost_fraction = min(1, max(0, last - resumed_step) / (last - first))
         for use in ("training", "communication", "data"):
-            usage.seconds[REPEATED] += usage.seconds[use] * lost
-            usage.seconds[use] *= 1 - lost
+            usage.seconds["repeated"] += usage.seconds[use] * lost_fraction
+            usage.seconds[use] *= 1 - lost_fraction
 
 
 def hours_by_use(usages: list[AttemptUsage]) -> tuple[str, dict[str, float]]:
-    """The unit, and the hours. A run without GPUs is counted by its ranks."""
+    """Return the unit, which is GPU-hours or without GPUs rank-hours, and the amount spent on each use."""
     on_gpus = any(usage.gpus for usage in usages)
-    hours = {
-        use: sum(s.seconds[use] * (s.gpus if on_gpus else s.ranks) for s in usages) / 3600 for use in REPORTED_USES
-    }
-    return "GPU-hours" if on_gpus else "rank-hours", {use: spent for use, spent in hours.items() if spent}
-
-
-TIMED_USES = ("compute", "data", "communication", "checkpoint", "validation", "startup")
+    hours = {}
+    for use in REPORTED_USES:
+        if seconds := sum(usage.seconds[use] * (usage.gpus if on_gpus else usage.ranks) for usage in usages):
+            hours[use] = seconds / 3600
+    return "GPU-hours" if on_gpus else "rank-hours", hours
 
 
 def seconds_of(run: RunDirectory) -> dict[str, float]:
-    """Over all attempts. Empty for a command, and before the first step."""
+    """Return the seconds that the trainer spent on each of `TIMED_USES`, summed over all attempts.
+
+    The result is empty for a user's own command, and before the first step.
+    """
     total = Counter[str]()
     for number in range(run.last_attempt().number):
         total.update(files.read_record(Attempt(run, number + 1).progress_file).get("seconds", {}))
@@ -107,5 +118,6 @@ def seconds_of(run: RunDirectory) -> dict[str, float]:
 
 
 def shares(seconds: Mapping[str, float]) -> str:
+    """Return a sentence with each use's share of the `seconds`, such as `Time: 80% compute, 15% data, ...`."""
     total = sum(seconds.values()) or 1
     return "Time: " + ", ".join(f"{seconds.get(use, 0) / total:.0%} {use}" for use in TIMED_USES) + "."
