@@ -1,4 +1,4 @@
-"""What to change, for each cause of a failure and each reason for waiting."""
+"""The advice that the user is given for each cause of the end of an attempt or a run."""
 
 ADVICE = {
     "gpu_out_of_memory": "Use a smaller batch on each GPU, mixed precision, or GPUs with more memory.",
@@ -6,12 +6,12 @@ ADVICE = {
     "shared_memory": "/dev/shm is full. Use fewer loader workers or smaller batches, or give the container more of it.",
     "full_disk": "Free some space or quota, then resume: the checkpoints are intact.",
     "exception": "Fix the error, then `resume --update-code`.",
-    "missing_module": "Install it where the ranks run: in the image, in launch.python, or in what setup activates.",
+    "missing_module": "Install the module for the ranks: in the image, in launch.python, or in what setup activates.",
     "missing_program": "Check the command's first word. Put that program in the image, or on PATH in setup.",
     "container": "Check the image, the mounts and container.args. Without FUSE, Apptainer needs "
     "container.args=[--unsquash]. For GPUs, Docker needs NVIDIA's container toolkit on the node.",
-    "signal": "Something outside Python ended it. `env.PYTHONFAULTHANDLER=1` logs where a crash happens.",
-    "hang": "See where each rank stood with `logs --rank all --tail 20`. If it was only slow, raise the timeout.",
+    "signal": "Something outside Python ended the rank. `env.PYTHONFAULTHANDLER=1` logs where a crash happens.",
+    "hang": "`logs --rank all --tail 20` shows where each rank was. If the run was only slow, raise the timeout.",
     "nccl": "Resume with env.NCCL_DEBUG=INFO, and check NCCL_SOCKET_IFNAME. `check --on-cluster` tests the network.",
     "network": "No rank has an error of its own. `check --on-cluster` tests the network between the nodes.",
     "ecc": "The GPU's memory is faulty. Tell the administrators, and resume with slurm.options.exclude={node}.",
@@ -19,24 +19,29 @@ ADVICE = {
     "lost_node": "Tell the administrators. If it happens again, resume with slurm.options.exclude={node}.",
     "time_limit": "Raise resources.time, or let the job save and continue with launch.resumable: true.",
     "preempted": "Use a partition without preemption, or let the job save and continue with launch.resumable: true.",
-    "stopped": "Status 75 asks to be continued. Set launch.resumable: true, or `resume` it.",
+    "stopped": "Exit status 75 asks to be continued. Set launch.resumable: true, or `resume` the run.",
     "non_finite_loss": "Lower the learning rate, warm up for longer, or use bf16 or fp32.",
-    "refused": "Do as its message says, then `resume` with that KEY=VALUE.",
+    "refused": "Do what the error message says, and give any changed option to `resume` as KEY=VALUE.",
     "setup": "Correct that line of setup or modules, and submit again. They run in a login bash on the first node.",
     "cancelled": "`resume` continues it.",
-    "unknown": "The logs name no cause that is known. Read them with `logs --rank all --tail 20` and `--supervisor`.",
+    "unknown": "The logs show no known cause. Read them with `logs --rank all --tail 20` and `--supervisor`.",
 }
-FOR_THE_TRAINER = {
+# For the built-in trainer, these entries replace those of ADVICE, because its options are known.
+TRAINER_ADVICE = {
     "gpu_out_of_memory": "Resume with a lower train.micro_batch_size. The global batch stays the same.",
     "host_out_of_memory": "Resume with a higher resources.memory_per_node, or fewer data.workers.",
     "shared_memory": "/dev/shm is full. Resume with fewer data.workers, or a lower train.micro_batch_size.",
-    "time_limit": "If it gets no further from one allocation to the next, raise resources.time.",
-    "preempted": "Nothing need change: it continues from where it stopped.",
+    "time_limit": "If the run gets no further from one allocation to the next, raise resources.time.",
+    "preempted": "Nothing needs to change: the run continues from where it stopped.",
     "non_finite_loss": "Resume with a lower optimizer.lr, a longer warm-up, or another train.precision.",
 }
-KILLED = "SIGKILL comes from a person, or from a limit on memory. If the latter, raise resources.memory_per_node."
+SIGKILL_ADVICE = "SIGKILL comes from a person or a memory limit. If it was the limit, raise resources.memory_per_node."
 
 
 def advice_for(cause: str, is_trainer: bool, node: str | None = None) -> str:
-    advice = (FOR_THE_TRAINER.get(cause) if is_trainer else None) or ADVICE.get(cause, "")
+    """Return what the user should do about `cause`, or "" if there is nothing to do.
+
+    `is_trainer` says that the run uses the built-in trainer. `node` is the node to blame, which some advice names.
+    """
+    advice = (TRAINER_ADVICE.get(cause) if is_trainer else None) or ADVICE.get(cause, "")
     return advice.replace("{node}", node or "NODE")

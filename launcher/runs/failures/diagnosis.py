@@ -1,4 +1,4 @@
-"""Why an attempt ended, and what to do about it. Pure: the supervisor gathers the evidence, and acts."""
+"""Deciding why an attempt ended and what to do next. Nothing here has effects: the supervisor gathers and acts."""
 
 import re
 import signal
@@ -7,38 +7,43 @@ from dataclasses import dataclass, fields
 from itertools import takewhile
 from typing import Literal
 
+from launcher.errors import Cause
 from launcher.runs.directory import EXIT_BAD_REQUEST, EXIT_STOPPED, EXIT_UNRECOVERABLE
-from launcher.runs.failures.advice import KILLED, advice_for
+from launcher.runs.failures.advice import SIGKILL_ADVICE, advice_for
 from launcher.runs.failures.failure import Failure, RankExit
 from launcher.runs.failures.log_patterns import match_log
 from launcher.runs.files import Record
 
+# `restart` starts the ranks again in the same allocation, `requeue` puts the job back in the scheduler's queue, and
+# `exclude` submits a new job that avoids the node to blame. The other actions end the run.
 Action = Literal["complete", "cancel", "fail", "restart", "requeue", "exclude"]
 Interruption = Literal["cancelled", "time_limit", "preempted"]
 
-STRIKES = 3  # failures in a row on one node, before it is excluded
-FRUITLESS_STOPS = 10
-RAISED = ("exception", "missing_module", "gpu_out_of_memory", "host_out_of_memory", "shared_memory")
-AGAINST_A_NODE = ("lost_node", "signal", "ecc", "hardware", "container", "unknown")
+FAILURES_TO_EXCLUDE_NODE = 3  # consecutive failures on one node
+MAX_STALLED_STOPS = 10  # consecutive stops without progress, after which the run fails
+STOP_CAUSES = ("time_limit", "preempted", "stopped")  # These do not count towards launch.max_restarts.
+EXCEPTION_CAUSES = ("exception", "missing_module", "gpu_out_of_memory", "host_out_of_memory", "shared_memory")
+# The causes that a faulty node can explain. A Python exception or a hang says nothing about the node it showed on.
+NODE_CAUSES = ("lost_node", "signal", "ecc", "hardware", "container", "unknown")
 
 
 @dataclass(frozen=True)
 class AttemptResult:
     """What is known about the end of one attempt. These are the fields of its `attempt_ended` event."""
 
-    status: int  # of the first rank to fail, else 0; negative for a signal
-    rank: int | None = None
-    host: str | None = None
-    last_line: str = ""  # of that rank's log, or the one that names its error
-    step: int | None = None
-    seconds: float = 0
-    saved: bool = False  # a new checkpoint appeared
-    hung: bool = False
-    lost: Sequence[str] = ()  # nodes that no longer answer
-    interruption: Interruption | None = None
-    terminated: bool = False  # the job was sent TERM
-    sign: str | None = None  # the cause that the log points to
-    lines: Sequence[str] = ()  # the few of it that matter
+    status: int  # the exit status of the first rank to fail, or 0 if none did; negative for a signal
+    rank: int | None = None  # the rank to blame, if one stands out
+    host: str | None = None  # the node to blame, if one stands out
+    last_line: str = ""  # the line of the blamed rank's log that names its error, or else the last line
+    step: int | None = None  # the step that the attempt reached, if it reported any
+    seconds: float = 0  # how long the attempt ran
+    saved: bool = False  # whether a new checkpoint appeared
+    hung: bool = False  # whether the ranks made no progress for launch.hang_timeout
+    lost: Sequence[str] = ()  # the nodes that no longer answer
+    interruption: Interruption | None = None  # why the user or the scheduler ended the attempt, if either did
+    terminated: bool = False  # whether the supervisor received SIGTERM
+    sign: Cause | None = None  # the cause that the rank's failure record or its log points to
+    lines: Sequence[str] = ()  # the few lines of the log that show that cause
 
     @classmethod
     def from_rank_exit(cls, report: RankExit) -> "AttemptResult":
@@ -49,33 +54,42 @@ class AttemptResult:
     def from_event(cls, event: Record) -> "AttemptResult":
         return cls(**{field.name: event[field.name] for field in fields(cls) if field.name in event})
 
+    @property
+    def blamed_node(self) -> str | None:
+        return self.lost[0] if self.lost else self.host
+
 
 @dataclass(frozen=True)
 class Evidence:
-    results: Sequence[AttemptResult]  # since the user last submitted or resumed; the one to judge is the last
-    is_trainer: bool
-    resumable: bool
+    """Everything that `diagnose` decides from."""
+
+    results: Sequence[AttemptResult]  # the attempts since the user last submitted or resumed; the last is diagnosed
+    is_trainer: bool  # whether the ranks run the built-in trainer, as opposed to the user's own command
+    resumable: bool  # whether the program can continue from its checkpoints
     max_restarts: int
-    on_slurm: bool
+    on_slurm: bool  # whether the run is inside a scheduler's job, which can be requeued or moved to other nodes
 
 
 @dataclass(frozen=True)
 class Diagnosis:
-    cause: str
+    """Why an attempt ended and what the supervisor does next. These are the fields of the `diagnosis` event."""
+
+    cause: Cause
     action: Action
-    rank: int | None
-    node: str | None
-    evidence: str
-    lines: Sequence[str]
+    rank: int | None  # the rank to blame, if one stands out
+    node: str | None  # the node to blame, if one stands out
+    evidence: str  # what happened, for the user
+    lines: Sequence[str]  # the lines of the log that show the cause
     advice: str  # what the user should change
-    verdict: str = ""  # why the run is not simply continued
+    verdict: str = ""  # why the run is not simply continued, if that needs saying
 
     def __str__(self) -> str:
         return f"{self.evidence}. {self.verdict}" if self.verdict else self.evidence
 
 
-def cause_of(result: AttemptResult, is_trainer: bool) -> str:
-    # A command that leaves with status 0 when it is told to end has not thereby finished.
+def determine_cause(result: AttemptResult, is_trainer: bool) -> Cause:
+    """Return why an attempt ended. `is_trainer` says that it ran the built-in trainer, and not a user's command."""
+    # A user's command may exit with status 0 when it is told to end, which does not mean that it has finished.
     if result.status == 0 and (is_trainer or not (result.terminated or result.interruption == "cancelled")):
         return "completed"
     if result.interruption:
@@ -84,97 +98,100 @@ def cause_of(result: AttemptResult, is_trainer: bool) -> str:
         return "lost_node" if result.lost else "hang"
     if result.status == EXIT_STOPPED:
         return "stopped"
-    sign = result.sign or (match_log([result.last_line]).cause if result.status > 0 else None)
+    logged_cause = result.sign or (match_log([result.last_line]).cause if result.status > 0 else None)
     if is_trainer and result.rank is not None and result.status in (EXIT_BAD_REQUEST, EXIT_UNRECOVERABLE):
-        return sign if sign in ("full_disk", "non_finite_loss", "missing_module") else "refused"
-    return sign or ("signal" if result.status < 0 else "unknown")
+        return logged_cause if logged_cause in ("full_disk", "non_finite_loss", "missing_module") else "refused"
+    return logged_cause or ("signal" if result.status < 0 else "unknown")
 
 
 def diagnose(evidence: Evidence) -> Diagnosis:
+    """Return why the last attempt in `evidence` ended, and what the supervisor should do next."""
     last = evidence.results[-1]
-    cause, node = cause_of(last, evidence.is_trainer), _node_of(last)
-    action, verdict = _decide(cause, evidence)
+    cause = determine_cause(last, evidence.is_trainer)
+    action, verdict = _choose_action(cause, evidence)
     killed = cause == "signal" and last.status == -signal.SIGKILL
-    advice = KILLED if killed else advice_for(cause, evidence.is_trainer, node)
-    rank, node = (None, None) if last.interruption else (last.rank, node)  # the first to stop is not to blame
+    advice = SIGKILL_ADVICE if killed else advice_for(cause, evidence.is_trainer, last.blamed_node)
+    # After an interruption, the first rank to stop is not to blame.
+    rank, node = (None, None) if last.interruption else (last.rank, last.blamed_node)
     return Diagnosis(cause, action, rank, node, _describe(cause, last), last.lines, advice, verdict)
 
 
-def _decide(cause: str, evidence: Evidence) -> tuple[Action, str]:
+def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
+    """Return what to do after an attempt that ended for `cause`, and the reason to tell the user, which may be ""."""
     if cause in ("completed", "cancelled"):
         return "complete" if cause == "completed" else "cancel", ""
     refused = evidence.is_trainer and evidence.results[-1].status == EXIT_BAD_REQUEST and cause == "missing_module"
     if refused or cause in ("full_disk", "refused", "non_finite_loss"):
         return "fail", ""
     if not evidence.resumable:
-        return "fail", "A command is continued only with launch.resumable: true" if cause not in RAISED else ""
-    judged = [(cause_of(result, evidence.is_trainer), result) for result in reversed(evidence.results)]
-    if cause in ("time_limit", "preempted", "stopped"):
-        if len(judged) >= FRUITLESS_STOPS and _are_fruitless(judged[:FRUITLESS_STOPS], evidence.is_trainer):
-            return (
-                "fail",
-                f"That is {FRUITLESS_STOPS} times in a row without getting further. Is resources.time too short?",
-            )
+        return "fail", "" if cause in EXCEPTION_CAUSES else "A command is continued only with launch.resumable: true"
+    # The history is newest first.
+    history = [(determine_cause(result, evidence.is_trainer), result) for result in reversed(evidence.results)]
+    if cause in STOP_CAUSES:
+        if len(history) >= MAX_STALLED_STOPS and _made_no_progress(history[:MAX_STALLED_STOPS], evidence.is_trainer):
+            return "fail", f"That is {MAX_STALLED_STOPS} stops in a row with no progress. Is resources.time too short?"
         return "requeue" if evidence.on_slurm and cause != "stopped" else "restart", ""
 
-    failures = [(why, result) for why, result in judged if why not in ("time_limit", "preempted", "stopped")]
-    if len(judged) > 1 and _same_exception(judged[0], judged[1]):
+    if len(history) > 1 and _is_same_exception(history[0], history[1]):
         return "fail", "The same exception came twice at the same step, so a restart would not help"
-    # An attempt that saved and then failed is the first of a new row.
-    unsaved = len(list(takewhile(lambda pair: not pair[1].saved, judged)))
-    in_a_row = sum(pair in failures for pair in judged[: unsaved + 1])
-    if in_a_row > evidence.max_restarts:
-        gave_up = f"That is {in_a_row} failures with no new checkpoint; launch.max_restarts is {evidence.max_restarts}"
-        return "fail", gave_up if evidence.max_restarts else ""
-    # A Python exception or a hang says nothing against the node that it showed on.
-    nodes = [_node_of(result) for why, result in judged[:STRIKES] if why in AGAINST_A_NODE]
-    if evidence.on_slurm and nodes[:1] != [None] and len(nodes) == STRIKES and len(set(nodes)) == 1:
-        return "exclude", f"That is {STRIKES} failures in a row on {nodes[0]}"
+    # Failures are counted back to the last attempt that saved. If that attempt then failed, it counts too.
+    attempts_since_save = len(list(takewhile(lambda entry: not entry[1].saved, history)))
+    failures = sum(past_cause not in STOP_CAUSES for past_cause, _ in history[: attempts_since_save + 1])
+    if failures > evidence.max_restarts:
+        verdict = f"That is {failures} failures with no new checkpoint; launch.max_restarts is {evidence.max_restarts}"
+        return "fail", verdict if evidence.max_restarts else ""
+    recent = history[:FAILURES_TO_EXCLUDE_NODE]
+    nodes = [result.blamed_node for past_cause, result in recent if past_cause in NODE_CAUSES]
+    if evidence.on_slurm and len(nodes) == FAILURES_TO_EXCLUDE_NODE and len(set(nodes)) == 1 and nodes[0] is not None:
+        return "exclude", f"That is {FAILURES_TO_EXCLUDE_NODE} failures in a row on {nodes[0]}"
     return "requeue" if cause == "lost_node" else "restart", ""
 
 
-def _are_fruitless(judged: list[tuple[str, AttemptResult]], is_trainer: bool) -> bool:
-    """Stops are free, so ones that never get anywhere would go on for ever."""
-    steps = {result.step if cause == "time_limit" else None for cause, result in judged}
-    if len(steps) == 1 and steps != {None}:  # such as in a validation that outlasts the allocation
-        return True
-    if is_trainer and all(cause == "time_limit" and e.step is None and not e.saved for cause, e in judged):
-        return True  # in a survey of the data
+def _made_no_progress(history: list[tuple[Cause, AttemptResult]], is_trainer: bool) -> bool:
+    """Return whether all these attempts stopped without getting any further.
+
+    Stops do not count towards launch.max_restarts, so without this check such a run would go on for ever.
+    """
+    if all(cause == "time_limit" for cause, _ in history):
+        steps = {result.step for _, result in history}
+        if len(steps) == 1 and steps != {None}:  # For example, a validation outlasts the allocation.
+            return True
+        if is_trainer and steps == {None} and not any(result.saved for _, result in history):
+            return True  # The scan of the data, before the first step, outlasts the allocation.
     return all(
         not result.saved
         and ((cause == "time_limit" and result.status != EXIT_STOPPED) or (cause == "stopped" and result.seconds < 5))
-        for cause, result in judged
+        for cause, result in history
     )
 
 
-def _same_exception(first: tuple[str, AttemptResult], second: tuple[str, AttemptResult]) -> bool:
-    # Addresses and byte counts differ between two tellings of one error.
-    marks = {(why, e.step, re.sub(r"0x\w+|[\d.]+", "", e.last_line)) for why, e in (first, second)}
-    return len(marks) == 1 and first[0] in RAISED and (first[1].step is not None or first[0] == "missing_module")
+def _is_same_exception(first: tuple[Cause, AttemptResult], second: tuple[Cause, AttemptResult]) -> bool:
+    """Return whether two attempts raised the same exception at the same step, or missed the same module."""
+    # Numbers are ignored, because addresses and byte counts differ between two occurrences of one error.
+    errors = {(cause, result.step, re.sub(r"0x\w+|[\d.]+", "", result.last_line)) for cause, result in (first, second)}
+    cause, result = first
+    return len(errors) == 1 and cause in EXCEPTION_CAUSES and (result.step is not None or cause == "missing_module")
 
 
-def _node_of(result: AttemptResult) -> str | None:
-    return result.lost[0] if result.lost else result.host
-
-
-def _describe(cause: str, result: AttemptResult) -> str:
-    if fixed := {
+def _describe(cause: Cause, result: AttemptResult) -> str:
+    """Return a clause for the user that says how the attempt ended, such as `rank 3 on node1 exited with status 1`."""
+    if description := {
         "completed": "it completed",
         "cancelled": "it was cancelled",
         "time_limit": "it reached its time limit",
-        "preempted": "Slurm took its nodes back",
+        "preempted": "the scheduler took its nodes back",
         "stopped": "it saved, and asked to be continued",
         "lost_node": f"{', '.join(result.lost)} stopped answering",
     }.get(cause):
-        return fixed
-    who = "the starter of the ranks" if result.rank is None else f"rank {result.rank} on {result.host}"
+        return description
+    culprit = "the starter of the ranks" if result.rank is None else f"rank {result.rank} on {result.host}"
     if cause == "hang":
-        what = "it made no progress for launch.hang_timeout" if result.hung else "a collective operation timed out"
-        who = f"the ranks on {result.host}" if result.rank is None else who
-        return f"{what}, waiting for {who}" if result.host else what
+        symptom = "it made no progress for launch.hang_timeout" if result.hung else "a collective operation timed out"
+        culprit = f"the ranks on {result.host}" if result.rank is None else culprit
+        return f"{symptom}, waiting for {culprit}" if result.host else symptom
     if cause == "full_disk" and not match_log([result.last_line]).cause:
         return "the ranks failed, and the run directory's disk or quota is full"
-    said = f": {result.last_line.rstrip('.')}" if result.last_line and cause not in ("unknown", "signal") else ""
+    detail = f": {result.last_line.rstrip('.')}" if result.last_line and cause not in ("unknown", "signal") else ""
     if result.status < 0:
-        return f"{who} was killed by signal {-result.status} ({signal.strsignal(-result.status)}){said}"
-    return f"{who} failed{said}" if said else f"{who} exited with status {result.status}"
+        return f"{culprit} was killed by signal {-result.status} ({signal.strsignal(-result.status)}){detail}"
+    return f"{culprit} failed{detail}" if detail else f"{culprit} exited with status {result.status}"

@@ -1,113 +1,126 @@
-"""What `why` says: the supervisor's own diagnosis, or where it left none, what the logs and Slurm still show."""
+"""What `launcher why` says: the supervisor's diagnosis or, if it left none, what the logs and the scheduler show."""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from launcher.errors import RequestError
+from launcher.errors import Cause, RequestError
 from launcher.runs import files
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.failures import old_releases
-from launcher.runs.failures.advice import advice_for
+from launcher.runs.failures.advice import ADVICE, advice_for
 from launcher.runs.failures.failure_finder import FailureFinder
-from launcher.runs.failures.log_patterns import SHOWN, without_noise
+from launcher.runs.failures.log_patterns import MAX_SHOWN_LINES, without_noise
 from launcher.runs.files import Record
-from launcher.runs.state import ACTIVE, Status, last_state_event, scheduler_state_of
+from launcher.runs.state import ACTIVE, State, Status, last_state_event, scheduler_state_of
 
 # What Slurm writes to the submission's log when it ends a job, by cause.
-SLURM_MESSAGES = {
+SLURM_MESSAGES: dict[Cause, str] = {
     "time_limit": r"DUE TO TIME LIMIT",
     "lost_node": r"DUE TO NODE FAILURE",
     "preempted": r"DUE TO PREEMPTION",
     "host_out_of_memory": r"Detected \d+ oom.kill",
 }
-EARLIER = 3
+MAX_EARLIER_ATTEMPTS = 3
 
 
 @dataclass(frozen=True)
 class Explanation:
-    cause: str
-    summary: str
-    advice: str = ""
-    rank: int | None = None
-    node: str | None = None
-    lines: Sequence[str] = ()
-    attempt: int | None = None
-    log: str | None = None  # where the lines are from
-    earlier: Sequence[str] = ()  # the last few attempts before it that ended badly
+    """What `launcher why --json` prints."""
+
+    cause: Cause | State  # why the run or attempt ended, or the run's state if it has not failed
+    summary: str  # what happened, for the user
+    advice: str = ""  # what the user should do
+    rank: int | None = None  # the rank to blame, if one stands out
+    node: str | None = None  # the node to blame, if one stands out
+    lines: Sequence[str] = ()  # the lines of a log that show the cause
+    attempt: int | None = None  # the number of the attempt that is explained
+    log: str | None = None  # the path of the log that `lines` are from
+    earlier: Sequence[str] = ()  # one line for each of the last few other attempts that failed or were interrupted
 
 
 def explain(run: RunDirectory, status: Status) -> Explanation:
+    """Explain why `run` is in the state that `status` gives."""
     submission = run.last_submission()
-    if status.state == "failed":
-        found = _of_a_failure(submission, status)
-    else:
-        summary = status.reason or f"it {'is' if status.state in ACTIVE else 'was'} {status.state}"
-        summary = "it completed" if status.state == "completed" else summary
-        found = Explanation(status.state, summary, advice_for(status.state, False))
-        if (
-            status.state == "cancelled"
-            and (dependencies := submission.dependencies())
-            and not submission.cancel_file.exists()
-        ):
-            summary = status.reason or f"it was cancelled while it waited for {dependencies[0]}"
-            found = Explanation("cancelled", summary, "See `why` of that run. Resume that first, and then this one.")
+    explanation = _explain_submission(submission, status)
     earlier = [
         f"attempt {event['attempt']}: {event['cause']}: {event['evidence']}"
-        for event in _diagnoses(submission.events_with_predecessors())
-        if event["attempt"] != found.attempt and event["cause"] not in ("completed", "cancelled")
+        for event in _diagnosis_events(submission.events_with_predecessors())
+        if event["attempt"] != explanation.attempt and event["cause"] not in ("completed", "cancelled")
     ]
-    return replace(found, earlier=earlier[-EARLIER:])
+    return replace(explanation, earlier=earlier[-MAX_EARLIER_ATTEMPTS:])
 
 
 def explain_attempt(run: RunDirectory, number: int) -> Explanation:
-    for event in _diagnoses(files.read_records(run.events)):
+    """Explain why attempt `number` ended, from the diagnosis that the supervisor recorded."""
+    for event in _diagnosis_events(files.read_records(run.events)):
         if event["attempt"] == number:
-            return _of_a_diagnosis(run, event)
+            return _explain_diagnosis(run, event)
     raise RequestError(f"{run.path} has no diagnosis of attempt {number}. Leave out --attempt.")
 
 
-def _diagnoses(events: list[Record]) -> list[Record]:
-    found, attempt = [], None
+def _diagnosis_events(events: list[Record]) -> list[Record]:
+    """Return the `diagnosis` events, each with an added `attempt` field: the attempt that ended just before it."""
+    diagnoses, attempt = [], None
     for event in events:
-        attempt = event["attempt"] if event["event"] == "attempt_ended" else attempt
-        found += [event | {"attempt": attempt}] * (event["event"] == "diagnosis")
-    return found
+        if event["event"] == "attempt_ended":
+            attempt = event["attempt"]
+        elif event["event"] == "diagnosis":
+            diagnoses.append(event | {"attempt": attempt})
+    return diagnoses
 
 
-def _of_a_diagnosis(run: RunDirectory, event: Record) -> Explanation:
+def _explain_diagnosis(run: RunDirectory, event: Record) -> Explanation:
+    """Convert an event from `_diagnosis_events` to an explanation."""
     attempt, rank, lines = Attempt(run, event["attempt"]), event["rank"], event.get("lines", ())
     log = attempt.starter_log if rank is None and event["cause"] != "hang" else attempt.log(rank or 0)
     summary = ". ".join(filter(None, [event["evidence"], event.get("verdict")]))
-    where = str(log) if lines else None
-    return Explanation(event["cause"], summary, event["advice"], rank, event["node"], lines, attempt.number, where)
+    log_path = str(log) if lines else None
+    return Explanation(event["cause"], summary, event["advice"], rank, event["node"], lines, attempt.number, log_path)
 
 
-def _of_a_failure(submission: Submission, status: Status) -> Explanation:
+def _explain_submission(submission: Submission, status: Status) -> Explanation:
+    """Explain why a submission is in the state that `status` gives, leaving out its earlier attempts."""
+    if status.state == "failed":
+        return _explain_failure(submission, status)
+    if status.state == "completed":
+        return Explanation("completed", "it completed")
+    if status.state == "cancelled" and not submission.cancel_file.exists() and (awaited := submission.dependencies()):
+        summary = status.reason or f"it was cancelled while it waited for {awaited[0]}"
+        return Explanation("cancelled", summary, "See `why` of that run. Resume that run first, and then this one.")
+    summary = status.reason or f"it {'is' if status.state in ACTIVE else 'was'} {status.state}"
+    return Explanation(status.state, summary, advice_for(status.state, is_trainer=False))
+
+
+def _explain_failure(submission: Submission, status: Status) -> Explanation:
+    """Explain a failed submission from the best evidence that it left.
+
+    That is, in order: a failed `setup` line, the supervisor's diagnosis, the scheduler's reason, the ranks' logs, and
+    a full disk. The last three matter when the supervisor was killed before it could record a diagnosis.
+    """
     run, events = submission.run, submission.events()
-    log = without_noise(files.last_lines(submission.log))[-SHOWN:]
-    of_the_log = Explanation("unknown", status.reason or "it failed", lines=log, log=str(submission.log))
-    # After a requeue, too, when the events still end with the attempt before.
-    if failed := " ".join(files.last_lines(submission.setup_failure_file)) or old_releases.setup_failure_in(log):
-        return replace(of_the_log, cause="setup", summary=failed, advice=advice_for("setup", False))
+    log = without_noise(files.last_lines(submission.log))[-MAX_SHOWN_LINES:]
+    from_log = Explanation("unknown", status.reason or "it failed", lines=log, log=str(submission.log))
+    # `setup` is checked first because it can also fail after a requeue, when the events end with the previous attempt.
+    if message := " ".join(files.last_lines(submission.setup_failure_file)) or old_releases.setup_failure_in(log):
+        return replace(from_log, cause="setup", summary=message, advice=ADVICE["setup"])
     started = next((event for event in reversed(events) if event["event"] == "attempt_started"), {})
-    for event in _diagnoses(events)[-1:]:
-        if event["attempt"] == started["attempt"] and event["action"] not in ("restart", "cancel"):
-            return _of_a_diagnosis(run, event)
+    diagnosis = next(reversed(_diagnosis_events(events)), None)
+    if diagnosis and diagnosis["attempt"] == started["attempt"] and diagnosis["action"] not in ("restart", "cancel"):
+        return _explain_diagnosis(run, diagnosis)
     is_trainer = any(event["event"] == "training" for event in events)
     for cause, pattern in SLURM_MESSAGES.items():
         if cause == scheduler_state_of(status).cause or re.search(pattern, "\n".join(log[-3:])):
-            return replace(of_the_log, cause=cause, advice=advice_for(cause, is_trainer))
+            return replace(from_log, cause=cause, advice=advice_for(cause, is_trainer))
     if started:
         attempt, hosts = Attempt(run, started["attempt"]), started.get("hosts", [])
         node = hosts[0] if len(hosts) == 1 else None
-        if first := FailureFinder(attempt, [node] * started["ranks"]).first_to_fail():
-            rank, sign, cause = *first, str(first[1].cause)
-            summary, advice = f"rank {rank} said: {sign.line}", advice_for(cause, is_trainer, node)
-            return Explanation(cause, summary, advice, rank, node, sign.lines, attempt.number, str(attempt.log(rank)))
+        if first_failure := FailureFinder(attempt, [node] * started["ranks"]).first_to_fail():
+            rank, match = first_failure
+            cause = match.cause or "unknown"
+            summary, advice = f"rank {rank} said: {match.line}", advice_for(cause, is_trainer, node)
+            return Explanation(cause, summary, advice, rank, node, match.lines, attempt.number, str(attempt.log(rank)))
     if files.is_full(run.path):
-        return Explanation(
-            "full_disk", "the run directory's disk or quota is full", advice_for("full_disk", is_trainer)
-        )
+        return Explanation("full_disk", "the run directory's disk or quota is full", ADVICE["full_disk"])
     cause = "refused" if last_state_event(events).get("state") == "failed" else "unknown"
-    return replace(of_the_log, cause=cause, advice=advice_for(cause, is_trainer))
+    return replace(from_log, cause=cause, advice=advice_for(cause, is_trainer))

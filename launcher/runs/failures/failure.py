@@ -14,12 +14,14 @@ from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runs.failures import old_releases
 
-MAX_MESSAGE_LENGTH = 500  # srun splits a line of over 1,024 bytes, and other ranks' lines can get in between
+MAX_MESSAGE_LENGTH = 500  # srun splits a line of over 1,024 bytes, and other ranks' lines can get in between.
 
 
 @dataclass(frozen=True)
 class Failure:
-    message: str
+    """Why a rank failed, in its own words. These are the fields of its `rank-R.failure.json`."""
+
+    message: str  # for the user
     cause: Cause | None = None  # if it is None or `exception`, the log patterns may find a more exact one
     step: int | None = None  # the number of completed steps, for an unexpected exception in the trainer
 
@@ -33,14 +35,15 @@ class RankExit:
 
     rank: int
     host: str
-    status: int  # negative for a signal
-    last_line: str  # of the rank's log
+    status: int  # the rank's exit status, which is negative for a signal
+    last_line: str  # the text of `failure` if there is one, or else the last line of the rank's log
     failure: Failure | None = None
 
 
 def write_failure(attempt: Attempt, rank: int, failure: Failure) -> None:
+    """Write the failure file of `rank`, with the message shortened so that rank.sh can relay it in one line."""
     record = asdict(failure) | {"message": failure.message[:MAX_MESSAGE_LENGTH]}
-    with suppress(OSError):  # the disk may be full, which the supervisor finds out by itself
+    with suppress(OSError):  # The disk may be full, which the supervisor finds out by itself.
         attempt.failure_file(rank).write_text(json.dumps(record, ensure_ascii=False), "utf-8", errors="replace")
 
 
@@ -51,15 +54,17 @@ def read_failure(attempt: Attempt, rank: int, log: list[str]) -> Failure | None:
 
 
 def parse_rank_exit(line: str) -> RankExit | None:
-    """Read a line of the starter's output. Return None unless rank.sh printed it."""
+    """Return the report in a line of the starter's output, or None unless rank.sh printed that line."""
     try:
-        # The starter may put a label in front. Not strict: rank.sh leaves a log line's control characters as they are.
+        # The starter may put a label in front of the line. The parsing is not strict, because rank.sh does not escape
+        # the control characters of a log line.
         record = json.loads(line[line.index('{"rank": ') :], strict=False)
     except ValueError:
         record = old_releases.rank_exit_in(line)
     if not record:
         return None
-    status, failure = record["status"], Failure(**record["failure"]) if record.get("failure") else None
-    if 0 < status - 128 < signal.NSIG:  # a shell reports signal N as 128 + N
+    status = record["status"]
+    failure = Failure(**record["failure"]) if record.get("failure") else None
+    if 0 < status - 128 < signal.NSIG:  # A shell reports signal N as 128 + N.
         status = 128 - status
     return RankExit(record["rank"], record["host"], status, str(failure or record["last_line"].strip()), failure)

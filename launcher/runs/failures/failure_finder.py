@@ -1,4 +1,4 @@
-"""Finding, in the ends of the logs, the rank that failed first. The others only say that their peer has gone."""
+"""Finding the rank that caused a failure. The logs of the other ranks only say that a peer has gone."""
 
 import re
 import signal
@@ -6,24 +6,27 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from launcher.errors import Cause
 from launcher.runs import files
 from launcher.runs.directory import EXIT_STOPPED, Attempt
 from launcher.runs.failures.diagnosis import AttemptResult
 from launcher.runs.failures.failure import read_failure
-from launcher.runs.failures.log_patterns import SHOWN, LogMatch, match_log, without_noise
+from launcher.runs.failures.log_patterns import MAX_SHOWN_LINES, LogMatch, match_log, without_noise
 
-ECHOES = ("network", "nccl", "hang")  # what a rank may say merely because another has failed
-DUMP = re.compile(r"Timeout \(\d+:")  # how faulthandler begins
-IN_A_COLLECTIVE = re.compile(r"torch/distributed/|horovod/|mpi4py/|in _engine_run_backward|in _rebuild_buckets")
+SECONDARY_CAUSES = ("network", "nccl", "hang")  # what a rank may report merely because another rank has failed
+STACK_DUMP_HEADER = re.compile(r"Timeout \(\d+:")  # the first line of a dump by faulthandler
+COLLECTIVE_FRAME = re.compile(r"torch/distributed/|horovod/|mpi4py/|in _engine_run_backward|in _rebuild_buckets")
 
 
 @dataclass(frozen=True)
 class FailureFinder:
+    """Reads the ends of an attempt's logs to find which rank or node is to blame, and why."""
+
     attempt: Attempt
-    hosts: Sequence[str | None]  # of each rank
+    hosts: Sequence[str | None]  # the host of each rank, or None where it is not known
 
     def examine(self, result: AttemptResult) -> AttemptResult:
-        """`result` names the first rank to exit. The result names the one to blame, with its last words."""
+        """Given a `result` that names the first rank to exit, return one that names the rank to blame and its error."""
         if result.status in (0, EXIT_STOPPED) or result.interruption:
             return result
         if result.lost:
@@ -31,57 +34,68 @@ class FailureFinder:
             return replace(result, rank=rank, host=result.lost[0])
         if result.hung:
             return result if result.host else self.of_a_hang(result)
-        found = self._of_the_starter(result) if result.rank is None else self._of_a_rank(result, result.rank)
-        # On a full disk a rank can write neither its error nor its report.
-        return replace(found, sign="full_disk") if not found.sign and files.is_full(self.attempt.run.path) else found
+        result = self._examine_starter(result) if result.rank is None else self._examine_rank(result, result.rank)
+        # On a full disk a rank can write neither its error nor its failure record.
+        return replace(result, sign="full_disk") if not result.sign and files.is_full(self.attempt.run.path) else result
 
-    def _of_the_starter(self, result: AttemptResult) -> AttemptResult:
+    def _examine_starter(self, result: AttemptResult) -> AttemptResult:
+        """Return `result` with the error from the starter's log, for a failure that no rank reported."""
         log = files.last_lines(self.attempt.starter_log)
-        if killed := re.search(r".*task (\d+): Out Of Memory", "\n".join(log)):  # together with its rank.sh
-            return self._with(self._blame(result, [int(killed[1])]), match_log([killed[0]]))
-        return self._with(result, match_log(log))
+        # Only srun can report a rank that was killed together with its rank.sh.
+        if killed := re.search(r".*task (\d+): Out Of Memory", "\n".join(log)):
+            return _with_match(self._blame(result, [int(killed[1])]), match_log([killed[0]]))
+        return _with_match(result, match_log(log))
 
-    def _of_a_rank(self, result: AttemptResult, rank: int) -> AttemptResult:
-        reported = _with_known_cause(match_log([result.last_line]), result.sign, result.last_line)
-        sign = self._sign(rank, result.status)
-        # If the log shows no cause, NFS may still be hiding its end from this node.
-        sign = _with_known_cause(sign, result.sign, result.last_line) if sign.cause or not reported.cause else reported
+    def _examine_rank(self, result: AttemptResult, rank: int) -> AttemptResult:
+        """Return `result` with the error of `rank`, which exited first, or of the rank that made `rank` fail."""
         if result.status < 0 and result.status != -signal.SIGABRT:
             # The rank had no chance to say why it died, so only the cause that rank.sh recorded counts.
-            sign = LogMatch(result.sign, result.last_line, without_noise(self._log(rank))[-3:])
-        elif sign.cause in ECHOES and (first := self.first_to_fail()):
-            return replace(self._with(self._blame(result, [first[0]]), first[1]), status=1)
-        elif sign.cause == "hang":
-            late = [rank for rank in self._ranks if self._sign(rank).cause not in ECHOES]
-            return self._with(self._blame(result, late), sign)
-        return self._with(result, sign)
+            return replace(result, lines=without_noise(self._log_tail(rank))[-3:])
+        reported = _with_known_cause(match_log([result.last_line]), result.sign, result.last_line)
+        logged = self._match_rank(rank, result.status)
+        # If the log shows no cause, NFS may still be hiding its end from this node.
+        use_report = reported.cause and not logged.cause
+        match = reported if use_report else _with_known_cause(logged, result.sign, result.last_line)
+        if match.cause in SECONDARY_CAUSES and (first_failure := self.first_to_fail()):
+            first_rank, first_match = first_failure
+            return replace(_with_match(self._blame(result, [first_rank]), first_match), status=1)
+        if match.cause == "hang":
+            # The ranks that report no timeout are those that never reached the collective operation.
+            late_ranks = [rank for rank in self._ranks if self._match_rank(rank).cause not in SECONDARY_CAUSES]
+            result = self._blame(result, late_ranks)
+        return _with_match(result, match)
 
     def first_to_fail(self) -> tuple[int, LogMatch] | None:
-        """Of the ranks that died for a reason of their own, the one whose log ends first."""
-        signs = ((rank, self._sign(rank)) for rank in self._ranks)
-        found = ((rank, sign) for rank, sign in signs if sign.is_fatal and sign.cause not in (None, *ECHOES))
-        return min(found, key=lambda pair: self.attempt.log(pair[0]).stat().st_mtime_ns, default=None)
+        """Of the ranks that died of an error of their own, return the rank whose log ended first, and its error."""
+        crashed = ((rank, match) for rank in self._ranks if (match := self._match_rank(rank)).is_fatal)
+        failed = ((rank, match) for rank, match in crashed if match.cause not in (None, *SECONDARY_CAUSES))
+        return min(failed, key=lambda pair: self.attempt.log(pair[0]).stat().st_mtime_ns, default=None)
 
     def of_a_hang(self, result: AttemptResult) -> AttemptResult:
-        """Best before the ranks are ended: a frozen one is then the one that has not dumped its stack."""
-        stacks = [self._stack(rank) for rank in self._ranks]
-        places = Counter(stack[-1] for stack in stacks if stack)
-        waiting = {stack[-1] for stack in stacks if IN_A_COLLECTIVE.search(" ".join(stack[-1:]))}
-        # NCCL's collectives return at once, and the ranks then wait wherever they next need the device.
-        waiting = waiting or {place for place, count in places.items() if count > len(stacks) / 2 and stacks[1:]}
-        found = self._blame(result, [rank for rank, stack in enumerate(stacks) if not (stack and stack[-1] in waiting)])
-        return replace(found, lines=stacks[found.rank or 0])
+        """Return `result` with the rank or node that the other ranks are waiting for, judged by their stack dumps.
+
+        This works best before the ranks are ended, when a frozen rank stands out by not having dumped its stack.
+        """
+        stacks = [self._dumped_stack(rank) for rank in self._ranks]
+        innermost_frames = Counter(stack[-1] for stack in stacks if stack)
+        waiting_frames = {frame for frame in innermost_frames if COLLECTIVE_FRAME.search(frame)}
+        if not waiting_frames and len(stacks) > 1:
+            # NCCL's collectives return at once, and most ranks then wait wherever they next need the device.
+            waiting_frames = {frame for frame, count in innermost_frames.items() if count > len(stacks) / 2}
+        suspects = [rank for rank, stack in enumerate(stacks) if not (stack and stack[-1] in waiting_frames)]
+        result = self._blame(result, suspects)
+        return replace(result, lines=stacks[result.rank or 0])
 
     @property
     def _ranks(self) -> range:
         return range(len(self.hosts))
 
-    def _log(self, rank: int) -> list[str]:
+    def _log_tail(self, rank: int) -> list[str]:
         return files.last_lines(self.attempt.log(rank))
 
-    def _sign(self, rank: int, status: int | None = None) -> LogMatch:
+    def _match_rank(self, rank: int, status: int | None = None) -> LogMatch:
         """Return why `rank` failed, by its failure record and by the errors of other programs in its log."""
-        log = self._log(rank)
+        log = self._log_tail(rank)
         if (failure := read_failure(self.attempt, rank, log)) is None:
             return match_log(log, status)
         # The rank has also printed its record for people, as the last line. The record takes that line's place.
@@ -92,32 +106,39 @@ class FailureFinder:
             match = replace(match, line=str(failure), lines=match.lines[:-1] if repeats_traceback else match.lines)
         return _with_known_cause(match, failure.cause, str(failure))
 
-    def _stack(self, rank: int) -> list[str]:
-        """The main thread's, which is dumped last. Innermost last, as in a traceback."""
-        log = self._log(rank)
-        dumps = [number for number, line in enumerate(log) if DUMP.search(line)]
+    def _dumped_stack(self, rank: int) -> list[str]:
+        """Return the main thread's innermost frames from the rank's last stack dump, in the order of a traceback."""
+        log = self._log_tail(rank)
+        dump_starts = [number for number, line in enumerate(log) if STACK_DUMP_HEADER.search(line)]
+        if not dump_starts:
+            return []
         frames: list[str] = []
-        for line in log[dumps[-1] + 1 :] if dumps else ():
+        for line in log[dump_starts[-1] + 1 :]:
             if line.startswith("Thread 0x"):
-                frames = []
+                frames = []  # The main thread is dumped last.
             elif line.startswith("  File "):
                 frames.append(line)
             elif line.strip():
                 break
-        return without_noise(frames[:SHOWN][::-1])
+        return without_noise(frames[:MAX_SHOWN_LINES][::-1])
 
     def _blame(self, result: AttemptResult, suspects: list[int]) -> AttemptResult:
-        """One rank, or one whole node of several. Anything else would be a guess."""
+        """Return `result` with the blame on the only suspect, or on a node if the suspects are exactly its ranks.
+
+        In any other case, or if that node is the only node, nothing is blamed, because that would be a guess.
+        """
         host = self.hosts[suspects[0]] if suspects else None
         if len(suspects) == 1:
             return replace(result, rank=suspects[0], host=host)
-        is_a_node = suspects == [rank for rank in self._ranks if self.hosts[rank] == host] != list(self._ranks)
-        return replace(result, rank=None, host=host if is_a_node else None)
-
-    def _with(self, result: AttemptResult, sign: LogMatch) -> AttemptResult:
-        return replace(result, sign=sign.cause, last_line=sign.line or result.last_line, lines=sign.lines)
+        is_one_node = suspects == [rank for rank in self._ranks if self.hosts[rank] == host]
+        return replace(result, rank=None, host=host if is_one_node and len(suspects) < len(self.hosts) else None)
 
 
-def _with_known_cause(match: LogMatch, cause: str | None, line: str) -> LogMatch:
+def _with_match(result: AttemptResult, match: LogMatch) -> AttemptResult:
+    """Return `result` with the cause and the log lines of `match`."""
+    return replace(result, sign=match.cause, last_line=match.line or result.last_line, lines=match.lines)
+
+
+def _with_known_cause(match: LogMatch, cause: Cause | None, line: str) -> LogMatch:
     """Return `match` with the `cause` that a rank recorded, unless that is only `exception` and the log says more."""
     return match if cause is None or (cause == "exception" and match.cause) else replace(match, cause=cause, line=line)

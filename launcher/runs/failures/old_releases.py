@@ -7,7 +7,7 @@ import re
 
 from launcher.runs.files import Record
 
-CAUSES = {
+CAUSE_PATTERNS = {
     "host_out_of_memory": r"^The kernel killed a process for lack of memory",
     "non_finite_loss": r"^The loss is not finite|is not finite at step",
 }
@@ -17,7 +17,7 @@ def failure_in(last_line: str) -> Record | None:
     """Return the fields of a `Failure`, if the last line of a rank's log is one of the launcher's sentences."""
     if match := re.match(r"After step (\d+): (.*)", last_line):
         return {"cause": "exception", "step": int(match[1]), "message": match[2].strip()}
-    causes = (cause for cause, pattern in CAUSES.items() if re.search(pattern, last_line))
+    causes = (cause for cause, pattern in CAUSE_PATTERNS.items() if re.search(pattern, last_line))
     return next(({"cause": cause, "message": last_line.strip()} for cause in causes), None)
 
 

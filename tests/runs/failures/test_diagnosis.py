@@ -5,7 +5,7 @@ import pytest
 from launcher.runs.failures.diagnosis import AttemptResult, Evidence, diagnose
 
 KILLED = AttemptResult(-9, 1, "node2", step=5)
-ELSEWHERE = replace(KILLED, host="node1")
+KILLED_ELSEWHERE = replace(KILLED, host="node1")
 RAISED = AttemptResult(1, 1, "node2", "After step 5: ValueError: object at 0x7f00 has 12.5 MB", 5, sign="exception")
 RESET = AttemptResult(1, 0, "node1", "After step 5: RuntimeError: Connection closed by peer", 5, sign="network")
 ECC = replace(
@@ -24,10 +24,10 @@ PREEMPTED = AttemptResult(-15, interruption="preempted")
         ([PREEMPTED] * 50 + [KILLED], "signal", "restart"),
         ([AttemptResult(-15, interruption="time_limit")] * 10, "time_limit", "fail"),
         ([replace(LIMIT, saved=False)] * 10, "time_limit", "fail"),
-        ([KILLED, ELSEWHERE, KILLED], "signal", "restart"),
-        ([KILLED, ELSEWHERE, PREEMPTED, KILLED, ELSEWHERE], "signal", "fail"),
-        ([KILLED, ELSEWHERE, LIMIT, KILLED, ELSEWHERE], "signal", "restart"),
-        ([KILLED, ELSEWHERE, replace(KILLED, saved=True), ELSEWHERE, KILLED], "signal", "restart"),
+        ([KILLED, KILLED_ELSEWHERE, KILLED], "signal", "restart"),
+        ([KILLED, KILLED_ELSEWHERE, PREEMPTED, KILLED, KILLED_ELSEWHERE], "signal", "fail"),
+        ([KILLED, KILLED_ELSEWHERE, LIMIT, KILLED, KILLED_ELSEWHERE], "signal", "restart"),
+        ([KILLED, KILLED_ELSEWHERE, replace(KILLED, saved=True), KILLED_ELSEWHERE, KILLED], "signal", "restart"),
         ([RAISED], "exception", "restart"),
         ([RAISED, replace(RAISED, last_line=RAISED.last_line.replace("7f00", "7e11"))], "exception", "fail"),
         ([RAISED, replace(RAISED, step=6)], "exception", "restart"),
@@ -43,7 +43,7 @@ PREEMPTED = AttemptResult(-15, interruption="preempted")
         ([replace(RAISED, last_line="OSError: [Errno 28] No space left on device", sign=None)], "full_disk", "fail"),
     ],
 )
-def test_the_endings_decide_what_happens_next(results, cause, action):
+def test_the_results_of_the_attempts_decide_what_happens_next(results, cause, action):
     diagnosis = diagnose(Evidence(results, is_trainer=True, resumable=True, max_restarts=3, on_slurm=True))
     assert (diagnosis.cause, diagnosis.action) == (cause, action)
 

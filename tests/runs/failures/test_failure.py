@@ -9,7 +9,7 @@ import pytest
 from driving import PROJECT
 
 from launcher.runs.directory import Attempt, RunDirectory
-from launcher.runs.failures.diagnosis import AttemptResult, cause_of
+from launcher.runs.failures.diagnosis import AttemptResult, determine_cause
 from launcher.runs.failures.failure import Failure, RankExit, parse_rank_exit, write_failure
 from launcher.runs.failures.failure_finder import FailureFinder
 
@@ -35,7 +35,7 @@ def run_rank(attempt, output, status):
     return parse_rank_exit(line.decode(errors="replace"))
 
 
-def examined(attempt, report):
+def examine_report(attempt, report):
     return FailureFinder(attempt, ["node1"]).examine(AttemptResult.from_rank_exit(report))
 
 
@@ -62,11 +62,12 @@ def test_any_last_line_survives_the_report(attempt):
 def test_the_cause_comes_from_the_record_and_not_from_its_words(attempt, failure, log, status, cause, log_is_hidden):
     write_failure(attempt, 0, failure)
     report = run_rank(attempt, f"{log}{failure}\n", status)
-    if log_is_hidden:  # as NFS hides another node's files
+    if log_is_hidden:  # NFS can hide another node's files for a while.
         attempt.log(0).unlink()
         attempt.failure_file(0).unlink()
-    result = examined(attempt, report)
-    assert (cause_of(result, is_trainer=True), result.step, result.last_line) == (cause, failure.step, str(failure))
+    result = examine_report(attempt, report)
+    assert determine_cause(result, is_trainer=True) == cause
+    assert (result.step, result.last_line) == (failure.step, str(failure))
 
 
 @pytest.mark.parametrize(
@@ -80,8 +81,8 @@ def test_the_cause_comes_from_the_record_and_not_from_its_words(attempt, failure
 )
 def test_the_sentences_of_a_first_release_snapshot_are_still_read(attempt, status, last_line, cause, step):
     attempt.log(0).write_text(f"{last_line}\n")
-    result = examined(attempt, parse_rank_exit(f"rank 0 on node1 ended with status {status}: {last_line}"))
-    assert (cause_of(result, is_trainer=True), result.step, result.last_line) == (cause, step, last_line)
+    result = examine_report(attempt, parse_rank_exit(f"rank 0 on node1 ended with status {status}: {last_line}"))
+    assert (determine_cause(result, is_trainer=True), result.step, result.last_line) == (cause, step, last_line)
 
 
 @pytest.mark.parametrize("line", ["srun: error: node1: task 0: Killed", '{"rank": 1, "host": "cut off', ""])

@@ -4,52 +4,53 @@ from pathlib import Path
 import pytest
 
 from launcher.runs.directory import Attempt, RunDirectory
-from launcher.runs.failures.diagnosis import AttemptResult, cause_of
+from launcher.runs.failures.diagnosis import AttemptResult, determine_cause
 from launcher.runs.failures.failure_finder import FailureFinder
 
-RAISED = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
-RESET = RAISED + "RuntimeError: Connection reset by peer\n"
+TRACEBACK = 'Traceback (most recent call last):\n  File "train.py", line 9, in <module>\n    step()\n'
+RESET = TRACEBACK + "RuntimeError: Connection reset by peer\n"
 WATCHDOG = (
     "[rank0]:[E1226 ProcessGroupNCCL.cpp:632] [Rank 0] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=9)"
     "\nterminate called after throwing an instance of 'c10::DistBackendError'\nframe #0: c10::Error::Error\n"
 )
 
 
-def dump(place):
-    return f'Timeout (0:15:00)!\nThread 0x1 (most recent call first):\n  File "{place}", line 3 in f\n'
+def stack_dump(file):
+    return f'Timeout (0:15:00)!\nThread 0x1 (most recent call first):\n  File "{file}", line 3 in f\n'
 
 
-def verdict(logs, result):
+def blame(logs, result):
+    """Write a log for each rank, with 8 ranks on a node, and return the cause, rank and host that are blamed.
+
+    The log of a higher rank ends earlier.
+    """
     attempt = Attempt(RunDirectory(Path("run")), 1)
     attempt.log(0).parent.mkdir(parents=True)
     for rank, text in enumerate(logs):
         attempt.log(rank).write_text(text)
         os.utime(attempt.log(rank), (0, 1000 - rank))
-    found = FailureFinder(attempt, [f"node{rank // 8}" for rank in range(len(logs))]).examine(result)
-    return cause_of(found, is_trainer=False), found.rank, found.host
+    examined = FailureFinder(attempt, [f"node{rank // 8}" for rank in range(len(logs))]).examine(result)
+    return determine_cause(examined, is_trainer=False), examined.rank, examined.host
 
 
 def test_of_64_logs_that_say_connection_reset_the_one_that_does_not_is_found():
     logs = [RESET] * 64
-    logs[41], logs[12] = RAISED + "RuntimeError: CUDA error: out of memory\n", RAISED + "ValueError: later\n"
-    assert verdict(logs, AttemptResult(1, 3, "node0")) == ("gpu_out_of_memory", 41, "node5")
+    logs[41], logs[12] = TRACEBACK + "RuntimeError: CUDA error: out of memory\n", TRACEBACK + "ValueError: later\n"
+    assert blame(logs, AttemptResult(1, 3, "node0")) == ("gpu_out_of_memory", 41, "node5")
 
 
 def test_a_rank_that_only_mentioned_an_error_is_not_blamed():
-    assert verdict(["apex is not used: No module named 'apex'\n", RESET], AttemptResult(1, 1, "node0"))[:2] == (
-        "network",
-        1,
-    )
+    logs = ["apex is not used: No module named 'apex'\n", RESET]
+    assert blame(logs, AttemptResult(1, 1, "node0"))[:2] == ("network", 1)
 
 
 def test_a_last_line_counts_while_nfs_still_hides_the_log():
-    assert verdict(["", "step 1\n"], AttemptResult(1, 1, "node0", "MemoryError")) == ("host_out_of_memory", 1, "node0")
+    assert blame(["", "step 1\n"], AttemptResult(1, 1, "node0", "MemoryError")) == ("host_out_of_memory", 1, "node0")
 
 
 def test_a_killed_rank_is_not_blamed_for_an_error_that_it_survived():
-    assert (
-        verdict([RAISED + "ValueError: caught\n"], AttemptResult(-9, 0, "node0", "ValueError: caught"))[0] == "signal"
-    )
+    logs = [TRACEBACK + "ValueError: caught\n"]
+    assert blame(logs, AttemptResult(-9, 0, "node0", "ValueError: caught"))[0] == "signal"
 
 
 @pytest.mark.parametrize(
@@ -58,11 +59,11 @@ def test_a_killed_rank_is_not_blamed_for_an_error_that_it_survived():
 def test_when_nccls_watchdog_fires_the_rank_that_never_came_is_named(late, blamed):
     logs = ["step 8\n" if rank in late else WATCHDOG for rank in range(16)]
     logs[5] = RESET
-    assert verdict(logs, AttemptResult(-6, 0, "node0")) == ("hang", *blamed)
+    assert blame(logs, AttemptResult(-6, 0, "node0")) == ("hang", *blamed)
 
 
 @pytest.mark.parametrize(
-    ("places", "blamed"),
+    ("files", "blamed"),
     [
         (["torch/distributed/distributed_c10d.py", "data.py"], 1),
         (["loop.py", "loop.py", "data.py", "loop.py"], 2),
@@ -70,5 +71,5 @@ def test_when_nccls_watchdog_fires_the_rank_that_never_came_is_named(late, blame
         (["torch/distributed/distributed_c10d.py"] * 4, None),
     ],
 )
-def test_in_a_hang_only_a_rank_that_stands_out_is_named(places, blamed):
-    assert verdict([dump(place) for place in places], AttemptResult(-15, hung=True))[:2] == ("hang", blamed)
+def test_in_a_hang_only_a_rank_that_stands_out_is_named(files, blamed):
+    assert blame([stack_dump(file) for file in files], AttemptResult(-15, hung=True))[:2] == ("hang", blamed)

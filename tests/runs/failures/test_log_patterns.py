@@ -2,14 +2,14 @@ import random
 
 import pytest
 
-from launcher.runs.failures.log_patterns import SHOWN, match_log
+from launcher.runs.failures.log_patterns import MAX_SHOWN_LINES, match_log
 
 FRAMES = [
     "Traceback (most recent call last):",
     '  File "train.py", line 9, in <module>',
     "    step()  # No module named",
 ]
-# As PyTorch, CUDA and NCCL word them.
+# Error messages in the words of PyTorch, CUDA and NCCL, and the cause that each shows.
 ERRORS = {
     "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total": "gpu_out_of_memory",
     "RuntimeError: CUDA error: out of memory": "gpu_out_of_memory",
@@ -37,20 +37,26 @@ ERRORS = {
 
 @pytest.mark.parametrize(("error", "cause"), ERRORS.items(), ids=range(len(ERRORS)))
 def test_an_error_is_known_whatever_surrounds_it(error, cause):
-    draw = random.Random(error)
-    survived = [*FRAMES, draw.choice(list(ERRORS)), "retrying", "step 5 loss nan"]
-    leaving = ["Exception ignored in: <function __del__>", *FRAMES, "AttributeError: gone", "[W1226 leak] Warning: x"]
-    leaving = draw.choice([leaving, ["terminate called without an active exception", "Aborted (core dumped)"]])
+    rng = random.Random(error)
+    survived = [*FRAMES, rng.choice(list(ERRORS)), "retrying", "step 5 loss nan"]
+    shutdown = [
+        "Exception ignored in: <function __del__>",
+        *FRAMES,
+        "AttributeError: gone",
+        "[W1226 leak] Warning: x",
+    ]
+    shutdown = rng.choice([shutdown, ["terminate called without an active exception", "Aborted (core dumped)"]])
     for _ in range(10):
-        prefix = draw.choice(["", "[rank3]: ", "\x1b[31m"])
-        own = [prefix + line for line in [*FRAMES, *error.split("\n")]]
-        sign = match_log(survived * draw.randrange(3) + own + leaving * draw.randrange(2))
-        assert sign.cause == cause and sign.line in error and sign.line in sign.lines[-1] and len(sign.lines) <= SHOWN
+        prefix = rng.choice(["", "[rank3]: ", "\x1b[31m"])
+        fatal = [prefix + line for line in [*FRAMES, *error.split("\n")]]
+        match = match_log(survived * rng.randrange(3) + fatal + shutdown * rng.randrange(2))
+        assert match.cause == cause and match.line in error
+        assert match.line in match.lines[-1] and len(match.lines) <= MAX_SHOWN_LINES
 
 
 def test_a_docker_daemon_that_has_gone_is_the_containers_fault():
-    said = "Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?"
-    assert match_log(["", said]).cause == "container"
+    message = "Cannot connect to the Docker daemon at unix:///var/run/docker.sock. Is the docker daemon running?"
+    assert match_log(["", message]).cause == "container"
 
 
 def test_the_cause_of_a_chained_exception_counts():
