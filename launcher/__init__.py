@@ -11,9 +11,8 @@ __all__ = ["Job", "RequestError", "Run", "Status", "heartbeat", "load_job", "sho
 
 
 def __getattr__(name: str) -> Any:
-    # On first use, so that a process that needs one small module does not pay for the rest.
+    """Import a name of the API on first use, so that a process that needs one small module does not load the rest."""
     if name not in __all__:
         raise AttributeError(f"module 'launcher' has no attribute {name!r}")
-    return getattr(
-        importlib.import_module("launcher.script" if name in ("heartbeat", "should_stop") else "launcher.api"), name
-    )
+    module = "launcher.script" if name in ("heartbeat", "should_stop") else "launcher.api"
+    return getattr(importlib.import_module(module), name)

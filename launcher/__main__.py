@@ -1,11 +1,12 @@
-"""`python -m launcher`."""
+"""The entry point of `python -m launcher`."""
 
 import gc
 import sys
 
 
 def main() -> None:
-    # Imports make many objects and no garbage. Collecting during them is a tenth of a short command's time.
+    """Run the command line. A wrong request, or an error about a file, prints a message and exits with status 2."""
+    # Imports make many objects and no garbage. Collecting garbage during them takes a tenth of a short command's time.
     gc.disable()
     from launcher.cli.app import app
     from launcher.errors import RequestError

@@ -21,7 +21,7 @@ __all__ = ["Job", "RequestError", "Run", "Status", "load_job", "submit"]
 
 
 class Run:
-    """An existing run, by its path, or by its name or job id under `./runs`."""
+    """An existing run, given by its path, or by a name or job id that is looked up as on the command line."""
 
     def __init__(self, run: str | os.PathLike[str]) -> None:
         self._directory = find_run(os.fspath(run))
@@ -31,17 +31,22 @@ class Run:
 
     @property
     def path(self) -> Path:
+        """The run directory."""
         return self._directory.path
 
     def status(self) -> Status:
+        """Return the run's current state and progress, with the fields of `launcher status --json`."""
         return control.status(self._directory)
 
     def metrics(self) -> list[dict[str, Any]]:
-        """The lines of `metrics.jsonl` so far."""
+        """Return the records that the run has written to its `metrics.jsonl` so far."""
         return files.read_records(self._directory.metrics)
 
     def wait(self, timeout: float | None = None) -> Status:
-        """The final status. After `timeout` seconds, raises TimeoutError and leaves the run going."""
+        """Wait for the run to end, and return its status. After `timeout` seconds, raise TimeoutError instead.
+
+        A timeout does not stop the run.
+        """
         began = time.monotonic()
         for status in control.watch(self._directory):
             if status.state in ACTIVE and timeout is not None and time.monotonic() - began > timeout:
@@ -49,11 +54,16 @@ class Run:
         return status
 
     def cancel(self) -> Status:
+        """Tell the run to save and stop, wait until it has stopped, and return its status."""
         return control.cancel(self._directory)
 
 
 def submit(job: Job, *, run_dir: str | os.PathLike[str] | None = None, local: bool = False) -> Run:
-    """Start `job` as `launcher submit` does, and return at once. What had to be changed is given as warnings."""
+    """Start `job` as `launcher submit` does, and return its run without waiting for it.
+
+    `run_dir` must be new or empty, and defaults to a new folder in the job's `runs_dir`. With `local`, the job runs on
+    this machine whatever it asks for. Each change that had to be made to the job is reported as a Python warning.
+    """
     placed, notices = place(job, Machine.here(job), local)
     submission = submit_new(placed, notices, None if run_dir is None else Path(run_dir))
     for event in submission.events():

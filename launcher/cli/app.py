@@ -1,46 +1,26 @@
-"""The table of commands."""
-
-from collections.abc import Callable
+"""The table of commands. A new command is a file in `commands/`, and an entry in `COMMANDS`."""
 
 import typer
 
-from launcher.cli.commands import (
-    cancel,
-    check,
-    data,
-    evaluate,
-    export,
-    image,
-    init,
-    logs,
-    ls,
-    report,
-    resume,
-    run,
-    schema,
-    status,
-    submit,
-    train,
-    why,
-)
+from launcher.cli.commands import data, image
+from launcher.cli.commands.cancel import cancel
+from launcher.cli.commands.check import check
+from launcher.cli.commands.evaluate import evaluate
+from launcher.cli.commands.export import export
+from launcher.cli.commands.init import init
+from launcher.cli.commands.logs import logs
+from launcher.cli.commands.ls import ls
+from launcher.cli.commands.report import report
+from launcher.cli.commands.resume import resume
+from launcher.cli.commands.run import run
+from launcher.cli.commands.schema import schema
+from launcher.cli.commands.status import status
+from launcher.cli.commands.submit import submit
+from launcher.cli.commands.train import train
+from launcher.cli.commands.why import why
 
-COMMANDS: dict[str, Callable[..., None]] = {
-    "check": check.check,
-    "submit": submit.submit,
-    "ls": ls.ls,
-    "status": status.status,
-    "logs": logs.logs,
-    "why": why.why,
-    "cancel": cancel.cancel,
-    "resume": resume.resume,
-    "report": report.report,
-    "eval": evaluate.evaluate,
-    "export": export.export,
-    "init": init.init,
-    "schema": schema.schema,
-    "run": run.run,
-    "train": train.train,
-}
+# `--help` lists the commands in this order. Each has its function's name, except `eval`, which is a Python built-in.
+COMMANDS = (check, submit, ls, status, logs, why, cancel, resume, report, evaluate, export, init, schema, run, train)
 
 app = typer.Typer(
     help="Train from one job file, on this machine or on a Slurm cluster.",
@@ -48,7 +28,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for name, command in COMMANDS.items():
-    app.command(name)(command)
+for command in COMMANDS:
+    app.command("eval" if command is evaluate else command.__name__)(command)
 app.add_typer(data.app, name="data")
 app.add_typer(image.app, name="image")

@@ -1,11 +1,11 @@
-"""Arguments that several commands take."""
+"""The arguments and options that several commands take, with their help and their shell completion."""
 
 import importlib.util
 import sys
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from launcher.errors import RequestError
 from launcher.runs.lookup import runs_folders, runs_in
@@ -15,48 +15,51 @@ from launcher.spec.sites import site_files
 
 
 def _run_names(incomplete: str) -> list[str]:
+    """Return the job names and folder names of runs that start with `incomplete`, for shell completion."""
     folders = runs_folders()
-    names = [one.about().get("name", "") for one in runs_in(*folders)]
+    names = [run.about().get("name", "") for run in runs_in(*folders)]
     names += [entry.name for folder in folders for entry in folder.glob("[!.]*")]
     return [name for name in dict.fromkeys(names) if name.startswith(incomplete)]
 
 
-def _keys(incomplete: str) -> list[str]:
+def _job_keys(incomplete: str) -> list[str]:
+    """Return `KEY=` for each key of a job file that starts with `incomplete`, for shell completion."""
     keys = [*(key for key in Job.model_fields if key not in SECTIONS), *DOTTED]
     return [f"{key}=" for key in keys if key.startswith(incomplete)]
 
 
-def _sites(incomplete: str) -> list[str]:
+def _site_names(incomplete: str) -> list[str]:
+    """Return the names of the site profiles that start with `incomplete`, for shell completion."""
     return [name for name in site_files() if name.startswith(incomplete)]
 
 
-JobFile = Annotated[Path, typer.Argument(metavar="JOB", help="The job file.", show_default=False)]
-RunName = Annotated[
-    str,
-    typer.Argument(metavar="RUN", help="A run's path, name or job id.", show_default=False, autocompletion=_run_names),
-]
+JobFile = Annotated[Path, Argument(metavar="JOB", help="The YAML file that describes the job.")]
+RunName = Annotated[str, Argument(metavar="RUN", help="A run's path, name or job id.", autocompletion=_run_names)]
 Overrides = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[KEY=VALUE]...", help="Such as train.epochs=10.", show_default=False, autocompletion=_keys),
+    Argument(metavar="[KEY=VALUE]...", help="Changes to the job, such as train.epochs=10.", autocompletion=_job_keys),
 ]
-RunDir = Annotated[Path | None, typer.Option(metavar="DIR", help="The run directory. Default: a new one in runs_dir.")]
-Wait = Annotated[bool, typer.Option("--wait", help="Follow the run, and exit 1 unless it completes.")]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
-Which = Annotated[str | None, typer.Option(metavar="best|latest|PATH", help="The checkpoint. Default: best.")]
+RunDir = Annotated[Path | None, Option(metavar="DIR", help="The run directory. Default: a new folder in runs_dir.")]
+Wait = Annotated[bool, Option("--wait", help="Show the run's progress until it ends. Exit with 1 unless it completes.")]
+Json = Annotated[bool, Option("--json", help="Print the answer as one JSON object.")]
+CheckpointName = Annotated[str | None, Option(metavar="best|latest|PATH", help="The checkpoint to use. Default: best.")]
 Site = Annotated[
-    str | None, typer.Option(metavar="NAME", help="A site profile. Default: $LAUNCHER_SITE.", autocompletion=_sites)
+    str | None,
+    Option(metavar="NAME", help="The cluster's site profile. Default: $LAUNCHER_SITE.", autocompletion=_site_names),
 ]
-Local = Annotated[bool, typer.Option("--local", help="Fit the job to this machine, and skip its setup.")]
+Local = Annotated[bool, Option("--local", help="Use this machine: fit the job to its devices, and skip `setup`.")]
 AfterRuns = Annotated[
     list[str] | None,
-    typer.Option(
-        "--after", metavar="RUN", help="Start when that run or sweep has completed.", autocompletion=_run_names
-    ),
+    Option(metavar="RUN", help="Start only when the run or sweep RUN has completed.", autocompletion=_run_names),
 ]
-AtOnce = Annotated[int | None, typer.Option(min=1, metavar="N", help="How many of a sweep's runs Slurm runs at once.")]
-AttemptNumber = Annotated[int | None, typer.Option("--attempt", min=1, metavar="N", help="Default: the latest.")]
+AtOnce = Annotated[int | None, Option(min=1, metavar="N", help="Let at most N of a sweep's runs run at the same time.")]
+AttemptNumber = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="Show attempt N, the Nth start of the run's ranks. Default: the latest."),
+]
 
 
 def require_torch(command: str) -> None:
+    """Raise RequestError, naming `command`, if this Python has no torch. torch is not imported."""
     if importlib.util.find_spec("torch") is None:
         raise RequestError(f"`launcher {command}` needs torch, which {sys.executable} lacks. Use the full install.")

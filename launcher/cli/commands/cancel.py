@@ -2,7 +2,7 @@
 
 from launcher.cli.arguments import RunName
 from launcher.cli.output import sweeps
-from launcher.cli.output.printing import headline
+from launcher.cli.output.printing import status_line
 from launcher.launch import control
 from launcher.launch.sweeps import cancel_sweep
 from launcher.runs.lookup import find
@@ -11,8 +11,8 @@ from launcher.runs.sweep import Sweep
 
 def cancel(run: RunName) -> None:
     """Stop a run or a sweep. The trainer saves first, so `resume` loses nothing."""
-    if isinstance(found := find(run), Sweep):
-        cancel_sweep(found)
-        print(sweeps.results(found))
+    if isinstance(target := find(run), Sweep):
+        cancel_sweep(target)
+        print(sweeps.results_table(target))
     else:
-        print(headline(control.cancel(found)))
+        print(status_line(control.cancel(target)))

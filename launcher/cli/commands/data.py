@@ -1,33 +1,32 @@
-"""`launcher data`: fetch, pack and verify."""
+"""`launcher data fetch`, `launcher data pack` and `launcher data verify`."""
 
 import errno
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option, Typer
 
 from launcher.cli.arguments import require_torch
 from launcher.cli.output.printing import say
 from launcher.cli.output.progress import progress_bar
 from launcher.cpus import usable_cpus
 from launcher.errors import RequestError, suggest
+from launcher.launch.checks.preflight import raise_if_problems
 from launcher.runs.files import checksum_of
 from launcher.spec.pack import Encoding, open_pack
 
-app = typer.Typer(help="Data for the built-in trainer.", no_args_is_help=True)
+app = Typer(help="Download, pack and verify data sets for the built-in trainer.", no_args_is_help=True)
 
-QUALITY = 90
+DEFAULT_QUALITY = 90
 
 
 @app.command()
 def fetch(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="imagenette, imagenette-320, imagenette-160 or coco.")],
-    folder: Annotated[Path, typer.Argument(metavar="DEST", help="The folder to give as data.root.")],
-    mirror: Annotated[
-        str | None, typer.Option(metavar="URL", help="A folder on the web with the same archives.")
-    ] = None,
+    name: Annotated[str, Argument(metavar="NAME", help="One of imagenette, imagenette-320, imagenette-160 and coco.")],
+    folder: Annotated[Path, Argument(metavar="DEST", help="The folder to unpack the data in. Use it as data.root.")],
+    mirror: Annotated[str | None, Option(metavar="URL", help="Download the archives from this web folder.")] = None,
 ) -> None:
-    """Download a public data set, check it and unpack it. Repeat it to continue."""
+    """Download a public data set, check it and unpack it. If this is interrupted, run it again to continue."""
     from launcher.data import download
 
     if name.lower() not in download.DATA_SETS:
@@ -45,24 +44,31 @@ def fetch(
 
 @app.command()
 def pack(
-    source: Annotated[Path, typer.Argument(metavar="SRC", help="Holds train/ and val/, or the ILSVRC2012 tars.")],
-    folder: Annotated[Path, typer.Argument(metavar="DEST", help="A new folder, to give as data.root.")],
+    source: Annotated[Path, Argument(metavar="SRC", help="The folder with train/ and val/, or with ImageNet's tars.")],
+    folder: Annotated[Path, Argument(metavar="DEST", help="A new folder for the pack. Use it as data.root.")],
     short_side: Annotated[
-        int | None, typer.Option(min=1, metavar="PIXELS", help="Shrink the training images to this.")
+        int | None, Option(min=1, metavar="PIXELS", help="Shrink each training image to a shorter side of PIXELS.")
     ] = None,
     quality: Annotated[
-        int | None, typer.Option(min=1, max=100, metavar="1..100", help=f"Of the shrunk JPEGs. Default: {QUALITY}.")
+        int | None,
+        Option(
+            min=1, max=100, metavar="1..100", help=f"The JPEG quality of shrunk images. Default: {DEFAULT_QUALITY}."
+        ),
     ] = None,
-    raw: Annotated[bool, typer.Option("--raw", help="Store the training images as pixels.")] = False,
-    labels: Annotated[Path | None, typer.Option(metavar="FILE", help="The classes of a flat val/.")] = None,
-    shard_size: Annotated[float, typer.Option(min=0.001, metavar="MB", help="Start a new shard after this.")] = 1000,
-    workers: Annotated[int | None, typer.Option(min=1, metavar="N", help="Default: the CPUs, and at least 8.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Store the training images as decoded pixels, not JPEGs.")] = False,
+    labels: Annotated[
+        Path | None, Option(metavar="FILE", help="The file with the classes of validation images not in class folders.")
+    ] = None,
+    shard_size: Annotated[float, Option(min=0.001, metavar="MB", help="The size of each file of the pack.")] = 1000,
+    workers: Annotated[
+        int | None, Option(min=1, metavar="N", help="Pack with N threads. Default: one for each CPU, and at least 8.")
+    ] = None,
 ) -> None:
-    """Pack images into a few large files, which a shared file system reads fast. Repeat it to continue."""
+    """Pack images into a few large files, which a shared file system reads fast. Run it again to continue."""
     if quality and (raw or not short_side):
         raise RequestError("--quality is for shrunk JPEGs. Give it with --short-side, and without --raw.")
     if not source.is_dir():
-        raise RequestError(f"{source} is not a folder. Give the one with train/ and val/, or with the ILSVRC tars.")
+        raise RequestError(f"{source} is not a folder. Give the folder with train/ and val/, or with the ILSVRC tars.")
     if any(folder.resolve().is_relative_to((source / split).resolve()) for split in ("train", "val")):
         raise RequestError(f"{folder} would be among the images. Give a folder outside train/ and val/.")
     require_torch("data pack")
@@ -71,7 +77,7 @@ def pack(
 
     encoding = Encoding(kind="raw", short_side=short_side) if raw else Encoding()
     if short_side and not raw:
-        encoding = Encoding(kind="jpeg", short_side=short_side, quality=quality or QUALITY)
+        encoding = Encoding(kind="jpeg", short_side=short_side, quality=quality or DEFAULT_QUALITY)
     say(f"Listing {source}.")
     listings = list_originals(source.absolute(), labels, say)
     threads = workers or max(8, usable_cpus())
@@ -85,20 +91,20 @@ def pack(
     for name, split in packed.splits.items():
         size = sum(shard.bytes for shard in split.shards) / 1e6
         count = f"{len(listings[name].images)} images of {len(split.classes)} classes"
-        say(f"{name}: {count}, {size:,.1f} MB in {len(split.shards)} shard{'s' * (len(split.shards) > 1)}")
+        say(f"{name}: {count}, {size:,.1f} MB in {len(split.shards)} shard{'s' if len(split.shards) > 1 else ''}")
     print(folder.absolute())
 
 
 @app.command()
-def verify(folder: Annotated[Path, typer.Argument(metavar="PACK", help="What `data pack` made.")]) -> None:
+def verify(folder: Annotated[Path, Argument(metavar="PACK", help="A folder that `data pack` wrote.")]) -> None:
     """Read a whole pack, and compare it with its checksums."""
-    packed, damaged = open_pack(folder), []
+    packed = open_pack(folder)
+    damaged = []
     parts = packed.parts(packed.splits)
     with progress_bar("Verifying", len(parts)) as advance:
         for part in parts:
             if checksum_of(folder / part.file) != part.sha256:
                 damaged.append(f"{folder / part.file} is damaged. Copy it again, or pack the data anew.")
             advance(1)
-    if damaged:
-        raise RequestError("\n".join(damaged))
+    raise_if_problems(damaged)
     print(f"{folder}: all {len(parts)} files are whole.")

@@ -3,9 +3,9 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument
 
-from launcher.cli.arguments import RunName, Which, require_torch
+from launcher.cli.arguments import CheckpointName, RunName, require_torch
 from launcher.errors import RequestError
 from launcher.runs import checkpoints
 from launcher.runs.lookup import find_run
@@ -13,16 +13,13 @@ from launcher.runs.lookup import find_run
 
 def export(
     run: RunName,
-    out: Annotated[
-        Path, typer.Argument(metavar="OUT", help="A .safetensors, .pt, .h5 or .pt2 file.", show_default=False)
-    ],
-    checkpoint: Which = None,
+    out: Annotated[Path, Argument(metavar="OUT", help="The file to write: .safetensors, .pt, .h5 or .pt2.")],
+    checkpoint: CheckpointName = None,
 ) -> None:
-    """Write a run's model: its weights under their own names, or a program that needs only torch."""
+    """Write a run's model to a file: its state dict, or with .pt2 a torch.export program that needs only torch."""
     if out.suffix.lower() not in (*checkpoints.WEIGHT_FILES, ".pt2"):
-        raise RequestError(
-            f"{out}: the name must end in .safetensors, .pt or .h5 (weights), or .pt2 (the whole model)."
-        )
+        endings = ".safetensors, .pt or .h5 (weights), or .pt2 (the whole model)"
+        raise RequestError(f"{out}: the name must end in {endings}.")
     directory = find_run(run)
     source = checkpoints.choose(directory, checkpoint or "best")
     if not (source / checkpoints.MANIFEST).is_file():

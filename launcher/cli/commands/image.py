@@ -6,7 +6,7 @@ from enum import Enum
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option, Typer
 
 from launcher.cli.commands.init import SHIPPED
 from launcher.cli.output.printing import say
@@ -14,10 +14,12 @@ from launcher.errors import RequestError
 from launcher.launch.containers.image_build import build_command
 from launcher.spec.options.container import RUNTIMES
 
-app = typer.Typer(help="Container images for the built-in trainer.", no_args_is_help=True)
+app = Typer(help="Build container images for the built-in trainer.", no_args_is_help=True)
 
 
 class Builder(str, Enum):
+    """The container runtimes that can build an image."""
+
     apptainer = "apptainer"
     singularity = "singularity"
     docker = "docker"
@@ -26,17 +28,18 @@ class Builder(str, Enum):
 
 @app.command()
 def build(
-    runtime: Annotated[Builder, typer.Argument(case_sensitive=False, help="What builds it.")] = Builder.apptainer,
+    runtime: Annotated[Builder, Argument(case_sensitive=False, help="The runtime to build with.")] = Builder.apptainer,
     output: Annotated[
-        str | None, typer.Option(metavar="IMAGE", help="A .sif file, a sandbox FOLDER/, or a name. Default: launcher.")
+        str | None,
+        Option(metavar="IMAGE", help="The .sif file, sandbox FOLDER/ or image name to make. Default: launcher."),
     ] = None,
-    base: Annotated[str | None, typer.Option(metavar="IMAGE", help="Build on this. Its torch is kept.")] = None,
-    cpu: Annotated[bool, typer.Option("--cpu", help="Without CUDA.")] = False,
-    horovod: Annotated[bool, typer.Option("--horovod", help="Add Open MPI, mpi4py and Horovod.")] = False,
+    base: Annotated[str | None, Option(metavar="IMAGE", help="Start from IMAGE, and keep its torch if any.")] = None,
+    cpu: Annotated[bool, Option("--cpu", help="Build an image for CPUs only, without CUDA.")] = False,
+    horovod: Annotated[bool, Option("--horovod", help="Add Open MPI, mpi4py and Horovod to the image.")] = False,
     recipes: Annotated[
-        Path | None, typer.Option(metavar="DIR", exists=True, help="Your edited copy of containers/.")
+        Path | None, Option(metavar="DIR", exists=True, help="Build from DIR, your edited copy of containers/.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the command.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the build command, and build nothing.")] = False,
 ) -> None:
     """Build an image with the trainer's dependencies, and print its name. The code comes from each run's snapshot."""
     image = output or RUNTIMES[runtime.value].default_image
@@ -50,5 +53,5 @@ def build(
         raise RequestError(f"{image} exists, and jobs may be using it. Remove it, or give another --output.")
     if subprocess.run(command.argv, cwd=command.cwd, stdout=2, check=False).returncode:
         say(f"{runtime.value} could not build the image. Its own message is above.")
-        raise typer.Exit(1)
+        raise Exit(1)
     print(image)

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument
 
 from launcher.cli.output.printing import say
 from launcher.launch.schedulers.slurm.site_draft import draft_site
@@ -13,7 +13,7 @@ from launcher.launch.schedulers.slurm.site_draft import draft_site
 SHIPPED = Path(__file__).parents[2] / "shipped"
 
 
-def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to put them.", show_default=False)]) -> None:
+def init(folder: Annotated[Path, Argument(metavar="DIR", help="The folder to copy the examples into.")]) -> None:
     """Copy the example jobs, image recipes and sbatch templates into a folder, and draft a site profile from sinfo."""
     for source in sorted(path for path in SHIPPED.glob("*/*") if path.is_file()):
         target = folder / source.relative_to(SHIPPED)
@@ -25,9 +25,10 @@ def init(folder: Annotated[Path, typer.Argument(metavar="DIR", help="Where to pu
         if source.suffix == ".sh":
             target.chmod(target.stat().st_mode | 0o100)
         print(target)
-    if (drafted := draft_site()) and not (site := folder / "sites" / f"{drafted[0]}.yaml").exists():
+    name, text = draft_site() or ("", "")
+    if text and not (site := folder / "sites" / f"{name}.yaml").exists():
         site.parent.mkdir(exist_ok=True)
-        site.write_text(drafted[1])
+        site.write_text(text)
         print(site)
-        say(f"{site} is a draft of this cluster's profile. Read it, then submit with --site {drafted[0]}.")
+        say(f"{site} is a draft of this cluster's profile. Read it, then submit with --site {name}.")
     say(f"Try: python -m launcher submit {shlex.quote(str(folder / 'jobs' / 'demo.yaml'))} --wait")

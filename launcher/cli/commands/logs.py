@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from launcher.cli.arguments import AttemptNumber, RunName
-from launcher.cli.output.printing import say, short
+from launcher.cli.output.printing import say, short_path
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.runs.directory import Attempt, RunDirectory
@@ -20,55 +20,54 @@ from launcher.runs.state import ACTIVE
 
 def logs(
     run: RunName,
-    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on printing until the run ends.")] = False,
-    rank: Annotated[str | None, typer.Option(metavar="N|all", help="Default: the one that failed, else 0.")] = None,
+    follow: Annotated[bool, Option("--follow", "-f", help="Keep printing new lines until the run ends.")] = False,
+    rank: Annotated[
+        str | None, Option(metavar="N|all", help="The rank whose log to print. Default: the rank that failed, or 0.")
+    ] = None,
     attempt: AttemptNumber = None,
-    tail: Annotated[int | None, typer.Option("--tail", "-n", min=0, metavar="N", help="Only the last lines.")] = None,
-    supervisor: Annotated[bool, typer.Option("--supervisor", help="What setup, Slurm and srun printed.")] = False,
+    tail: Annotated[int | None, Option("--tail", "-n", min=0, metavar="N", help="Print only the last N lines.")] = None,
+    supervisor: Annotated[bool, Option("--supervisor", help="Print the output of setup, Slurm and srun.")] = False,
 ) -> None:
     """Print a rank's log."""
     directory, rank = find_run(run), rank and rank.lower()
-    status, last = control.status(directory), directory.last_attempt().number
+    status, latest = control.status(directory), directory.last_attempt().number
     if rank not in (None, "all") and not str(rank).isdecimal():
         raise RequestError(f"--rank is {rank!r}, but must be a rank's number, or all.")
-    if attempt and attempt > last:
-        raise RequestError(
-            f"{short(directory.path)} has had {last} attempt(s). Give one of those, or leave out --attempt."
-        )
+    if attempt and attempt > latest:
+        advice = "Give one of those, or leave out --attempt."
+        raise RequestError(f"{short_path(directory.path)} has had {latest} attempt(s). {advice}")
     if rank is None and status.state == "failed" and not attempt:
-        found = explain(directory, status)
-        rank, supervisor = str(found.rank or 0), supervisor or found.cause == "setup"
+        failure = explain(directory, status)
+        rank, supervisor = str(failure.rank or 0), supervisor or failure.cause == "setup"
     readers: dict[Path, LogReader] = {}
 
-    def print_news(tail: int | None) -> None:
-        numbers = [attempt] if attempt else range(last, directory.last_attempt().number + 1)
+    def print_new_lines(tail: int | None, whole_lines: bool) -> None:
+        """Print what the logs have gained. A log that is opened for the first time starts at its last `tail` lines."""
+        numbers = [attempt] if attempt else range(latest, directory.last_attempt().number + 1)
         for number in numbers:
-            for path, label in _files(directory, Attempt(directory, number), rank or "0", supervisor):
+            for path, label in _log_files(directory, Attempt(directory, number), rank or "0", supervisor):
                 if path not in readers and path.exists():
-                    say(f"==> {short(path)}")
+                    say(f"==> {short_path(path)}")
                     readers[path] = LogReader(path, label.encode(), tail)
-                sys.stdout.buffer.writelines(readers[path].news(whole_lines=follow) if path in readers else ())
+                sys.stdout.buffer.writelines(readers[path].news(whole_lines) if path in readers else ())
                 sys.stdout.buffer.flush()
 
-    print_news(tail)
+    print_new_lines(tail, whole_lines=follow)
     if follow:
         for _ in control.watch(directory):
-            print_news(None)
+            print_new_lines(None, whole_lines=True)
             if attempt and Attempt(directory, attempt).is_superseded():
                 break
-        follow = False
-        print_news(None)
+        print_new_lines(None, whole_lines=False)
     if readers:
         return
-    if rank not in (None, "all", "0") and last and status.state not in ACTIVE:
-        raise RequestError(
-            f"Attempt {attempt or last} has no log of rank {rank}. `--rank all` shows those that it has."
-        )
+    if rank not in (None, "all", "0") and latest and status.state not in ACTIVE:
+        raise RequestError(f"Attempt {attempt or latest} has no log of rank {rank}. `--rank all` shows all its logs.")
     say(f"There is no log yet: the run is {status.state}.")
 
 
-def _files(run: RunDirectory, attempt: Attempt, rank: str, supervisor: bool) -> Iterator[tuple[Path, str]]:
-    """Each with what to put before its lines."""
+def _log_files(run: RunDirectory, attempt: Attempt, rank: str, supervisor: bool) -> Iterator[tuple[Path, str]]:
+    """Yield the path of each log to print, with the prefix for its lines. `rank` is a number or `all`."""
     if supervisor:
         yield from ((run.last_submission().log, ""), (attempt.starter_log, ""))
     elif rank == "all":

@@ -1,15 +1,15 @@
 """`launcher ls`."""
 
-import json as encoding
 import time
 from dataclasses import asdict
+from json import dumps
 from pathlib import Path
 from typing import Annotated
 
-import typer
+from typer import Argument, Option
 
 from launcher.cli.arguments import Json
-from launcher.cli.output.printing import figures, say, short, table
+from launcher.cli.output.printing import format_table, progress_cells, say, short_path
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.runs.directory import FORMAT
@@ -20,35 +20,34 @@ from launcher.spec.parse.units import format_roughly
 
 def ls(
     folder: Annotated[
-        Path | None, typer.Argument(metavar="[DIR]", help="Default: ./runs, and the sites' runs_dir.")
+        Path | None, Argument(metavar="[DIR]", help="The folder of runs. Default: ./runs, and every site's runs_dir.")
     ] = None,
-    active: Annotated[bool, typer.Option("--active", help="Only those that are pending or running.")] = False,
+    active: Annotated[bool, Option("--active", help="List only the runs that are pending or running.")] = False,
     json: Json = False,
 ) -> None:
     """List runs, newest last, with their progress, speed, time left and best score."""
     if folder and not folder.is_dir():
         raise RequestError(f"{folder} is not a folder. Give the one that holds the runs.")
     folders = [folder] if folder else runs_folders()
-    created = {}
+    creation_times = {}
     for run in reversed(runs_in(*folders)):
         if (about := run.about()).get("format") == FORMAT:
-            created[run] = about["created"]
+            creation_times[run] = about["created"]
         else:
-            say(f"{short(run.path)} is left out: its run.json is damaged, or from a later release.")
-    found = zip(control.statuses(list(created)), created.values(), strict=True)
-    shown = [(status, then) for status, then in found if status.state in ACTIVE or not active]
-    for trouble in {
-        status.reason for status, _ in shown if scheduler_state_of(status).scheduler_is_down and status.state in ACTIVE
-    }:
-        say(f"{trouble}. Runs that were active are shown as they last were.")
+            say(f"{short_path(run.path)} is left out: its run.json is damaged, or from a later release.")
+    listed = zip(control.statuses(list(creation_times)), creation_times.values(), strict=True)
+    shown = [(status, created) for status, created in listed if status.state in ACTIVE or not active]
+    unfinished = [status for status, _ in shown if status.state in ACTIVE]
+    for reason in {status.reason for status in unfinished if scheduler_state_of(status).scheduler_is_down}:
+        say(f"{reason}. Runs that were active are shown as they last were.")
     if json:
-        print(encoding.dumps({"runs": [asdict(status) for status, _ in shown]}))
+        print(dumps({"runs": [asdict(status) for status, _ in shown]}))
     elif shown:
         rows = [
-            {"run": short(status.path), "state": status.state, **figures(status)}
-            | {"job": status.job_id or "", "age": format_roughly(time.time() - then)}
-            for status, then in shown
+            {"run": short_path(status.path), "state": status.state, **progress_cells(status)}
+            | {"job": status.job_id or "", "age": format_roughly(time.time() - created)}
+            for status, created in shown
         ]
-        print(table(rows))
+        print(format_table(rows))
     else:
-        say(f"There are no {'active ' * active}runs in {' or '.join(map(str, folders))}.")
+        say(f"There are no {'active ' if active else ''}runs in {' or '.join(map(str, folders))}.")

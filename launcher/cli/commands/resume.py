@@ -2,15 +2,15 @@
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from launcher.cli.arguments import AfterRuns, AtOnce, Overrides, RunName, Wait
 from launcher.cli.output import sweeps
-from launcher.cli.output.follow import announce
+from launcher.cli.output.follow import report_submitted
 from launcher.cli.output.printing import say
 from launcher.errors import RequestError
-from launcher.launch import submit
 from launcher.launch.dependencies import Dependencies
+from launcher.launch.submit import resume_run
 from launcher.launch.sweeps import retry_sweep
 from launcher.runs.lookup import find
 from launcher.runs.sweep import Sweep
@@ -19,21 +19,21 @@ from launcher.runs.sweep import Sweep
 def resume(
     run: RunName,
     overrides: Overrides = None,
-    update_code: Annotated[bool, typer.Option("--update-code", help="Take a new snapshot of the code.")] = False,
+    update_code: Annotated[bool, Option("--update-code", help="Use the current code, not the run's snapshot.")] = False,
     wait: Wait = False,
     after: AfterRuns = None,
     at_once: AtOnce = None,
 ) -> None:
-    """Continue a run from its latest checkpoint, or those of a sweep's runs that failed or were cancelled."""
-    found = find(run)
-    runs = found.runs() if isinstance(found, Sweep) else [found]
-    dependencies = Dependencies.find(
-        after or sorted({path for one in runs for path in one.last_submission().dependencies()})
-    )
-    if not isinstance(found, Sweep):
+    """Continue a run from its latest checkpoint, or continue a sweep's failed and cancelled runs."""
+    target = find(run)
+    runs = target.runs() if isinstance(target, Sweep) else [target]
+    # Without --after, a run that never started goes on waiting for the runs that it was submitted to follow.
+    earlier = sorted({path for directory in runs for path in directory.last_submission().dependencies()})
+    dependencies = Dependencies.find(after or earlier)
+    if not isinstance(target, Sweep):
         if at_once:
             raise RequestError(f"--at-once is for sweeps, and {run} is one run. Leave it out.")
-        return announce(submit.resume_run(found, overrides or [], update_code, dependencies), wait)
-    count = retry_sweep(found, overrides or [], update_code, dependencies, at_once)
+        return report_submitted(resume_run(target, overrides or [], update_code, dependencies), wait)
+    count = retry_sweep(target, overrides or [], update_code, dependencies, at_once)
     say(f"Retrying {count} of its runs." if count else "None of its runs has failed or been cancelled.")
-    sweeps.announce(found, wait)
+    sweeps.report_submitted(target, wait)

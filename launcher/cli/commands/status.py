@@ -4,7 +4,7 @@ from dataclasses import asdict, replace
 
 from launcher.cli.arguments import Json, RunName
 from launcher.cli.output import sweeps
-from launcher.cli.output.printing import explanation_lines, figures, headline, job_label, short
+from launcher.cli.output.printing import explanation_lines, job_label, progress_cells, short_path, status_line
 from launcher.launch import control
 from launcher.runs import files, metrics
 from launcher.runs.failures.explanation import explain
@@ -17,20 +17,19 @@ def status(run: RunName, json: Json = False) -> None:
     """Show a run's state, progress and scores, or a sweep's table of results."""
     directory = find(run)
     if isinstance(directory, Sweep):
-        print(files.as_json(sweeps.as_record(directory)) if json else sweeps.results(directory))
+        print(files.as_json(sweeps.status_record(directory)) if json else sweeps.results_table(directory))
         return
     current = control.status(directory)
     if json:
         print(files.as_json(asdict(current)))
         return
-    failed, known = current.state == "failed", figures(current)
-    facts = [short(current.path), f"attempt {current.attempts}", job_label(directory.last_submission())]
-    facts += [known["left"] and f"{known['left']} left", known["best"] and f"best {known['best']}"]
-    print(
-        headline(replace(current, reason=None) if failed else current),
-        ", ".join(filter(None, facts)),
-        *map(metrics.summary, metrics.latest(directory).values()),
-        *([shares(seconds)] if (seconds := seconds_of(directory)) else []),
-        *(explanation_lines(explain(directory, current)) if failed else ()),
-        sep="\n",
-    )
+    failed, cells = current.state == "failed", progress_cells(current)
+    facts = [short_path(current.path), f"attempt {current.attempts}", job_label(directory.last_submission())]
+    facts += [cells["left"] and f"{cells['left']} left", cells["best"] and f"best {cells['best']}"]
+    lines = [status_line(replace(current, reason=None) if failed else current), ", ".join(filter(None, facts))]
+    lines += map(metrics.summary, metrics.latest(directory).values())
+    if seconds := seconds_of(directory):
+        lines.append(shares(seconds))
+    if failed:
+        lines += explanation_lines(explain(directory, current))
+    print("\n".join(lines))

@@ -2,19 +2,19 @@
 
 from typing import Annotated
 
-import typer
+from typer import Option
 
 from launcher.cli.arguments import AfterRuns, AtOnce, JobFile, Local, Overrides, RunDir, Site, Wait
 from launcher.cli.output import sweeps
-from launcher.cli.output.follow import announce, conclude, follow
+from launcher.cli.output.follow import follow, report_outcome, report_submitted
 from launcher.cli.output.printing import say
 from launcher.errors import RequestError
 from launcher.launch import control
-from launcher.launch import submit as submitting
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import job_problems
 from launcher.launch.dependencies import Dependencies
 from launcher.launch.placement import place
+from launcher.launch.submit import render_dry_run, submit_new
 from launcher.launch.sweeps import SweepMember, render_sweep_dry_run, submit_sweep
 from launcher.runs.directory import Submission
 from launcher.runs.state import ACTIVE
@@ -22,7 +22,7 @@ from launcher.spec.parse.grid import grid
 from launcher.spec.parse.load import load_job
 from launcher.spec.smoke import load_for_smoke, shrunk
 
-SMOKE_SECONDS = 50
+SMOKE_SECONDS = 50  # how long a `command` must run without failing to pass `--smoke`
 
 
 def submit(
@@ -30,50 +30,54 @@ def submit(
     overrides: Overrides = None,
     run_dir: RunDir = None,
     wait: Wait = False,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the script and commands; start nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Print the job's script, and start nothing.")] = False,
     local: Local = False,
-    smoke: Annotated[bool, typer.Option("--smoke", help="Rehearse here, briefly, on generated data.")] = False,
+    smoke: Annotated[bool, Option("--smoke", help="Try a few steps on this machine, with generated data.")] = False,
     site: Site = None,
-    sweep: Annotated[list[str] | None, typer.Option(metavar="KEY=[a,b]", help="A run for each value.")] = None,
+    sweep: Annotated[list[str] | None, Option(metavar="KEY=[a,b]", help="Submit a run for each value of KEY.")] = None,
     at_once: AtOnce = None,
     after: AfterRuns = None,
 ) -> None:
     """Start a job on Slurm, or on this machine, and print its run directory."""
     if at_once and not sweep:
         raise RequestError("--at-once limits the runs of a sweep. Add --sweep, or leave it out.")
-    members, machines = [], dict[str, Machine]()
+    members = []  # without --sweep, the grid has one point and this list has one member
+    machines: dict[str, Machine] = {}  # a cache, because counting the GPUs can take a second
     for settings in grid(sweep or []):
-        typed = [*(overrides or []), *map("=".join, settings.items())]
-        job = (load_for_smoke if smoke else load_job)(job_file, typed, site=site)
-        if (kind := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
-            machines[kind] = Machine.here(job)
-        machine = machines[kind]
+        changes = [*(overrides or []), *map("=".join, settings.items())]
+        job = (load_for_smoke if smoke else load_job)(job_file, changes, site=site)
+        if (gpu_request := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
+            machines[gpu_request] = Machine.here(job)
+        machine = machines[gpu_request]
         members.append(SweepMember(settings, *place(job, machine, local or smoke, assume_installed=dry_run)))
-    job, notices, dependencies = members[0].job, members[0].notices, Dependencies.find([] if smoke else after or [])
+    job, notices = members[0].job, members[0].notices
+    dependencies = Dependencies.find([] if smoke else after or [])
     if smoke:
-        asked, job, sweep = job.train.precision, shrunk(job), None
-        notices += [f"Without a GPU, {asked} is too slow to be rehearsed."] * (job.train.precision != asked)
-        notices += [f"All {len(members)} runs are valid jobs. The first is rehearsed."] * (len(members) > 1)
+        precision, job, sweep = job.train.precision, shrunk(job), None
+        if job.train.precision != precision:
+            notices.append(f"Without a GPU, {precision} is too slow to be rehearsed.")
+        if len(members) > 1:
+            notices.append(f"All {len(members)} runs are valid jobs. The first is rehearsed.")
     if dry_run:
-        whole = sweep and render_sweep_dry_run(members, machine, run_dir, dependencies, at_once)
-        print(whole or submitting.render_dry_run(job, machine, run_dir, dependencies))
+        sweep_text = sweep and render_sweep_dry_run(members, machine, run_dir, dependencies, at_once)
+        print(sweep_text or render_dry_run(job, machine, run_dir, dependencies))
         problems = job_problems(job, unfinished_runs=dependencies.paths)
         for line in notices + [f"A real submission would stop here: {problem}" for problem in problems]:
             say(line)
     elif sweep:
-        sweeps.announce(submit_sweep(members, run_dir, dependencies, at_once), wait)
+        sweeps.report_submitted(submit_sweep(members, run_dir, dependencies, at_once), wait)
     elif smoke and job.command:
-        _rehearse_command(submitting.submit_new(job, notices, run_dir))
+        _smoke_test_command(submit_new(job, notices, run_dir))
     else:
-        announce(submitting.submit_new(job, notices, run_dir, dependencies=dependencies), wait or smoke)
+        report_submitted(submit_new(job, notices, run_dir, dependencies=dependencies), wait or smoke)
 
 
-def _rehearse_command(submission: Submission) -> None:
-    """A user's program cannot be made smaller, so it passes if it lasts."""
+def _smoke_test_command(submission: Submission) -> None:
+    """Follow a `command`, which cannot be made smaller. It passes if it succeeds or runs for SMOKE_SECONDS."""
     print(submission.run.path, flush=True)
     status = follow(submission, SMOKE_SECONDS)
     if status.state in ACTIVE:
         control.cancel(submission.run)
         say(f"{status.name}: ran for {SMOKE_SECONDS} s without failing, and was stopped")
     else:
-        conclude(submission, status)
+        report_outcome(submission, status)

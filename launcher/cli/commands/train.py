@@ -13,22 +13,23 @@ from launcher.spec.parse.load import load_job
 
 
 def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
-    """Be one rank of the built-in trainer: alone, or under mpirun, srun or torchrun."""
+    """Run one rank of the built-in trainer: alone, or under mpirun, srun or torchrun."""
     job = load_job(job_file, overrides or [], site=site)
     if job.command:
         raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
     require_torch("train")
-    if "LAUNCHER_ATTEMPT" not in os.environ:
-        os.environ.update(job.env)  # before torch reads its own
-    gc.disable()  # until the rank is assembled: collecting during torch's imports slows every restart
+    if "LAUNCHER_ATTEMPT" not in os.environ:  # otherwise a supervisor has set the job's variables
+        os.environ.update(job.env)  # torch reads some of them when it is imported
+    gc.disable()  # collecting during torch's imports slows every restart; the rank enables it again once it is set up
     from launcher.trainer.rank import be_supervised_rank, be_unsupervised_rank
 
     if run_dir and Path(os.environ.get("LAUNCHER_RUN_DIR", "/")) == run_dir:
         be_supervised_rank(job, Attempt(RunDirectory.open(run_dir), int(os.environ["LAUNCHER_ATTEMPT"])))
 
-    def enter() -> Submission:
-        # Whatever the job says of starting its ranks, they have been started.
-        raise_if_problems(data_problems(job, fresh=not (run_dir and (run_dir / "checkpoints" / "latest").exists())))
+    def open_run() -> Submission:
+        # Only the data is checked: the ranks are already running, so the job's starter and container do not matter.
+        has_checkpoint = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
+        raise_if_problems(data_problems(job, fresh=not has_checkpoint))
         return claim_foreground_run(job, run_dir, [])
 
-    be_unsupervised_rank(job, enter)
+    be_unsupervised_rank(job, open_run)

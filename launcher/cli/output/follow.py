@@ -1,4 +1,4 @@
-"""`--wait`: a progress bar on a terminal, and plain lines elsewhere."""
+"""Following one run while it runs, as `--wait` does: with a progress bar on a terminal, and plain lines elsewhere."""
 
 import sys
 import time
@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import typer
 
-from launcher.cli.output.printing import command_for, explanation_lines, headline, job_label, print_notices, say
+from launcher.cli.output.printing import command_for, explanation_lines, job_label, print_notices, say, status_line
 from launcher.launch import control
 from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
@@ -16,23 +16,24 @@ from launcher.runs.failures.explanation import explain
 from launcher.runs.metrics import summary
 from launcher.runs.state import ACTIVE, Status
 
-Show = Callable[[Status, list[str]], None]
+Display = Callable[[Status, list[str]], None]  # shows a run's current status and its new lines of output
 
 
-def announce(submission: Submission, wait: bool) -> None:
-    """What `submit` and `resume` do once the run is on its way."""
+def report_submitted(submission: Submission, wait: bool) -> None:
+    """Print the directory of a run that has just been submitted. With `wait`, follow the run to its end."""
     print(submission.run.path, flush=True)
     if job := job_label(submission):
         say(f"Submitted as {job}.")
     if wait:
-        conclude(submission, follow(submission))
+        report_outcome(submission, follow(submission))
     else:
         print_notices(submission)
         say(f"See how it is doing with: {command_for('status', submission.run)}")
 
 
-def conclude(submission: Submission, status: Status) -> None:
-    say(headline(replace(status, reason=None) if status.state == "failed" else status))
+def report_outcome(submission: Submission, status: Status) -> None:
+    """Print how a run ended, with an explanation if it failed. Exit with status 1 unless the run completed."""
+    say(status_line(replace(status, reason=None) if status.state == "failed" else status))
     if status.state == "failed":
         say("\n".join(explanation_lines(explain(submission.run, status))))
     if status.state != "completed":
@@ -42,12 +43,17 @@ def conclude(submission: Submission, status: Status) -> None:
 
 
 def follow(submission: Submission, seconds: float | None = None, metrics: bool = True, output: bool = True) -> Status:
-    """Show the run until it ends, or for so many `seconds`."""
-    run, news, began = submission.run, _News(submission, metrics, output), time.monotonic()
+    """Show the run's progress until the run ends or `seconds` have passed, and return its last status.
+
+    `metrics` shows the trainer's metrics, and `output` shows what rank 0 of a `command` prints. Ctrl-C cancels a run on
+    this machine, but leaves a scheduler's job running.
+    """
+    run, began = submission.run, time.monotonic()
+    reader = _OutputReader(submission, metrics, output)
     try:
-        with _bar() if sys.stdout.isatty() and sys.stderr.isatty() else _plain() as show:
+        with _bar_display() if sys.stdout.isatty() and sys.stderr.isatty() else _line_display() as show:
             for status in control.watch(run):
-                show(status, list(news.lines()))
+                show(status, list(reader.new_lines()))
                 if seconds is not None and time.monotonic() - began > seconds:
                     break
     except KeyboardInterrupt:
@@ -59,46 +65,53 @@ def follow(submission: Submission, seconds: float | None = None, metrics: bool =
     return status
 
 
-class _News:
-    """The notices and metrics of a submission, or a command's output from rank 0, as they appear."""
+class _OutputReader:
+    """Reads a submission's notices as they appear, with the trainer's metrics or with the output of a `command`."""
 
     def __init__(self, submission: Submission, metrics: bool, output: bool) -> None:
         self.submission, self.run = submission, submission.run
         self.events = files.Tail(self.run.events)
         self.metrics = files.Tail(self.run.metrics) if metrics else None
-        self.has_command = output and self.run.job().command is not None
+        self.shows_output = output and self.run.job().command is not None
         self.output: files.Tail | None = None
-        self.since = float("inf")
+        self.metrics_since = float("inf")  # older metrics belong to an earlier submission, or have been shown
 
-    def lines(self) -> Iterator[str]:
+    def new_lines(self) -> Iterator[str]:
+        """Yield the lines to show that have appeared since the last call."""
         for event in files.parse_records(self.events.new_lines()):
             if event.get("submission", 0) < self.submission.number:
                 continue
             if event["event"] == "notice":
                 yield event["message"]
             elif event["event"] == "attempt_started":
-                self.since = min(self.since, event["time"])
-                if self.has_command:
+                self.metrics_since = min(self.metrics_since, event["time"])
+                if self.shows_output:
                     self.output = files.Tail(Attempt(self.run, event["attempt"]).log(0))
-        for record in files.parse_records(self.metrics.new_lines()) if self.metrics and not self.has_command else ():
-            if record["time"] >= self.since:
-                self.since = record["time"] + 1e-6
-                yield summary(record)
-        yield from (line.decode(errors="replace") for line in (self.output.new_lines() if self.output else ()))
+        if self.output:
+            yield from (line.decode(errors="replace") for line in self.output.new_lines())
+        elif self.metrics and not self.shows_output:
+            for record in files.parse_records(self.metrics.new_lines()):
+                if record["time"] >= self.metrics_since:
+                    self.metrics_since = record["time"] + 1e-6
+                    yield summary(record)
 
 
-def _phase(status: Status) -> str:
-    return f"{status.state} ({status.reason})" if status.reason and status.state in ACTIVE else status.state
+def _state_label(status: Status) -> str:
+    """Return the run's name and state, with the reason while the run is active: `demo: pending (Priority)`."""
+    reason = f" ({status.reason})" if status.reason and status.state in ACTIVE else ""
+    return f"{status.name}: {status.state}{reason}"
 
 
 @contextmanager
-def _plain() -> Iterator[Show]:
-    said = None
+def _line_display() -> Iterator[Display]:
+    """Yield a display that prints plain lines, and prints the run's state only when that changes."""
+    last_label = None
 
     def show(status: Status, lines: list[str]) -> None:
-        nonlocal said
-        if status.state in ACTIVE and said != (said := _phase(status)):
-            say(f"{status.name}: {said}")
+        nonlocal last_label
+        if status.state in ACTIVE and (label := _state_label(status)) != last_label:
+            say(label)
+            last_label = label
         for line in lines:
             say(line)
 
@@ -106,7 +119,8 @@ def _plain() -> Iterator[Show]:
 
 
 @contextmanager
-def _bar() -> Iterator[Show]:
+def _bar_display() -> Iterator[Display]:
+    """Yield a display that prints the lines above a progress bar."""
     from rich import progress
     from rich.console import Console
 
@@ -124,7 +138,6 @@ def _bar() -> Iterator[Show]:
         def show(status: Status, lines: list[str]) -> None:
             for line in lines:
                 bar.console.out(line, highlight=False)
-            description = f"{status.name}: {_phase(status)}"
-            bar.update(task, description=description, completed=status.step, total=status.total_steps)
+            bar.update(task, description=_state_label(status), completed=status.step, total=status.total_steps)
 
         yield show

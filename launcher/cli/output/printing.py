@@ -1,4 +1,4 @@
-"""How runs are described to people. Standard output is kept for a command's answer."""
+"""Formatting runs, tables and explanations for people to read."""
 
 import shlex
 import sys
@@ -14,26 +14,29 @@ from launcher.runs.state import Status
 from launcher.runs.sweep import Sweep
 from launcher.spec.parse.units import format_roughly
 
-WIDTH = 120
+LINE_WIDTH = 120
 
 
 def say(message: str) -> None:
+    """Print a message to standard error. Standard output is kept for a command's answer, which scripts read."""
     print(message, file=sys.stderr, flush=True)
 
 
 def print_notices(submission: Submission) -> None:
+    """Print the messages for the user that `submission` has recorded, such as how its job was changed."""
     for event in submission.events():
         if event["event"] == "notice":
             say(event["message"])
 
 
-def short(path: Path | str) -> str:
-    """From the working directory, if it is below that."""
+def short_path(path: Path | str) -> str:
+    """Return `path` relative to the working directory if it is below that directory, and otherwise unchanged."""
     return str(Path(path).relative_to(Path.cwd()) if Path.cwd() in Path(path).parents else path)
 
 
 def command_for(verb: str, run: RunDirectory | Sweep) -> str:
-    return f"python -m launcher {verb} {shlex.quote(short(run.path))}"
+    """Return the command line that applies the command `verb` to `run`, for the user to copy."""
+    return f"python -m launcher {verb} {shlex.quote(short_path(run.path))}"
 
 
 def job_label(submission: Submission) -> str | None:
@@ -42,14 +45,15 @@ def job_label(submission: Submission) -> str | None:
     return owner.job_id and f"{scheduler_named(owner.scheduler_name).title} job {owner.job_id}"
 
 
-def headline(status: Status) -> str:
-    steps = f" at step {status.step} of {status.total_steps}" if status.total_steps else ""
-    steps = steps or (f" at step {status.step}" if status.step else "")
+def status_line(status: Status) -> str:
+    """Return a one-line summary such as `demo: running at step 5 of 80`, followed by the state's reason if any."""
+    total = f" of {status.total_steps}" if status.total_steps else ""
+    steps = f" at step {status.step}{total}" if status.step or total else ""
     return f"{status.name}: {status.state}{steps}{f': {status.reason}' if status.reason else ''}"
 
 
-def figures(status: Status) -> dict[str, str]:
-    """Empty where they are not known."""
+def progress_cells(status: Status) -> dict[str, str]:
+    """Return a run's step, speed, time left and best score as table cells, by column. An unknown value is empty."""
     speed, left, best = status.samples_per_second, status.seconds_left, status.best_score
     return {
         "step": f"{status.step}/{status.total_steps}" if status.total_steps else str(status.step or ""),
@@ -59,27 +63,28 @@ def figures(status: Status) -> dict[str, str]:
     }
 
 
-def table(rows: Sequence[dict[str, str]]) -> str:
-    """Without the columns that are empty."""
+def format_table(rows: Sequence[dict[str, str]]) -> str:
+    """Return `rows` as aligned text under a header of their keys. A column that is empty in every row is left out."""
     names = [name for name in {name: None for row in rows for name in row} if any(row.get(name) for row in rows)]
     lines = [names, *([row.get(name, "") for name in names] for row in rows)]
     widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
-def explanation_lines(found: Explanation) -> list[str]:
-    """A screen at most."""
+def explanation_lines(why: Explanation) -> list[str]:
+    """Return an explanation as labelled lines (cause, what, log, earlier, advice) that fit on one screen."""
 
     def field(name: str, text: str) -> list[str]:
         options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False, "max_lines": 4}
-        return textwrap.wrap(text, WIDTH, initial_indent=f"{name:9}", subsequent_indent=" " * 9, **options)
+        return textwrap.wrap(text, LINE_WIDTH, initial_indent=f"{name:9}", subsequent_indent=" " * 9, **options)
 
-    place = [f"{name} {value}" for name in ("rank", "node", "attempt") if (value := getattr(found, name)) is not None]
-    quoted = [f"{'':9}| {line[: WIDTH + 40]}" for line in found.lines]
+    culprit = {"rank": why.rank, "node": why.node, "attempt": why.attempt}
+    place = [f"{name} {value}" for name, value in culprit.items() if value is not None]
+    quoted = [f"{'':9}| {line[: LINE_WIDTH + 40]}" for line in why.lines]
     return [
-        *field("cause", found.cause + (f" ({', '.join(place)})" if place else "")),
-        *field("what", found.summary),
-        *([*field("log", short(found.log)), *quoted] if found.log and quoted else []),
-        *(line for earlier in found.earlier for line in field("earlier", textwrap.shorten(earlier, WIDTH - 9))),
-        *field("advice", found.advice),
+        *field("cause", why.cause + (f" ({', '.join(place)})" if place else "")),
+        *field("what", why.summary),
+        *([*field("log", short_path(why.log)), *quoted] if why.log and quoted else []),
+        *(line for earlier in why.earlier for line in field("earlier", textwrap.shorten(earlier, LINE_WIDTH - 9))),
+        *field("advice", why.advice),
     ]

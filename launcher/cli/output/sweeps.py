@@ -1,4 +1,4 @@
-"""How a sweep is shown and followed."""
+"""Showing a sweep's results, and following its runs while they run."""
 
 import time
 from collections import Counter
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import typer
 
-from launcher.cli.output.printing import command_for, figures, print_notices, say, table
+from launcher.cli.output.printing import command_for, format_table, print_notices, progress_cells, say
 from launcher.launch import control
 from launcher.launch.schedulers import scheduler_named
 from launcher.launch.sweeps import cancel_sweep
@@ -19,26 +19,35 @@ from launcher.runs.state import ACTIVE
 from launcher.runs.sweep import Sweep, state_of
 
 
-def as_record(sweep: Sweep) -> Record:
+def status_record(sweep: Sweep) -> Record:
+    """Return what `status --json` prints for a sweep: its state, and each run's status with its swept settings."""
     about, statuses = sweep.about(), control.statuses(sweep.runs())
     runs = [asdict(status) | {"settings": about["settings"][int(Path(status.path).name)]} for status in statuses]
     return {"state": state_of(statuses), "name": about["name"], "path": str(sweep.path), "runs": runs}
 
 
-def results(sweep: Sweep) -> str:
-    about, statuses, rows = sweep.about(), control.statuses(sweep.runs()), []
+def results_table(sweep: Sweep) -> str:
+    """Return a count of the sweep's runs by state, and a table of each run's settings, progress and scores."""
+    about, statuses = sweep.about(), control.statuses(sweep.runs())
+    rows = []
     for status in statuses:
         run = RunDirectory(Path(status.path))
+        # A run without a best score, such as a `command`, is shown with the last metrics that it wrote.
         latest = metrics.latest(run) if status.best_score is None else {}
         scores = metrics.values_of(latest.get("val") or next(reversed(latest.values()), {}))
         cause = {"cause": explain(run, status).cause if status.state == "failed" else ""}
-        own = {"run": run.path.name, **about["settings"][int(run.path.name)], "state": status.state, **figures(status)}
-        rows.append(own | {name: value for name, value in scores.items() if name not in own} | cause)
+        settings = about["settings"][int(run.path.name)]
+        row = {"run": run.path.name, **settings, "state": status.state, **progress_cells(status)}
+        rows.append(row | {name: value for name, value in scores.items() if name not in row} | cause)
     counts = ", ".join(f"{count} {state}" for state, count in Counter(status.state for status in statuses).items())
-    return f"{about['name']}: {counts}\n{table(rows)}"
+    return f"{about['name']}: {counts}\n{format_table(rows)}"
 
 
-def announce(sweep: Sweep, wait: bool) -> None:
+def report_submitted(sweep: Sweep, wait: bool) -> None:
+    """Print the directory of a sweep that has just been submitted.
+
+    With `wait`, follow the sweep to its end, print its results, and exit with status 1 unless all runs completed.
+    """
     print(sweep.path, flush=True)
     runs = sweep.runs()
     print_notices(runs[0].last_submission())
@@ -49,7 +58,7 @@ def announce(sweep: Sweep, wait: bool) -> None:
     if not wait:
         return say(f"See how they are doing with: {command_for('status', sweep)}")
     try:
-        completed = _follow(sweep, on_slurm=bool(arrays))
+        completed = _follow(sweep, is_on_cluster=bool(arrays))
     except KeyboardInterrupt:
         if arrays:
             say(f"The sweep goes on. To end it: {command_for('cancel', sweep)}")
@@ -57,20 +66,21 @@ def announce(sweep: Sweep, wait: bool) -> None:
         say("Stopping cleanly.")
         cancel_sweep(sweep)
         completed = False
-    say(results(sweep))
+    say(results_table(sweep))
     if not completed:
-        say(f"Retry those that did not complete with: {command_for('resume', sweep)}")
+        say(f"Retry the runs that did not complete with: {command_for('resume', sweep)}")
         raise typer.Exit(1)
 
 
-def _follow(sweep: Sweep, on_slurm: bool) -> bool:
-    began, said = time.monotonic(), dict[str, str]()
+def _follow(sweep: Sweep, is_on_cluster: bool) -> bool:
+    """Print each change of a run's state until the sweep has ended, and return whether all its runs completed."""
+    began, last_states = time.monotonic(), dict[str, str]()
     while True:
         statuses = control.statuses(sweep.runs())
         for status in statuses:
-            if said.get(status.path, "pending") != status.state:
+            if last_states.get(status.path, "pending") != status.state:
                 say(f"{status.name}: {status.state}")
-            said[status.path] = status.state
+            last_states[status.path] = status.state
         if (state := state_of(statuses)) not in ACTIVE:
             return state == "completed"
-        time.sleep(control.query_interval(time.monotonic() - began) if on_slurm else 0.3)
+        time.sleep(control.query_interval(time.monotonic() - began) if is_on_cluster else 0.3)
