@@ -1,9 +1,49 @@
+import compileall
 import os
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 
 pytest.register_assert_rewrite("driving", "testbed", "chaos")
+
+from driving import ENV, PROJECT, TESTS  # noqa: E402
+from torch_fork_server import running_server  # noqa: E402
+
+FORK_SERVER = pytest.StashKey[str | None]()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--no-fork-server", action="store_true", help="Let every rank import torch itself, as for users.")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):  # The workers of pytest-xdist share the main process's server.
+        config.stash[FORK_SERVER] = config.workerinput["fork_server"]
+        return
+    # Snapshots copy the bytecode. Under PYTHONDONTWRITEBYTECODE, every process would otherwise compile the package.
+    for folder in (PROJECT / "launcher", TESTS / "fork_server"):
+        compileall.compile_dir(folder, quiet=2)
+    config.stash[FORK_SERVER] = None
+    if sys.platform == "linux" and not config.getoption("--no-fork-server"):
+        stack = ExitStack()
+        config.add_cleanup(stack.close)
+        config.stash[FORK_SERVER] = stack.enter_context(running_server(os.environ | ENV))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    node.workerinput["fork_server"] = node.config.stash[FORK_SERVER]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    """Offer the fork server to the test's processes, unless the test is there to try the real thing."""
+    real_start = item.get_closest_marker("verify") or {TESTS / "cluster", TESTS / "gpu"} & set(item.path.parents)
+    os.environ.pop("TORCH_FORK_SERVER", None)
+    if item.config.stash[FORK_SERVER] and not real_start:
+        os.environ["TORCH_FORK_SERVER"] = item.config.stash[FORK_SERVER]
 
 
 @pytest.fixture(autouse=True)

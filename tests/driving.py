@@ -15,7 +15,7 @@ import yaml
 
 TESTS = Path(__file__).parent
 PROJECT = TESTS.parent
-ENV = {"PYTHONPATH": f"{PROJECT}:{TESTS}", "OMP_NUM_THREADS": "1"}
+ENV = {"PYTHONPATH": f"{PROJECT}:{TESTS}:{TESTS}/fork_server", "OMP_NUM_THREADS": "1"}
 
 # Ten steps an epoch, of a model with neither batch norm nor dropout.
 TINY = {
