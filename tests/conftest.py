@@ -11,6 +11,7 @@ pytest.register_assert_rewrite("driving", "testbed", "chaos")
 from driving import ENV, PROJECT, TESTS  # noqa: E402
 from torch_fork_server import running_server  # noqa: E402
 
+pytest_plugins = ["time_limits"]
 FORK_SERVER = pytest.StashKey[str | None]()
 
 

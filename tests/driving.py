@@ -30,9 +30,7 @@ ENDLESS = ["train.epochs=10000", "train.batch_size=8"]
 
 def launcher(*arguments, status=0, env=None, cwd=None, before=(), python=sys.executable):
     argv = [*map(str, before), str(python), "-m", "launcher", *map(str, arguments)]
-    done = subprocess.run(
-        argv, env=os.environ | ENV | (env or {}), cwd=cwd, capture_output=True, text=True, timeout=1800
-    )
+    done = subprocess.run(argv, env=os.environ | ENV | (env or {}), cwd=cwd, capture_output=True, text=True)
     assert status is None or done.returncode == status, done.stdout + done.stderr
     return done
 
