@@ -51,7 +51,12 @@ def test_an_installed_launcher_runs_the_demo_outside_the_checkout(way, source, w
     shorter = ["train.epochs=2"] if way == "wheel" else ["--smoke"]
     done = launcher("submit", "jobs/demo.yaml", "--local", "--wait", *shorter, python=python, env=NO_CHECKOUT)
     assert "generated" in done.stderr
-    assert metrics(Path(done.stdout.strip()), "val")[-1]["top1"] >= (70 if way == "wheel" else 0)
+    run = Path(done.stdout.strip())
+    final, validation = status(run, python=python, env=NO_CHECKOUT), metrics(run, "val")[-1]
+    steps = 2 * (2000 // 64) if way == "wheel" else 3
+    assert (final["state"], final["step"], validation["step"]) == ("completed", steps, steps)
+    if way == "wheel":
+        assert validation["top1"] >= 70
 
 
 def borrow(requirements, site):
