@@ -1,4 +1,4 @@
-"""Seeded faults at random moments, on three ranks with batch norm, dropout and loader workers."""
+"""Injects seeded faults at random moments into a run of three ranks with batch norm, dropout and loader workers."""
 
 import contextlib
 import random
@@ -25,19 +25,20 @@ JOB = {
 
 
 def ranks_of(run):
+    """Return the run's rank processes in order of rank, without the loader workers that they have forked."""
     trainers = [p for p in processes_of(run) if (p.info["cmdline"] or [])[1:4] == ["-m", "launcher", "train"]]
     pids = {process.pid for process in trainers}
     ranks = [process for process in trainers if process.info["ppid"] not in pids and process.info["environ"]]
     return sorted(ranks, key=lambda process: process.info["environ"]["RANK"])
 
 
-def strike(fault, run, rng):
+def inject_fault(fault, run, rng):
     ranks = eventually(lambda: ranks_of(run))
     if fault == "stop":
         return launcher("cancel", run)
     if fault == "kill during a save":
-        while not any((run / "checkpoints").glob(f".step-*.attempt-{attempts(run)}.*.partial")):
-            if not ranks[0].is_running():  # on a busy machine, a stall can be taken for a hang
+        while not any((run / "checkpoints").glob(f".step-*.attempt-{attempt_count(run)}.*.partial")):
+            if not ranks[0].is_running():  # On a busy machine, a stall can be taken for a hang.
                 ranks = eventually(lambda: ranks_of(run))
             time.sleep(0.005)
     victims = {"kill everything": processes_of(run), "kill during a save": ranks[:1]}.get(fault) or [rng.choice(ranks)]
@@ -46,12 +47,12 @@ def strike(fault, run, rng):
             victim.send_signal(signal.SIGSTOP if fault == "freeze a rank" else signal.SIGKILL)
 
 
-def attempts(run):
+def attempt_count(run):
     return Run(run).status().attempts
 
 
-def photos_and_pack():
-    """Overrides for the generated images as files, and for the same packed and staged."""
+def write_photos_and_pack():
+    """Write the generated images as files and as a pack. Return the overrides to train on each, the pack staged."""
     for split in ("train", "val"):
         source = GeneratedImages(split)
         for index, label in enumerate(source.labels):
@@ -62,25 +63,26 @@ def photos_and_pack():
     return ["data.root=photos"], ["data.root=pack", "data.stage=disk"]
 
 
-def survives(count, seed, packed):
-    plain_data, struck_data = photos_and_pack() if packed else ([], [])
+def check_run_survives_faults(count, seed, packed):
+    """Check that a run with `count` faults ends as an unbroken run does. With `packed`, it reads a staged pack."""
+    plain_data, faulty_data = write_photos_and_pack() if packed else ([], [])
     rng = random.Random(seed)
     faults = rng.sample(FAULTS * (count // len(FAULTS)), count)
-    # An epoch is 20 steps of 0.1 s, so the faults cannot use the run up.
+    # An epoch is 20 steps of 0.1 s, so the run cannot finish before the last fault.
     job = write_job("job.yaml", JOB, train=JOB["train"] | {"epochs": 2 * count})
-    run = submit(job, *struck_data, wait=False)
+    run = submit(job, *faulty_data, wait=False)
     (run / "slow").touch()
-    struck = 0
+    last_hit = 0  # The number of the last attempt that was given a fault.
     for fault in faults:
 
-        def training(struck=struck):
-            attempt = attempts(run)
+        def new_attempt_in_training(last_hit=last_hit):
+            attempt = attempt_count(run)
             report = records(run / f"attempts/{attempt}/progress.json")
-            return attempt > struck and report and "starting" not in report[0] and attempt
+            return attempt > last_hit and report and "starting" not in report[0] and attempt
 
-        struck = eventually(training)
+        last_hit = eventually(new_attempt_in_training)
         time.sleep(rng.uniform(0, 1))
-        strike(fault, run, rng)
+        inject_fault(fault, run, rng)
         if fault in ("stop", "kill everything"):
             assert Run(run).wait(60).state == ("cancelled" if fault == "stop" else "failed")
             launcher("resume", run)

@@ -48,12 +48,13 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _in_a_folder_of_its_own(tmp_path, monkeypatch):
+def _work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="session")
 def samples():
+    """The folder of real sample data."""
     if not os.environ.get("SAMPLE_DATA"):
         pytest.skip("needs real samples: set SAMPLE_DATA (CONTRIBUTING.md says what it holds)")
     return Path(os.environ["SAMPLE_DATA"])

@@ -1,4 +1,4 @@
-"""Killing a run at chosen steps, without a race against the clock."""
+"""Kills a rank at chosen steps, without a race against the clock."""
 
 from pathlib import Path
 
@@ -21,14 +21,14 @@ if os.environ.get("RANK") == "1":
 
 
 def starting_with(source):
-    """The environment in which every Python process first runs `source`."""
+    """Return the environment in which every Python process first runs `source`."""
     Path("killer").mkdir(exist_ok=True)
     Path("killer/sitecustomize.py").write_text(source)
     return {"PYTHONPATH": f"{ENV['PYTHONPATH']}:{Path('killer').absolute()}"}
 
 
 def killed_at(steps, job, *arguments):
-    """In each attempt, a rank is killed in the next of `steps`."""
+    """Run the job to its end, killing rank 1 in each attempt at the next of `steps`. Return the run directory."""
     run = submit(job, *arguments, env=starting_with(KILLER.format(steps=list(steps))))
     assert status(run)["attempts"] == len(steps) + 1
     return run

@@ -1,4 +1,4 @@
-"""One rank's parts, put together inside the test's own process."""
+"""Builds a Learner inside the test's own process, and a textbook training loop to compare it with."""
 
 from contextlib import contextmanager
 
@@ -43,7 +43,7 @@ def loss(model, batch):
 
 
 def learner_for(backend, precision="fp32", device="cpu", hooks=(), **options):
-    """The learner, and the parts that a checkpoint would hold."""
+    """Return a learner for a tiny model, and the parts that its checkpoint would hold."""
     model = new_model(device).to(memory_format=torch.channels_last)
     arithmetic = Precision(precision, model, torch.device(device))
     optimizer = build_optimizer(arithmetic.parameters, Optimizer(**options))
@@ -56,13 +56,13 @@ def learner_for(backend, precision="fp32", device="cpu", hooks=(), **options):
     return Learner(wrapped, loss, [1.0], optimizer, arithmetic, backend, list(hooks), watch), parts
 
 
-def learn(learner, given):
-    for step, batch in enumerate(given):
+def learn(learner, training_batches):
+    for step, batch in enumerate(training_batches):
         learner.learn(step, iter([batch]))
 
 
 def plainly_trained(make_optimizer, device="cpu"):
-    """The weights that a textbook fp32 loop reaches on the same batches."""
+    """Return the weights that a textbook fp32 loop reaches on `batches()`."""
     model = new_model(device)
     optimizer = make_optimizer(model.parameters())
     for batch in batches(device):

@@ -1,4 +1,4 @@
-"""Images made without a registry."""
+"""Root file systems for container images, made without a registry."""
 
 import subprocess
 from pathlib import Path
@@ -7,7 +7,7 @@ from driving import require
 
 
 def debian(folder, *packages):
-    """A root file system of this machine's Debian release."""
+    """Install this machine's Debian release and `packages` into the folder, and return it."""
     require("mmdebstrap")
     suite = subprocess.check_output(["sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME"], text=True).strip()
     subprocess.run(
@@ -15,7 +15,7 @@ def debian(folder, *packages):
     )
     for device in Path(folder, "dev").iterdir():
         if device.is_char_device() and not device.is_symlink():
-            device.unlink()  # runtimes bring their own, and a build in a user namespace cannot copy them
+            device.unlink()  # Runtimes bring their own devices, and a build in a user namespace cannot copy these.
     return Path(folder)
 
 

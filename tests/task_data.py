@@ -13,11 +13,11 @@ from launcher.data.sampler import TrainSampler, validation_requests
 from launcher.tasks.prediction_writer import PredictionWriter
 from launcher.tasks.task import task_named
 
-STEP = 6  # a frame's grey value is its number, times this
+STEP = 6  # A frame's grey value is its number times this step.
 
 
 def write_video(path, frames=40, rate=10, times=None, codec="libx264", size=(48, 32), **options):
-    """`times` are in milliseconds, for a rate that varies."""
+    """Write a video of grey frames. For a variable frame rate, `times` gives each frame's time in milliseconds."""
     import av
 
     Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -35,14 +35,17 @@ def write_video(path, frames=40, rate=10, times=None, codec="libx264", size=(48,
 
 
 def write_coco(root, boxes, name="train2017", size=(96, 64), categories=((3, "cat"), (17, "dog"), (90, "emu"))):
-    """`boxes` has a list for each image, of (category id, bbox) or (category id, bbox, crowd). They are white."""
+    """Write a COCO data set of white boxes on black, and return its annotation file.
+
+    `boxes` has a list for each image, of (category id, bbox) or (category id, bbox, crowd).
+    """
     root = Path(root)
     (root / name).mkdir(parents=True, exist_ok=True)
     content = {"categories": [{"id": i, "name": n} for i, n in categories], "images": [], "annotations": []}
-    for number, own in enumerate(boxes):
+    for number, image_boxes in enumerate(boxes):
         pixels = np.zeros((*size[::-1], 3), np.uint8)
         content["images"].append({"id": 70 - number, "file_name": f"{number}.png", "width": size[0], "height": size[1]})
-        for category, (left, top, width, height), *crowd in own:
+        for category, (left, top, width, height), *crowd in image_boxes:
             pixels[top : top + height, left : left + width] = 255
             entry = {"image_id": 70 - number, "category_id": category, "bbox": [left, top, width, height]}
             content["annotations"].append(entry | {"id": len(content["annotations"]), "iscrowd": len(crowd)})
@@ -53,7 +56,7 @@ def write_coco(root, boxes, name="train2017", size=(96, 64), categories=((3, "ca
 
 
 def write_masks(folder, masks):
-    """Each image's red is its mask's label, times 20."""
+    """Write the masks, and for each an image whose red channel is the mask's label times 20."""
     for kind in ("images", "masks"):
         Path(folder, kind).mkdir(parents=True, exist_ok=True)
     for number, mask in enumerate(masks):
@@ -75,7 +78,7 @@ class Prepared:
         self.datasets = {split: self.task.dataset(split, source) for split, source in self.sources.items()}
 
     def batches(self, split="train", size=None, steps=1, workers=0):
-        """Each with the files that could not be read."""
+        """Yield each batch's tensors, with the files that could not be read."""
         dataset, side = self.datasets[split], self.job.data.image_size
         size = size or dataset.most or len(dataset)
         batch_requests = validation_requests(
@@ -89,7 +92,7 @@ class Prepared:
             yield {name: tensor.clone() for name, tensor in tensors.items()}, unreadable
 
     def scores(self, model_for, prediction_writer=None):
-        """`model_for` is given each batch, so a model can know the answers."""
+        """Return the validation scores of the models that `model_for(batch)` gives, which may use the labels."""
         from learning import backend_on
 
         evaluator = self.task.evaluator(self.datasets["val"], prediction_writer or PredictionWriter())

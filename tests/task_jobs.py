@@ -1,4 +1,4 @@
-"""Six steps of each task but classification, on three ranks."""
+"""For each task other than classification, a job of six steps on three ranks."""
 
 from driving import PROJECT, write_job
 
@@ -7,7 +7,7 @@ JOBS = {
     "video": {
         "data": {"root": "generated", "image_size": 16, "max_val_samples": 7},
         "video": {"frames": 4, "val_clips": 2},
-        "model": {"name": "tiny_models:of_clips"},
+        "model": {"name": "tiny_models:video_classifier"},
     },
     "detection": {
         "data": {
@@ -24,7 +24,7 @@ JOBS = {
     "segmentation": {
         "data": {"root": "generated", "image_size": 48, "max_val_samples": 7},
         "segmentation": {"scales": [0.5, 1], "flip": True},
-        "model": {"name": "tiny_models:of_pixels"},
+        "model": {"name": "tiny_models:segmenter"},
     },
     "deblurring:Deblurring": {
         "workdir": str(PROJECT / "jobs"),

@@ -12,7 +12,9 @@ import pytest
 from driving import PROJECT, TESTS, commit_all, launcher, metrics, status, write_job
 from packaging.requirements import Requirement
 
-LOGIN = [line for line in (PROJECT / "requirements-login.txt").read_text().splitlines() if not line.startswith("#")]
+LOGIN_REQUIREMENTS = [
+    line for line in (PROJECT / "requirements-login.txt").read_text().splitlines() if not line.startswith("#")
+]
 PIP = [sys.executable, "-m", "pip", "--quiet", "--isolated"]
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index"]
 NO_CHECKOUT = {"PYTHONPATH": ""}
@@ -37,6 +39,7 @@ def wheel(source):
 
 
 def environment_with(package):
+    """Make a virtual environment that has only the package. Return its Python and its site-packages."""
     venv.create("env", symlinks=True)
     site = next(Path("env").absolute().glob("lib/python*/site-packages"))
     subprocess.run([*PIP, "install", *OFFLINE, "--target", site, package], check=True)
@@ -60,6 +63,7 @@ def test_an_installed_launcher_runs_the_demo_outside_the_checkout(way, source, w
 
 
 def borrow(requirements, site):
+    """Link the requirements, and all that they require, from the tests' environment into the folder `site`."""
     for requirement in map(Requirement, requirements):
         if requirement.marker is None or requirement.marker.evaluate({"extra": ""}):
             package = importlib.metadata.distribution(requirement.name)
@@ -71,7 +75,7 @@ def borrow(requirements, site):
 
 def test_the_light_install_submits_and_supervises_without_torch(wheel):
     python, site = environment_with(wheel)
-    borrow(LOGIN, site)
+    borrow(LOGIN_REQUIREMENTS, site)
     light = {"python": python, "env": {"PYTHONPATH": str(TESTS)}}
     assert subprocess.run([python, "-c", "import torch"], capture_output=True).returncode == 1
     job = write_job("job.yaml")
@@ -81,5 +85,5 @@ def test_the_light_install_submits_and_supervises_without_torch(wheel):
     assert "needs torch" in launcher("export", "run", "out.pt2", status=2, **light).stderr
 
 
-def test_the_light_requirements_are_among_the_packages_own():
-    assert set(LOGIN) < set((PROJECT / "containers/requirements.txt").read_text().split())
+def test_the_light_requirements_are_a_subset_of_the_full_ones():
+    assert set(LOGIN_REQUIREMENTS) < set((PROJECT / "containers/requirements.txt").read_text().split())

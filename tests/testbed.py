@@ -1,4 +1,4 @@
-"""The Slurm testbed, as tests use it."""
+"""Starts the Slurm cluster of tools/testbed.sh, and runs commands on its hosts."""
 
 import os
 import shutil
@@ -19,6 +19,7 @@ class Cluster:
         self.head = [folder / "on", "head"]
 
     def on(self, host):
+        """Return the prefix that runs a command on the host."""
         return [self.folder / "on", host]
 
     def shell(self, *argv, host="head", env=None):
@@ -29,15 +30,16 @@ class Cluster:
         return done.stdout.strip()
 
     def start(self, *argv, host, log):
-        """A daemon, which ends with its host."""
+        """Start a daemon, which ends with its host."""
         with (self.folder / log).open("w") as output:
             subprocess.run([*self.on(host), "setsid", "-f", *argv], stdout=output, stderr=output, check=True)
 
     def cut(self, host):
+        """Kill the host at once, as a power cut would."""
         subprocess.run([PROJECT / "tools/testbed.sh", "cut", self.folder, host], check=True)
 
     def start_engines(self, host):
-        """Docker and Podman, with images of that host's own."""
+        """Set up Docker and Podman on the host, with image stores that no other host shares."""
         require("dockerd", "docker", "podman", "runc")
         (state := self.folder / f"{host}-engines").mkdir()
         self.shell("mount", "--bind", "--mkdir", state, "/var/lib/containers", host=host)
@@ -59,11 +61,11 @@ class Cluster:
         return status(run, before=self.head)
 
     def sbatch(self, template, *arguments):
-        """A shipped template, as shipped. Returns the run directory."""
+        """Submit a shipped sbatch template unchanged, wait for the job, and return the run directory."""
         env = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
         script = PROJECT / f"slurm/{template}.sbatch"
         job = self.shell("sbatch", "--parsable", script, *arguments, "--run-dir", "run", env=env)
-        # Not `sbatch --wait`, which soon looks only every 32 s.
+        # `sbatch --wait` would be slower, because it soon polls only every 32 s.
         eventually(lambda: not self.shell("squeue", "-h", "-j", job), 600)
         state = self.shell("squeue", "-h", "-t", "all", "-j", job, "-o", "%T")
         assert state == "COMPLETED", Path(f"slurm-{job}.out").read_text()

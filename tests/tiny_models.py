@@ -19,7 +19,7 @@ def plain(num_classes, width=8):
 
 
 def stateful(num_classes):
-    """With batch norm and dropout, which a resumed run has to get right too."""
+    """Return a model with batch norm and dropout, whose state a resumed run has to restore too."""
     first, *middle, last = plain(num_classes)
     return nn.Sequential(first, nn.BatchNorm2d(8), *middle, nn.Dropout(0.2), last)
 
@@ -38,20 +38,20 @@ def failing_on_rank_1(num_classes):
 
 
 def slow_to_validate(num_classes):
-    """While the file `slow` exists in the run directory."""
+    """Sleep in each validation batch while the run directory has a file `slow`, and create `validating` there."""
     model, flag = stateful(num_classes), Path(os.environ["LAUNCHER_RUN_DIR"], "slow")
 
-    def dawdle(*_):
+    def sleep_in_validation(*_):
         if not model.training and flag.exists():
             flag.with_name("validating").touch()
             time.sleep(1)
 
-    model.register_forward_hook(dawdle)
+    model.register_forward_hook(sleep_in_validation)
     return model
 
 
 def with_norms(num_classes):
-    """One batch norm that feeds a ReLU, and one that does not."""
+    """Return a model with one batch norm that feeds a ReLU, and one that does not."""
     first, _, second, *rest = plain(num_classes)
     first.bias = second.bias = None
     return nn.Sequential(first, nn.BatchNorm2d(8), nn.ReLU(), second, nn.BatchNorm2d(8), *rest)
@@ -64,12 +64,12 @@ def overflowing_on_rank_1(num_classes):
     return model
 
 
-def of_clips(num_classes):
+def video_classifier(num_classes):
     layers = [nn.Conv3d(3, 8, 3, 2), nn.BatchNorm3d(8), nn.ReLU(), nn.AdaptiveAvgPool3d(1), nn.Flatten()]
     return nn.Sequential(*layers, nn.Linear(8, num_classes))
 
 
-def of_pixels(num_classes):
+def segmenter(num_classes):
     return nn.Sequential(nn.Conv2d(3, 8, 3, 2), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, num_classes, 1))
 
 
@@ -87,7 +87,7 @@ class Residual(nn.Module):
 
 
 class OldFashioned(nn.Module):
-    """It views its maps, and its second layer has one weight in each filter."""
+    """A model that calls `view` on its feature maps, and whose second layer has one weight in each filter."""
 
     def __init__(self, num_classes):
         super().__init__()

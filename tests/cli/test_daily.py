@@ -16,8 +16,8 @@ def test_check_gives_every_problem_with_its_remedy_and_starts_nothing(photos):
     job = write_job("job.yaml", data={"root": str(photos)})
     assert all(line.startswith("ok") for line in launcher("check", job, "--local").stdout.splitlines())
     wrong = ["data.root=nowhere", "pass_env=NO_SUCH_TOKEN", "runs_dir=job.yaml/runs"]
-    found = json.loads(launcher("check", job, *wrong, "--local", "--json", status=2).stdout)["findings"]
-    assert [finding["topic"] for finding in found if finding["level"] == "error"] == ["data", "pass_env", "run"]
+    findings = json.loads(launcher("check", job, *wrong, "--local", "--json", status=2).stdout)["findings"]
+    assert [finding["topic"] for finding in findings if finding["level"] == "error"] == ["data", "pass_env", "run"]
     assert not Path("runs").exists()
     mistyped = ["command=[python, trian.py]", "modules=cuda", "setup=[conda activate]", "launch.executor=local"]
     assert "trian.py is not in" in launcher("check", script_job(""), *mistyped, status=2).stdout
@@ -40,7 +40,9 @@ def test_logs_follow_a_run_across_its_attempts_and_ls_stays_true():
     Path("runs/damaged").mkdir()
     Path("runs/damaged/run.json").write_text("{")
     listed = launcher("ls", "--json")
-    assert [one["state"] for one in json.loads(listed.stdout)["runs"]] == ["completed"] and "damaged" in listed.stderr
+    assert [entry["state"] for entry in json.loads(listed.stdout)["runs"]] == [
+        "completed"
+    ] and "damaged" in listed.stderr
 
 
 def test_a_local_sweep_takes_turns_and_only_its_failures_are_retried():

@@ -81,10 +81,10 @@ def test_a_terminal_gets_a_bar_and_a_pipe_plain_lines():
     job = script_job("print('[red]hello'); time.sleep(0.5)")
     piped = launcher("submit", job, "--local", "--wait").stderr
     assert "[red]hello" in piped and "\x1b" not in piped
-    ours, theirs = pty.openpty()
+    screen, terminal = pty.openpty()
     argv = [sys.executable, "-m", "launcher", "submit", job, "--local", "--wait"]
-    subprocess.run(argv, stdout=theirs, stderr=theirs, env=os.environ | ENV | {"TERM": "xterm"}, check=True)
-    shown = os.read(ours, 65536).decode(errors="replace")
+    subprocess.run(argv, stdout=terminal, stderr=terminal, env=os.environ | ENV | {"TERM": "xterm"}, check=True)
+    shown = os.read(screen, 65536).decode(errors="replace")
     assert "━" in shown and "[red]hello" in shown
 
 

@@ -1,4 +1,4 @@
-"""`make test-gpu` runs these. They need no data and no network."""
+"""Training on a GPU. `make test-gpu` runs these tests, which need no data and no network."""
 
 import json
 

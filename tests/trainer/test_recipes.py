@@ -25,7 +25,8 @@ EVERYTHING = {
 }
 
 
-def on(backend):
+def backend_override(backend):
+    """Return the override that selects the backend. Skip the test if the backend is not installed."""
     if backend == "horovod":
         require_horovod()
     return f"backend={backend}"
@@ -43,13 +44,14 @@ def test_every_shipped_job_passes_its_smoke_test(file, monkeypatch):
         monkeypatch.setenv(name, "absent")
     monkeypatch.delenv("WEIGHTS", raising=False)
     job = load_for_smoke(file, [])
-    on(job.backend)
+    backend_override(job.backend)
     run = Path(launcher("submit", file, "--smoke").stdout.strip())
     assert job.command or (metrics(run, "val")[-1]["loss"] is not None and (run / "checkpoints/latest").exists())
 
 
 @pytest.fixture(scope="module")
 def everything(tmp_path_factory):
+    """A job with every recipe option, its finished run, and the weights that the run started from."""
     folder = tmp_path_factory.mktemp("everything")
     start = tiny_models.with_norms(10).state_dict()
     start["3.weight"][:, ::2] = 0
@@ -60,7 +62,7 @@ def everything(tmp_path_factory):
     return job, submit(job), start
 
 
-def average(run):
+def averaged_weights(run):
     return load_file(run / "checkpoints/latest/ema.safetensors")
 
 
@@ -70,17 +72,19 @@ def test_each_option_does_what_it_says(everything):
     assert torch.equal(end["0.weight"], start["0.weight"]) and torch.equal(end["3.weight"] == 0, start["3.weight"] == 0)
     assert [line["epoch"] for line in metrics(run, "val")] == [2, 3]
     assert [(line["step"], line["lr"]) for line in metrics(run, "train")] == [(step, 0.02) for step in (1, 4, 8, 12)]
-    assert [one.step for one in EventAccumulator(str(run / "tensorboard")).Reload().Histograms("weights/7.bias")][
-        -1
-    ] == 12
+    assert EventAccumulator(str(run / "tensorboard")).Reload().Histograms("weights/7.bias")[-1].step == 12
 
 
 def test_with_every_option_a_run_resumes_exactly_and_goes_on_under_horovod(everything):
     job, unbroken, _ = everything
     run = submit(job, "train.max_steps=5")
-    launcher("resume", run, "train.max_steps=null", on("horovod"), "data.workers=1", "--wait")
+    launcher("resume", run, "train.max_steps=null", backend_override("horovod"), "data.workers=1", "--wait")
     assert largest_difference(weights(run), weights(unbroken)) == 0
-    assert largest_difference(average(run), average(unbroken)) == 0 < largest_difference(average(run), weights(run))
+    assert (
+        largest_difference(averaged_weights(run), averaged_weights(unbroken))
+        == 0
+        < largest_difference(averaged_weights(run), weights(run))
+    )
 
 
 def test_the_average_is_what_is_scored_and_exported(everything):
@@ -89,8 +93,8 @@ def test_the_average_is_what_is_scored_and_exported(everything):
     assert scored["loss"] == pytest.approx(metrics(run, "val")[-1]["loss"], abs=1e-6)
     for name in ("model.pt", "model.pt2"):
         launcher("export", run, name, "--checkpoint", "latest")
-    assert largest_difference(torch.load("model.pt"), average(run)) == 0
-    (model := tiny_models.with_norms(10).eval()).load_state_dict(average(run))
+    assert largest_difference(torch.load("model.pt"), averaged_weights(run)) == 0
+    (model := tiny_models.with_norms(10).eval()).load_state_dict(averaged_weights(run))
     model[1].weight.data, model[2] = model[1].weight.abs() + model[1].eps, torch.nn.LeakyReLU(0.01)
     images = torch.randn(3, 3, 16, 16)
     torch.testing.assert_close(torch.export.load("model.pt2").module()(images), model(images))
@@ -105,12 +109,12 @@ def test_synchronised_batch_norm_on_two_ranks_is_one_rank_with_the_whole_batch()
 @pytest.mark.parametrize("backend", ["ddp", "horovod"])
 def test_an_overflow_on_one_rank_skips_the_step_on_all(backend):
     options = ["model.name=tiny_models:overflowing_on_rank_1", "train={precision: O2, max_steps: 3}"]
-    run = submit(write_job("job.yaml"), on(backend), "resources.ranks_per_node=2", *options)
+    run = submit(write_job("job.yaml"), backend_override(backend), "resources.ranks_per_node=2", *options)
     torch.manual_seed(0)
     assert largest_difference(weights(run), tiny_models.plain(10).state_dict()) == 0
     manifest = json.loads((run / "checkpoints/latest/manifest.json").read_text())
     assert manifest["parts"]["precision"]["values"]["scale"] == 2**13
 
 
-def test_apex_is_asked_for_before_the_queue():
+def test_a_missing_apex_is_reported_before_the_job_is_queued():
     assert "NVIDIA's apex" in launcher("submit", write_job("job.yaml"), "optimizer.name=apex-lamb", status=2).stderr

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from chaos import survives
+from chaos import check_run_survives_faults
 from driving import (
     commit_all,
     eventually,
@@ -20,30 +20,30 @@ from driving import (
 )
 from safetensors.torch import load_file
 
-TWO = "resources.ranks_per_node=2"
+TWO_RANKS = "resources.ranks_per_node=2"
 
 
 def test_after_20_faults_the_weights_are_those_of_an_unbroken_run():
-    survives(20, seed=0, packed=True)
+    check_run_survives_faults(20, seed=0, packed=True)
 
 
-def test_two_ranks_then_three_then_one_stay_with_the_unbroken_run():
+def test_a_run_on_two_ranks_then_three_then_one_ends_as_an_unbroken_one():
     # Ten steps are one whole epoch. A sample that was missed or repeated would move the weights by far more.
     job = write_job("job.yaml")
-    run = submit(job, TWO, "train.max_steps=3")
+    run = submit(job, TWO_RANKS, "train.max_steps=3")
     for ranks, steps in ((3, 7), (1, 10)):
         launcher("resume", run, f"resources.ranks_per_node={ranks}", f"train.max_steps={steps}", "--wait")
     assert largest_difference(weights(run), weights(submit(job, "train.max_steps=10"))) < 1e-5
 
 
 def test_a_hang_dumps_every_ranks_stack_and_restarts():
-    run = submit(write_job("job.yaml"), TWO, "model.name=faults:hanging_once", "launch.hang_timeout=3s")
+    run = submit(write_job("job.yaml"), TWO_RANKS, "model.name=faults:hanging_once", "launch.hang_timeout=3s")
     assert "no progress" in notices(run) and status(run)["attempts"] == 2
     first, second = ((run / f"logs/attempt-1.rank-{rank}.log").read_text() for rank in (0, 1))
     assert "in backward" in first and "in stuck_on_rank_1" in second
 
 
-def test_a_long_validation_and_a_long_save_are_no_hang():
+def test_a_long_validation_and_a_long_save_are_not_taken_for_a_hang():
     options = [
         "model.name=faults:slow_at_everything_but_training",
         "launch.hang_timeout=3s",
@@ -54,7 +54,13 @@ def test_a_long_validation_and_a_long_save_are_no_hang():
 
 def test_the_same_exception_at_the_same_step_twice_stops_the_run():
     done = launcher(
-        "submit", write_job("job.yaml"), TWO, "model.name=tiny_models:failing_on_rank_1", "--local", "--wait", status=1
+        "submit",
+        write_job("job.yaml"),
+        TWO_RANKS,
+        "model.name=tiny_models:failing_on_rank_1",
+        "--local",
+        "--wait",
+        status=1,
     )
     assert status(done.stdout.strip())["attempts"] == 2
     assert ": rank 1 on" in done.stderr and "ZeroDivisionError" in done.stderr and "twice" in done.stderr
@@ -80,7 +86,8 @@ def test_a_rank_0_that_wakes_after_its_successor_cannot_harm_the_run():
     run = submit(write_job("job.yaml"), *options, wait=False)
     frozen = psutil.Process(int(eventually(lambda: (run / "frozen").exists() and (run / "frozen").read_text())))
     eventually(lambda: frozen.status() == psutil.STATUS_STOPPED)
-    # As when a node is cut off: whatever would have ended the rank is gone. Its shell stays, or the kernel would.
+    # As when a node is cut off, nothing is left that would end the rank. The supervisor is suspended and not killed,
+    # because its death would end the rank.
     supervisor = psutil.Process(records(run / "submissions/1/owner.json")[0]["pid"])
     supervisor.suspend()
     (run / "submissions/1/owner.json").write_text("{}")

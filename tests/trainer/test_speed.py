@@ -1,4 +1,4 @@
-"""The means of speed change no result, and a run says where its time goes."""
+"""The options that make training faster change no result, and a run says where its time goes."""
 
 import json
 import re
@@ -50,7 +50,7 @@ def test_a_starving_rank_is_named_and_the_others_wait_counts_as_communication():
     job = write_job("job.yaml", model={"name": "faults:starving_on_rank_1"}, resources={"ranks_per_node": 2})
     run = submit(job, "train={batch_size: 4, max_steps: 30, log_every: 1}", "data.max_val_samples=1")
     assert re.search(r"Starving: rank 1 on \S+ waits for data \d+% .*resources\.cpus_per_rank", notices(run))
-    # Rank 1 sleeps for 29 x 0.2 s, and rank 0 waits for it. These are means.
+    # Rank 1 sleeps for 29 x 0.2 s, and rank 0 waits for it. The seconds are means over the ranks.
     seconds = records(run / "attempts/1/progress.json")[0]["seconds"]
     assert seconds["data"] > 2.8 and seconds["communication"] > 1.5
     assert re.search(r"Time: \d+% compute, \d+% data", launcher("status", run).stdout)
@@ -66,7 +66,7 @@ def test_a_starving_rank_is_named_and_the_others_wait_counts_as_communication():
         ("cuda-graphs", "cpu", 100, False, "compiled"),
     ],
 )
-def test_compiling_is_chosen_where_it_can_repay(asked, device, steps, accumulates, mode, monkeypatch):
+def test_compiling_is_chosen_where_it_can_save_time(asked, device, steps, accumulates, mode, monkeypatch):
     pytest.importorskip("triton")
     for compiler in ("CC", "CXX"):
         monkeypatch.setenv(compiler, "true")

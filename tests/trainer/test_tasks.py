@@ -1,4 +1,4 @@
-"""What every task inherits from the one loop."""
+"""What the shared training loop gives every task: exact resumption, evaluation, export and precisions."""
 
 import json
 import re
@@ -26,6 +26,7 @@ def scores(line):
 
 
 def each_task(quick):
+    """Return a parameter for each task. Only `make verify` runs those other than `quick`."""
     return [pytest.param(task, marks=[] if task == quick else [pytest.mark.verify]) for task in JOBS]
 
 
@@ -95,7 +96,7 @@ if "RANK" in os.environ:
 """
 
 
-def test_an_error_in_rank_0s_share_of_a_survey_names_the_file_and_leaves_no_rank_waiting():
+def test_an_error_in_rank_0s_share_of_the_data_scan_names_the_file_and_leaves_no_rank_waiting():
     for split in ("train", "val"):
         write_masks(f"scenes/{split}", [np.eye(8, dtype=np.uint8)] * 3)
     options = ["data.root=scenes", "resources.ranks_per_node=2", "launch.max_restarts=0"]

@@ -44,7 +44,7 @@ def unbroken(job):
     [
         ["resources.ranks_per_node=3", "model.name=tiny_models:different_on_each_rank"],
         ["train.micro_batch_size=30", "data.workers=2"],
-        # Shares of 67, 67 and 66, in three passes, three and two.
+        # The ranks get 67, 67 and 66 samples, so two make three forward passes and the third makes two.
         ["resources.ranks_per_node=3", "train.micro_batch_size=33"],
     ],
 )
@@ -90,7 +90,7 @@ def test_cancel_saves_the_step_that_the_run_had_reached(job):
     eventually(lambda: not processes_of(run), 10)
 
 
-def test_a_stop_in_mid_validation_saves_and_the_validation_is_made_up(job):
+def test_a_stop_in_mid_validation_saves_and_the_resumed_run_validates_again(job):
     options = ["model.name=tiny_models:slow_to_validate", "train.micro_batch_size=2", "data.max_val_samples=199"]
     run = submit(job, *options, "resources.ranks_per_node=2", "train.batch_size=4", "train.max_steps=3", wait=False)
     (run / "slow").touch()
@@ -153,7 +153,7 @@ def test_a_run_of_format_1_opens_and_continues():
     scored = json.loads(launcher("eval", run, "workdir=.", "--json").stdout)
     assert scored["loss"] == pytest.approx(metrics(run, "val")[-1]["loss"], abs=1e-5)
     launcher("resume", run, "train.max_steps=10", "workdir=.", "--update-code", "--wait")
-    # What the release that wrote it reached, unbroken.
+    # The release that wrote the run reached this loss in an unbroken run.
     assert metrics(run, "val")[-1]["loss"] == pytest.approx(1.71748, abs=1e-4)
 
 

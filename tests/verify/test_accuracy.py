@@ -1,4 +1,4 @@
-"""On real photos. Each prints the figure that docs/measurements.md quotes."""
+"""Accuracy on real photos. Each test prints the figure that docs/measurements.md quotes."""
 
 import json
 
@@ -12,6 +12,7 @@ pytestmark = pytest.mark.verify
 
 
 def imagenette(samples, packing):
+    """Return Imagenette's folder or, unless `packing` is None, a new pack made with those flags."""
     if packing is None:
         return str(samples / "imagenette")
     return launcher("data", "pack", samples / "imagenette", "pack", *packing).stdout.strip()
@@ -40,6 +41,7 @@ def validation_photos(samples):
 
 @pytest.fixture(scope="module")
 def right_by_torchvision(samples):
+    """How many photos the published model gets right, top-1 and top-5, with torchvision's transforms."""
     names, (classes, loader) = (samples / "imagenet-classes.txt").read_text().split(), validation_photos(samples)
     label_of = torch.tensor([names.index(name) for name in classes])
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()

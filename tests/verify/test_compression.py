@@ -1,4 +1,4 @@
-"""Pruning and quantizing a trained ResNet-18 on Imagenette. Each prints its scores for docs/measurements.md."""
+"""Pruning and quantizing a trained ResNet-18 on Imagenette. Each test prints its scores for docs/measurements.md."""
 
 import json
 
@@ -32,7 +32,7 @@ def photos(samples):
 
 
 def exported(run, photos, *flags):
-    """The logits, top-1, FLOPs and bytes of the .pt2 file, by plain torch."""
+    """Export the run, and return the .pt2 file's logits, top-1, FLOPs and bytes, measured with plain torch."""
     launcher("export", run, file := run / "model.pt2", *flags)
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         logits = torch.export.load(file).module()(photos[0])
@@ -40,6 +40,7 @@ def exported(run, photos, *flags):
 
 
 def check_pruned(name, run, trained, photos):
+    """Check that pruning has met its FLOP budget, and return the points of top-1 that it has cost."""
     (_, before, flops, _), (_, after, left, _) = exported(trained, photos), exported(run, photos)
     last = metrics(run, "val")[-1]["top1"]
     print(f"\n{notices(run)}\n{name}: {1 - left / flops:.1%} fewer FLOPs; top-1 {before} to {after} (last: {last})")

@@ -1,4 +1,4 @@
-"""The shipped recipes, built for real on a base that brings a torch of its own, built for CPUs."""
+"""Builds the shipped image recipes for real, on a base image that already has a CPU build of torch."""
 
 import os
 import shutil
@@ -29,7 +29,7 @@ def base(tmp_path_factory):
     ]
     subprocess.run([*conda, "python=3.11", "pytorch=2.13=cpu*", "torchvision=0.28=cpu*", "pip"], check=True)
     (root / "usr/local/bin/python3").symlink_to("/opt/conda/bin/python3")
-    # Whatever this machine needs in order to reach its package sources.
+    # The image needs the settings with which this machine reaches its package sources.
     for setting in map(
         Path, ("/etc/pip.conf", "/etc/ssl/certs/ca-certificates.crt", *Path("/etc/apt/apt.conf.d").glob("99*"))
     ):

@@ -1,4 +1,4 @@
-"""Video, detection, segmentation and deblurring on real data. Each prints what docs/measurements.md quotes."""
+"""Video, detection, segmentation and deblurring on real data. Each test prints what docs/measurements.md quotes."""
 
 import json
 
