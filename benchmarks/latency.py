@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from launcher.compress.costs import milliseconds
+from launcher.compress.costs import median_latency_ms
 
 BATCHES, TURNS = (1, 32), 5
 
@@ -13,7 +13,7 @@ BATCHES, TURNS = (1, 32), 5
 def main(side: int, files: list[str]) -> None:
     models, example = [torch.export.load(file).module() for file in files], torch.empty(1, 3, side, side)
     for batch in BATCHES:
-        turns = [[milliseconds(model, example, batch) for model in models] for _ in range(TURNS)]
+        turns = [[median_latency_ms(model, example, batch) for model in models] for _ in range(TURNS)]
         for file, *times in zip(files, *turns, strict=True):
             print(f"{statistics.median(times) / batch:7.1f} ms an image, of {batch:2}  {file}")
 

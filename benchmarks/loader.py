@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from parts import photos, results, rivals
 
-from launcher.data.folder import Source, class_folders, list_classes
-from launcher.data.loader import load
+from launcher.data.folder import LabelledSource, class_folders, list_classes
+from launcher.data.loader import load_batches
 from launcher.data.pack.reader import PackedImages
 from launcher.data.sampler import TrainSampler
 from launcher.spec.pack import open_pack
@@ -26,10 +26,12 @@ PACKS = {
 }
 
 
-def ours(source: Source) -> Iterator[object]:
+def ours(source: LabelledSource) -> Iterator[object]:
     """As uint8: the model's device normalises them."""
     sampler = TrainSampler(len(source.labels), BATCH, None, [224], 0, 0, 1)
-    return load(TrainingImages(source, 0), sampler.batch_requests(range(10**6)), sampler.room, 0, CPU)
+    return load_batches(
+        TrainingImages(source, 0), sampler.batch_requests(range(10**6)), sampler.max_batch_bytes, 0, CPU
+    )
 
 
 def rate(batches: Iterator[object]) -> float:

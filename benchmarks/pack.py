@@ -12,8 +12,8 @@ import psutil
 import torch
 from parts import photos
 
-from launcher.data.loader import load
-from launcher.data.pack.reader import ROW, PackedImages
+from launcher.data.loader import load_batches
+from launcher.data.pack.reader import INDEX_ROW, PackedImages
 from launcher.data.pack.staging import copy_shard
 from launcher.data.sampler import TrainSampler
 from launcher.spec.pack import Split, open_pack
@@ -30,7 +30,7 @@ def lengthened(pack: Path, samples: int) -> Split:
     """With an index that names the same few images again and again."""
     split = open_pack(pack).splits["train"]
     assert split.index is not None
-    content = np.resize(np.fromfile(pack / split.index.file, ROW), samples).tobytes()
+    content = np.resize(np.fromfile(pack / split.index.file, INDEX_ROW), samples).tobytes()
     split.index.file, split.index.sha256 = "long.index", hashlib.sha256(content).hexdigest()
     split.shards[0].samples = samples
     (pack / split.index.file).write_bytes(content)
@@ -46,7 +46,7 @@ def index_costs(pack: Path, samples: int) -> None:
     batch_requests = sampler.batch_requests(range(400))
     next(batch_requests)
     shuffled, held = time.perf_counter() - began - opened, (me.memory_info().rss - before) / 1e6
-    batches = load(TrainingImages(source, 0), batch_requests, sampler.room, 1, torch.device("cpu"))
+    batches = load_batches(TrainingImages(source, 0), batch_requests, sampler.max_batch_bytes, 1, torch.device("cpu"))
     worker = [private_megabytes(me.children()[0]) for number, _ in enumerate(batches) if number in (20, 390)]
     print(
         f"{samples:10,} samples: opens in {opened:.2f} s, shuffles in {shuffled:.2f} s, holds {held:.0f} MB; "

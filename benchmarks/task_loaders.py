@@ -19,9 +19,9 @@ from torchvision import datasets, tv_tensors
 from torchvision.transforms import v2
 
 from launcher import load_job
-from launcher.data.loader import load
+from launcher.data.loader import load_batches
 from launcher.data.sampler import TrainSampler
-from launcher.tasks.task import task_named
+from launcher.tasks.task import task_class
 
 REPEATS, BATCH = 5, 8
 CPU, JOBS = torch.device("cpu"), Path(__file__).parents[1] / "jobs"
@@ -32,10 +32,10 @@ SAMPLES = Path(os.environ["SAMPLE_DATA"]).resolve()
 
 def ours(file: str, *overrides: str) -> Iterator[object]:
     job = load_job(JOBS / file, ["augment=null", *overrides])
-    facts, sources = (kind := task_named(job.task)).scan_data(job, ("train",), None, lambda notice: None, map)
+    facts, sources = (kind := task_class(job.task)).scan_data(job, ("train",), None, lambda notice: None, map)
     dataset = kind(job, facts, CPU).dataset("train", sources["train"])
     sampler = TrainSampler(len(dataset), BATCH, None, [job.data.image_size], 0, 0, 1)
-    return load(dataset, sampler.batch_requests(range(10**6)), sampler.room, 0, CPU)
+    return load_batches(dataset, sampler.batch_requests(range(10**6)), sampler.max_batch_bytes, 0, CPU)
 
 
 def batched(items: list[Any], sample: Callable[[Any], torch.Tensor]) -> Iterator[object]:

@@ -13,7 +13,7 @@ from launcher.launch.placement import place
 from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.lookup import find_run
-from launcher.runs.state import ACTIVE, Status
+from launcher.runs.state import ACTIVE_STATES, Status
 from launcher.spec.job import Job
 from launcher.spec.parse.load import load_job
 
@@ -49,7 +49,7 @@ class Run:
         """
         began = time.monotonic()
         for status in control.watch(self._directory):
-            if status.state in ACTIVE and timeout is not None and time.monotonic() - began > timeout:
+            if status.state in ACTIVE_STATES and timeout is not None and time.monotonic() - began > timeout:
                 raise TimeoutError(f"{self.path} is still {status.state} after {timeout} s.")
         return status
 

@@ -39,7 +39,7 @@ def heartbeat(step: int) -> None:
     if "LAUNCHER_PROGRESS_FILE" not in os.environ or time.monotonic() < _next_heartbeat_at:
         return
     _next_heartbeat_at = time.monotonic() + 0.5
-    dump_stacks_unless_called_again()
+    restart_stack_dump_timer()
     if os.environ.get("RANK") == "0":
         file = Path(os.environ["LAUNCHER_PROGRESS_FILE"])
         temporary = file.with_suffix(".partial")
@@ -56,7 +56,7 @@ def allowed_silence(hang_timeout: float, starting: bool) -> float:
     return max(hang_timeout, min(10 * hang_timeout, 300)) if starting else hang_timeout
 
 
-def dump_stacks_unless_called_again(starting: bool = False) -> None:
+def restart_stack_dump_timer(starting: bool = False) -> None:
     """Restart a timer that prints every thread's stack to stderr once the hang timeout has passed.
 
     Unlike a signal, a timer needs no way into a container, and it fires even while C code holds the interpreter.

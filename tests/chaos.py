@@ -10,7 +10,7 @@ import psutil
 from driving import eventually, largest_difference, launcher, metrics, processes_of, records, submit, weights, write_job
 
 from launcher import Run
-from launcher.data.generated import GeneratedImages
+from launcher.data.generated_images import GeneratedImages
 
 FAULTS = ["kill a rank", "kill everything", "freeze a rank", "stop", "kill during a save"]
 JOB = {

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import tiny_models
 
-from launcher.data.generated import GeneratedImages
+from launcher.data.generated_images import GeneratedImages
 
 
 def _in_run_directory(name):

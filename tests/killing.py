@@ -8,7 +8,7 @@ KILLER = """
 import os, signal
 if os.environ.get("RANK") == "1":
     from launcher.runtime.learner import Learner
-    learn, steps = Learner.learn, {steps}
+    learn, steps = Learner.train_step, {steps}
 
     def learn_or_die(self, step, batches):
         attempt = int(os.environ["LAUNCHER_ATTEMPT"])
@@ -16,7 +16,7 @@ if os.environ.get("RANK") == "1":
             os.kill(os.getpid(), signal.SIGKILL)
         return learn(self, step, batches)
 
-    Learner.learn = learn_or_die
+    Learner.train_step = learn_or_die
 """
 
 

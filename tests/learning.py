@@ -18,7 +18,7 @@ from launcher.spec.options.optimizer import Optimizer
 @contextmanager
 def backend_on(device):
     backend = connect("ddp", World())
-    backend.use(torch.device(device))
+    backend.set_device(torch.device(device))
     try:
         yield backend
     finally:
@@ -52,13 +52,13 @@ def learner_for(backend, precision="fp32", device="cpu", hooks=(), **options):
         "optimizer": OptimizerState(optimizer, arithmetic.parameters),
         "precision": arithmetic,
     }
-    wrapped, watch = backend.wrap(model, compress=False), Stopwatch(torch.device(device))
-    return Learner(wrapped, loss, [1.0], optimizer, arithmetic, backend, list(hooks), watch), parts
+    wrapped, stopwatch = backend.wrap(model, compress=False), Stopwatch(torch.device(device))
+    return Learner(wrapped, loss, [1.0], optimizer, arithmetic, backend, list(hooks), stopwatch), parts
 
 
 def learn(learner, training_batches):
     for step, batch in enumerate(training_batches):
-        learner.learn(step, iter([batch]))
+        learner.train_step(step, iter([batch]))
 
 
 def plainly_trained(make_optimizer, device="cpu"):

@@ -8,10 +8,10 @@ import numpy as np
 from PIL import Image
 
 from launcher import load_job
-from launcher.data.loader import load
+from launcher.data.loader import load_batches
 from launcher.data.sampler import TrainSampler, validation_requests
 from launcher.tasks.prediction_writer import PredictionWriter
-from launcher.tasks.task import task_named
+from launcher.tasks.task import task_class
 
 STEP = 6  # A frame's grey value is its number times this step.
 
@@ -72,7 +72,7 @@ class Prepared:
 
         Path("task.yaml").write_text("name: task\n")
         self.job, self.notices, self.device = load_job("task.yaml", overrides), [], torch.device("cpu")
-        kind = task_named(self.job.task)
+        kind = task_class(self.job.task)
         self.facts, self.sources = kind.scan_data(self.job, splits, None, self.notices.append, map)
         self.task = kind(self.job, self.facts, self.device)
         self.datasets = {split: self.task.dataset(split, source) for split, source in self.sources.items()}
@@ -80,13 +80,13 @@ class Prepared:
     def batches(self, split="train", size=None, steps=1, workers=0):
         """Yield each batch's tensors, with the files that could not be read."""
         dataset, side = self.datasets[split], self.job.data.image_size
-        size = size or dataset.most or len(dataset)
+        size = size or dataset.max_val_batch or len(dataset)
         batch_requests = validation_requests(
             len(dataset), self.job.data.max_val_samples, size, side, 0, 1, dataset.views
         )
         if split == "train":
             batch_requests = TrainSampler(len(dataset), size, None, [side], 0, 0, 1).batch_requests(range(steps))
-        for tensors, unreadable in load(
+        for tensors, unreadable in load_batches(
             dataset, batch_requests, size * dataset.views * side**2 * 3, workers, self.device
         ):
             yield {name: tensor.clone() for name, tensor in tensors.items()}, unreadable

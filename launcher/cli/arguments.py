@@ -10,21 +10,21 @@ from typer import Argument, Option
 from launcher.errors import RequestError
 from launcher.runs.lookup import runs_folders, runs_in
 from launcher.spec.job import Job
-from launcher.spec.parse.keys import DOTTED, SECTIONS
+from launcher.spec.parse.keys import DOTTED_KEYS, SECTIONS
 from launcher.spec.sites import site_files
 
 
 def _run_names(incomplete: str) -> list[str]:
     """Return the job names and folder names of runs that start with `incomplete`, for shell completion."""
     folders = runs_folders()
-    names = [run.about().get("name", "") for run in runs_in(*folders)]
+    names = [run.metadata().get("name", "") for run in runs_in(*folders)]
     names += [entry.name for folder in folders for entry in folder.glob("[!.]*")]
     return [name for name in dict.fromkeys(names) if name.startswith(incomplete)]
 
 
 def _job_keys(incomplete: str) -> list[str]:
     """Return `KEY=` for each key of a job file that starts with `incomplete`, for shell completion."""
-    keys = [*(key for key in Job.model_fields if key not in SECTIONS), *DOTTED]
+    keys = [*(key for key in Job.model_fields if key not in SECTIONS), *DOTTED_KEYS]
     return [f"{key}=" for key in keys if key.startswith(incomplete)]
 
 

@@ -39,7 +39,7 @@ def predict_distances(context: PruningContext, strengths: NDArray[np.float64]) -
     return np.nan_to_num(envelope.max(0), nan=np.inf)
 
 
-class Centripetal(Pruner):
+class CentripetalPruner(Pruner):
     """Clusters the filters once, and then changes their gradients so that those of a cluster converge.
 
     Weight decay is left to the optimizer, which adds the same term to the gradient as the paper does.
@@ -64,7 +64,7 @@ class Centripetal(Pruner):
     def _find_clusters(self) -> dict[str, Any]:
         """Return each group's merge targets, by its first layer. No cluster spans a grouped convolution's blocks."""
         context, clusters = self._context, {}
-        responses = channel_responses(context.model, self._groups, context.exercise)
+        responses = channel_responses(context.model, self._groups, context.run_on_samples)
         kept_counts = context.channels.uniform_kept_counts(self._options)
         for group, rows, count in zip(self._groups, responses, kept_counts, strict=True):
             blocks = enumerate(rows.chunk(group.blocks))
@@ -100,7 +100,7 @@ class Centripetal(Pruner):
                 weight.grad[rows] = shared.view(filters.shape).add_(filters, alpha=strength)
 
     @torch.no_grad()
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Return the largest distance of any tensor's rows from their cluster means, relative to the tensor's norm."""
         distances = []
         for weight, rows, averaging, _ in self._clustered_weights:
@@ -114,9 +114,9 @@ class Centripetal(Pruner):
     def merge_targets(self) -> list[torch.Tensor]:
         return list(self._clusters.values())
 
-    def objection(self, output_change: float) -> str | None:
+    def reason_not_to_trim(self, output_change: float) -> str | None:
         """Return why not to trim, if the clusters' distance or `output_change` exceeds `compress.tolerance`."""
-        distance, tolerance = self.figures()["cluster_distance"], self._options.tolerance
+        distance, tolerance = self.metrics()["cluster_distance"], self._options.tolerance
         if distance <= tolerance and output_change <= tolerance:
             return None
         diverges = predict_distances(self._context, np.array([self._strength]))[0] > 1

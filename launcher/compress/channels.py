@@ -67,7 +67,7 @@ class Channels:
         shared = {layer: "compress.residuals is false" for g in self.groups if g.layers[1:] for layer in g.layers}
         return replace(self, groups=[g for g in self.groups if not g.layers[1:]], left_whole=self.left_whole | shared)
 
-    def check_within_reach(self, options: Compress) -> None:
+    def check_flops_target(self, options: Compress) -> None:
         """Raise RequestError if nothing can be pruned, or if even the most pruning leaves more than `keep_flops`."""
         min_flops = self.flops_left([group.blocks for group in self.groups])
         if not self.groups or min_flops > (options.keep_flops or 1):

@@ -12,7 +12,7 @@ from torch import nn
 MIN_TIMED_RUNS, MIN_TIMED_SECONDS = 3, 1.0
 
 
-def flops_of(model: nn.Module, example: torch.Tensor) -> int:
+def count_flops(model: nn.Module, example: torch.Tensor) -> int:
     """Return the FLOPs of a forward pass on the first sample of the batch `example`."""
     from torch.utils.flop_counter import FlopCounterMode  # It is slow to import, and every rank imports this file.
 
@@ -32,13 +32,13 @@ def layer_costs(model: nn.Module, example: torch.Tensor) -> dict[str, tuple[floa
     kinds = nn.Linear | nn.Conv1d | nn.Conv2d | nn.Conv3d
     layers = {name: module for name, module in model.named_modules() if isinstance(module, kinds)}
     hooks = [layer.register_forward_hook(partial(record, name)) for name, layer in layers.items()]
-    total = flops_of(model, example)
+    total = count_flops(model, example)
     for hook in hooks:
         hook.remove()
     return {name: (flops / total, outputs, inputs) for name, (flops, outputs, inputs) in costs.items()}
 
 
-def milliseconds(model: Callable[[torch.Tensor], Any], example: torch.Tensor, batch: int) -> float:
+def median_latency_ms(model: Callable[[torch.Tensor], Any], example: torch.Tensor, batch: int) -> float:
     """Return the median milliseconds of a forward pass on `batch` random samples shaped like those of `example`.
 
     It is timed on one thread, after one warm-up pass.

@@ -80,7 +80,7 @@ class Int8Layer(nn.Module):
         return torch.ops.onednn.qlinear_pointwise(rows, self._input_scale, 0, *weights, *FLOAT_OUTPUT_ARGS)
 
 
-def convert(model: nn.Module, norm_after: Mapping[str, str], channels_last: bool = True) -> None:
+def convert_to_int8(model: nn.Module, norm_after: Mapping[str, str], channels_last: bool = True) -> None:
     """Replace the model's fake-quantized layers with int8 ones, in place, and fold in the batch norms that follow them.
 
     `norm_after` maps a layer's name to its batch norm's. `channels_last` leaves the outputs in that memory format,

@@ -10,11 +10,11 @@ from torch.nn import functional
 
 from launcher.compress.channels import Consumer
 from launcher.compress.pruner import Pruner, PruningContext
-from launcher.compress.trim import DROPPED, input_targets, keeping
+from launcher.compress.trim import DROPPED, input_targets, targets_from_mask
 from launcher.errors import RequestError
 
 
-class Oracle(Pruner):
+class OraclePruner(Pruner):
     """Measures the damage of dropping random filters while the model trains, and masks the least damaging ones.
 
     Masking holds the next layers' weights for a filter at zero, so a checkpoint computes what was validated. Each state
@@ -146,16 +146,16 @@ class Oracle(Pruner):
                 copies: Sequence[torch.Tensor] = list({weight, self._context.parameters.get(name, weight)})
                 self._masks += [(copy, mask.view(*mask.shape, *[1] * (weight.dim() - 2))) for copy in copies]
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         return {"flops_left": self._flops_left()}
 
     def is_over(self, steps_done: int) -> bool:
         return self._target_reached or steps_done >= self._context.last_step
 
     def merge_targets(self) -> list[torch.Tensor]:
-        return [keeping(kept) for kept in self._kept.split(self._sizes)]
+        return [targets_from_mask(kept) for kept in self._kept.split(self._sizes)]
 
-    def objection(self, output_change: float) -> str | None:
+    def reason_not_to_trim(self, output_change: float) -> str | None:
         """Return why not to trim, if the search has not reached `compress.keep_flops`."""
         if self._target_reached:
             return None

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from launcher.compress.channels import Channels
-from launcher.compress.trim import filter_matrix, keeping
+from launcher.compress.trim import filter_matrix, targets_from_mask
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.hooks.hook import Hook
 from launcher.spec.job import Job
@@ -26,7 +26,7 @@ class PruningContext:
     backend: Backend
     steps_per_epoch: int
     peak_rate: float  # The learning rate that the schedule multiplies.
-    exercise: Callable[[], None]  # Runs the model on some training samples, on the calling rank alone.
+    run_on_samples: Callable[[], None]  # Runs the model on some training samples, on the calling rank alone.
 
     @property
     def last_step(self) -> int:
@@ -58,7 +58,7 @@ class Pruner(Hook, ABC):
         A channel that stays names itself, one that is merged names its twin, and one that is dropped has DROPPED.
         """
 
-    def objection(self, output_change: float) -> str | None:
+    def reason_not_to_trim(self, output_change: float) -> str | None:
         """Return a message that says why the model should not be trimmed yet, or None if it may be.
 
         `output_change` is the most that trimming would change any output of the model, on a trial batch.
@@ -66,7 +66,7 @@ class Pruner(Hook, ABC):
         return None
 
 
-class Magnitude(Pruner):
+class MagnitudePruner(Pruner):
     """Drops the filters with the smallest L1 norms, at once (Li et al. 2017). It is the other methods' baseline."""
 
     def is_over(self, steps_done: int) -> bool:
@@ -77,5 +77,5 @@ class Magnitude(Pruner):
         for group, count in zip(self._groups, self._context.channels.uniform_kept_counts(self._options), strict=True):
             norms = filter_matrix(state, group).abs().sum(1).view(group.blocks, -1)
             ranking = norms.argsort(dim=1, descending=True, stable=True).argsort(1)
-            targets.append(keeping(ranking < count // group.blocks))
+            targets.append(targets_from_mask(ranking < count // group.blocks))
         return targets

@@ -74,7 +74,7 @@ def _scale_and_zero_point(bounds: torch.Tensor) -> tuple[torch.Tensor, torch.Ten
     )
 
 
-def can_round(layer: Any) -> bool:
+def can_quantize(layer: Any) -> bool:
     """Return whether the layer can be quantized: a Linear, or a Conv2d with numeric zero padding, and no subclass.
 
     torchao also refuses a layer whose filters have only one weight each.
@@ -83,7 +83,7 @@ def can_round(layer: Any) -> bool:
     return (is_plain_conv or type(layer) is nn.Linear) and layer.weight[0].numel() > 1
 
 
-def prepare(model: nn.Module, layers: Iterable[str]) -> None:
+def insert_fake_quantization(model: nn.Module, layers: Iterable[str]) -> None:
     """Replace the named layers of the model with fake-quantized ones, in place."""
     for name in layers:
         layer: Any = model.get_submodule(name)

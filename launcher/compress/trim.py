@@ -16,7 +16,7 @@ DROPPED = -1
 State = Mapping[str, Any]
 
 
-def trimmed(state: State, groups: Sequence[ChannelGroup], merge_targets: Sequence[Tensor]) -> dict[str, Any]:
+def trim_state_dict(state: State, groups: Sequence[ChannelGroup], merge_targets: Sequence[Tensor]) -> dict[str, Any]:
     """Return a copy of the state dict without the channels that `merge_targets`, one for each group, merge or drop."""
     result = dict(state)
     for name, block_targets in input_targets(state, groups, merge_targets).items():
@@ -24,10 +24,10 @@ def trimmed(state: State, groups: Sequence[ChannelGroup], merge_targets: Sequenc
         blocks = []
         for block, targets in zip(state[name].chunk(len(block_targets)), block_targets, strict=True):
             summed = torch.zeros_like(block).index_add_(1, targets[targets != DROPPED], block[:, targets != DROPPED])
-            blocks.append(summed[:, staying(targets)])
+            blocks.append(summed[:, kept_mask(targets)])
         result[name] = torch.cat(blocks)
     for name, targets in row_targets(state, groups, merge_targets).items():
-        result[name] = result[name][staying(targets)]
+        result[name] = result[name][kept_mask(targets)]
     return result
 
 
@@ -65,11 +65,11 @@ def filter_matrix(state: State, group: ChannelGroup) -> Tensor:
     return torch.cat([state[f"{layer}.weight"].detach().flatten(1).float().cpu() for layer in group.layers], 1)
 
 
-def keeping(mask: Tensor) -> Tensor:
+def targets_from_mask(mask: Tensor) -> Tensor:
     """Return the merge targets that keep the channels where `mask` is true, and drop the others."""
     return torch.arange(mask.numel()).where(mask.flatten(), DROPPED)
 
 
-def staying(merge_targets: Tensor) -> Tensor:
+def kept_mask(merge_targets: Tensor) -> Tensor:
     """Return a mask of the channels that remain after trimming, which are those that are their own merge target."""
     return merge_targets == torch.arange(len(merge_targets))

@@ -7,13 +7,13 @@ import cv2
 import numpy as np
 from PIL import Image
 
-from launcher.data.decode import Encoded, Pixels
+from launcher.data.decoder import EncodedImage, Pixels
 
 AREA_RANGE = (0.08, 1.0)  # A random crop's share of the image.
 MAX_ASPECT_RATIO = 4 / 3
 MAX_TRIES = 10
 # A random crop takes this many uniform numbers: left, top and flip, and then an area and an aspect ratio for each try.
-DRAWS = 3 + 2 * MAX_TRIES
+DRAWS_PER_CROP = 3 + 2 * MAX_TRIES
 
 
 def random_box(width: int, height: int, draws: Sequence[float]) -> tuple[int, int, int, int]:
@@ -36,7 +36,7 @@ def should_flip(draws: Sequence[float]) -> bool:
     return draws[2] < 0.5
 
 
-def random_crop(image: Encoded, draws: Sequence[float], out: Pixels) -> None:
+def random_crop(image: EncodedImage, draws: Sequence[float], out: Pixels) -> None:
     """Write into the square `out` a resized, and perhaps mirrored, crop that the uniform numbers `draws` choose."""
     size = len(out)
     left, top, width, height = random_box(image.width, image.height, draws)
@@ -50,7 +50,7 @@ def random_crop(image: Encoded, draws: Sequence[float], out: Pixels) -> None:
         cv2.flip(out, 1, dst=out)
 
 
-def fixed_crops(image: Encoded, short_side: int, outs: Pixels) -> None:
+def fixed_crops(image: EncodedImage, short_side: int, outs: Pixels) -> None:
     """Write the centre crop into `outs[0]`, and the four corner crops into any further rows of `outs`.
 
     The centre crop equals torchvision's Resize(short_side) and CenterCrop, on which published scores rest. Only the

@@ -22,7 +22,7 @@ class Files(Protocol):
         """Return the file's content."""
 
 
-class Source(Files, Protocol):
+class LabelledSource(Files, Protocol):
     """A data set's files, with a class label for each."""
 
     labels: NDArray[np.int32]
@@ -56,7 +56,7 @@ class FolderFiles:
     def name(self, index: int) -> str:
         return os.fsdecode(self._prefix + self._names[self._ends[index] : self._ends[index + 1]])
 
-    def relative(self, index: int) -> str:
+    def relative_path(self, index: int) -> str:
         """Return the file's path relative to the folder."""
         return self.name(index).removeprefix(os.fsdecode(self._prefix))
 

@@ -11,7 +11,7 @@ import torch
 from torch.nn import functional
 
 from launcher.data import crops
-from launcher.data.decode import Encoded, Pixels
+from launcher.data.decoder import EncodedImage, Pixels
 from launcher.errors import UnrecoverableError
 
 
@@ -23,12 +23,12 @@ class DeferredJpeg(NamedTuple):
     flip: bool
 
 
-def leave(content: bytes, draws: Sequence[float], out: Pixels) -> DeferredJpeg | None:
+def defer_to_gpu(content: bytes, draws: Sequence[float], out: Pixels) -> DeferredJpeg | None:
     """Copy a JPEG's bytes into `out` for the GPU to decode, and choose its crop from the uniform numbers `draws`.
 
     Return None if the worker must decode the file itself, because it is no ordinary JPEG or does not fit in `out`.
     """
-    if len(content) > out.size or not (image := Encoded(content)).is_complete_jpeg:
+    if len(content) > out.size or not (image := EncodedImage(content)).is_complete_jpeg:
         return None
     out.reshape(-1)[: len(content)] = np.frombuffer(content, np.uint8)
     return DeferredJpeg(len(content), crops.random_box(image.width, image.height, draws), crops.should_flip(draws))

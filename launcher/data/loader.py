@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader
 
 from launcher.data import gpu_decoder
-from launcher.data.decode import Pixels
+from launcher.data.decoder import Pixels
 from launcher.data.sampler import BatchRequest
 
 MAX_WORKERS = 16
@@ -45,10 +45,10 @@ class Dataset(ABC):
     """A task's samples, which are loaded a whole batch at a time, in a worker process if there are any."""
 
     views = 1  # The rows that one sample takes in a validation batch, such as one for each crop.
-    most: int | None = None  # The most samples that a validation batch may have, or None for no limit.
+    max_val_batch: int | None = None  # The most samples that a validation batch may have, or None for no limit.
     # The dimensions of a row that come before (height, width, 3): (frames,) for a clip, or (0,) if the data set returns
     # everything as arrays, so that its batches have no `image` in shared memory.
-    stack: tuple[int, ...] = ()
+    leading_dims: tuple[int, ...] = ()
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -66,7 +66,7 @@ def auto_workers(cpus: int, device: torch.device) -> int:
     return min(MAX_WORKERS, max(1, cpus - 1) if device.type == "cuda" else cpus // 8)
 
 
-def load(
+def load_batches(
     dataset: Dataset, requests: Iterable[BatchRequest], batch_bytes: int, workers: int, device: torch.device
 ) -> Generator[DeviceBatch, None, None]:
     """Yield the batch for each request, in order, on `device`. Close the generator to end the workers.
@@ -76,7 +76,7 @@ def load(
     """
     cv2.setNumThreads(0)
     slots = PREFETCH_PER_WORKER * workers + BATCHES_IN_USE
-    ring = _BatchRing(dataset, slots, max(1, batch_bytes * math.prod(dataset.stack)))
+    ring = _BatchRing(dataset, slots, max(1, batch_bytes * math.prod(dataset.leading_dims)))
     loader = DataLoader(
         cast(Any, ring),
         batch_size=None,
@@ -115,7 +115,7 @@ class _BatchRing:
     def __getitem__(self, item: tuple[int, BatchRequest]) -> tuple[int, tuple[int, ...], HostBatch]:
         """Load a (batch number, request) into its slot. Return the number, the images' shape and the other parts."""
         number, request = item
-        shape = (request.shape[0], *self._dataset.stack, *request.shape[1:])
+        shape = (request.shape[0], *self._dataset.leading_dims, *request.shape[1:])
         return number, shape, self._dataset.fill(request, self.slot(number, shape))
 
 

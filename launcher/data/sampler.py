@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data import draws
+from launcher.data import random_keys
 from launcher.spec.options.training import STRIDE
 
 SHUFFLE, AUGMENT, MIX, RESIZE = range(4)  # Each use of random numbers has a stream of its own.
@@ -21,7 +21,7 @@ class BatchRequest(NamedTuple):
     """The samples to load for one forward pass."""
 
     indices: NDArray[np.int64]
-    keys: draws.Keys  # One random key for each sample, which decides its augmentation.
+    keys: random_keys.Keys  # One random key for each sample, which decides its augmentation.
     size: int  # The side of the square images, in pixels.
 
     @property
@@ -51,7 +51,7 @@ class TrainSampler:
     rank: int
     ranks: int
     repeats: int = 1  # How often each sample appears within its batch (repeated augmentation).
-    in_step: bool = False  # Whether all ranks must make the same number of forward passes, for sync batch norm.
+    equal_passes: bool = False  # Whether all ranks must make the same number of forward passes, for sync batch norm.
     resize_every: int | None = None  # If set, a random one of `sizes` is drawn every so many steps, not by epoch.
 
     @property
@@ -63,7 +63,7 @@ class TrainSampler:
         shares = split_evenly(self.batch_size, self.ranks)
         share = shares[self.rank]
         size = share.stop - share.start
-        longest = shares[0].stop if self.in_step else size
+        longest = shares[0].stop if self.equal_passes else size
         parts = split_evenly(size, -(-longest // (self.micro_batch_size or longest)))
         return [slice(share.start + part.start, share.start + part.stop) for part in parts]
 
@@ -71,7 +71,7 @@ class TrainSampler:
         return [part.stop - part.start for part in self.micro_batches()]
 
     @property
-    def room(self) -> int:
+    def max_batch_bytes(self) -> int:
         """The bytes that the images of this rank's largest micro-batch take."""
         return max(self.micro_batch_sizes()) * max(self.sizes) ** 2 * 3
 
@@ -83,16 +83,18 @@ class TrainSampler:
             epoch, batch = divmod(step, self.steps_per_epoch)
             if epoch != shuffled_epoch:
                 shuffled_epoch = epoch
-                shuffled = np.argsort(draws.mix(draws.key(self.seed, SHUFFLE, epoch), positions))
-                epoch_key = draws.key(self.seed, AUGMENT, epoch)
+                shuffled = np.argsort(random_keys.mix(random_keys.key(self.seed, SHUFFLE, epoch), positions))
+                epoch_key = random_keys.key(self.seed, AUGMENT, epoch)
                 size = self.sizes[min(epoch, len(self.sizes) - 1)]
             if self.resize_every:
-                size = self.sizes[int(draws.key(self.seed, RESIZE, step // self.resize_every)[0]) % len(self.sizes)]
+                size = self.sizes[
+                    int(random_keys.key(self.seed, RESIZE, step // self.resize_every)[0]) % len(self.sizes)
+                ]
             for part in parts:
                 slots = slice(batch * self.batch_size + part.start, batch * self.batch_size + part.stop)
                 # A sample's repeats lie far apart, so that mixup does not pair them.
                 chosen = batch * distinct + np.arange(part.start, part.stop) % distinct
-                yield BatchRequest(shuffled[chosen], draws.mix(epoch_key, positions[slots]), size)
+                yield BatchRequest(shuffled[chosen], random_keys.mix(epoch_key, positions[slots]), size)
 
 
 def growing_sizes(first: int, last: int, between: Sequence[float], epochs: int) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from launcher.data.decode import UNREADABLE, why_unreadable
+from launcher.data.decoder import DECODE_ERRORS, why_unreadable
 
 
 @dataclass(frozen=True)
@@ -24,7 +24,7 @@ class Substitutes:
             index = (first + ahead) % self.count
             try:
                 return load_sample(index)
-            except UNREADABLE as error:
+            except DECODE_ERRORS as error:
                 self.unreadable[self.name(index)] = why_unreadable(error)
                 if len(self.unreadable) > self.limit:
                     break

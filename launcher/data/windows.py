@@ -21,7 +21,7 @@ class Window(NamedTuple):
     mirrored: bool = False
 
     @classmethod
-    def placed(
+    def place(
         cls, size: Sequence[int], scale: Sequence[float], area: Box, at: Sequence[float], mirrored: bool = False
     ) -> "Window":
         """Return the window that scales an image of `size` by `scale`, and puts it in the box `area` of the canvas.
@@ -44,11 +44,11 @@ class Window(NamedTuple):
         """The (x, y) factors by which the image is enlarged on the canvas."""
         return np.subtract(self.target[2:], self.target[:2]) / np.subtract(self.source[2:], self.source[:2])
 
-    def part_of(self, canvas: NDArray[Any]) -> NDArray[Any]:
+    def canvas_view(self, canvas: NDArray[Any]) -> NDArray[Any]:
         """Return a writable view of the part of `canvas` that the image lands on."""
         return canvas[self.target[1] : self.target[3], self.target[0] : self.target[2]]
 
-    def cut(self, image: NDArray[Any], labels: bool = False) -> NDArray[Any]:
+    def crop_and_resize(self, image: NDArray[Any], labels: bool = False) -> NDArray[Any]:
         """Return the visible part of `image`, resized and mirrored as it goes onto the canvas.
 
         With `labels`, the image is a mask of class numbers, so it is resized by nearest neighbour and never blended.
@@ -67,21 +67,21 @@ class Window(NamedTuple):
             corners[..., 0] = self.target[0] + self.target[2] - corners[:, ::-1, 0]
         return corners.reshape(-1, 4)
 
-    def clipped(self, boxes: NDArray[Any]) -> NDArray[np.float64]:
+    def clip_boxes(self, boxes: NDArray[Any]) -> NDArray[np.float64]:
         """Clip rows of (left, top, right, bottom) on the canvas to the part that the image covers."""
         return boxes.clip(self.target[:2] * 2, self.target[2:] * 2)
 
     def to_image(self, boxes: NDArray[Any]) -> NDArray[np.float64]:
         """Clip rows of (left, top, right, bottom) on the canvas, and map them back to the image. Ignores mirroring."""
-        return Window(self.target, self.source).to_canvas(self.clipped(boxes))
+        return Window(self.target, self.source).to_canvas(self.clip_boxes(boxes))
 
 
-def between(span: Sequence[float], draw: float) -> float:
+def log_uniform(span: Sequence[float], draw: float) -> float:
     """Map a uniform `draw` in [0, 1) log-uniformly into `span`, so that halving is as likely as doubling."""
     return span[0] * (span[1] / span[0]) ** draw
 
 
-def blank(canvas: NDArray[np.uint8], mean: Sequence[float]) -> None:
+def fill_with_mean(canvas: NDArray[np.uint8], mean: Sequence[float]) -> None:
     """Fill `canvas` with the colour `mean` (RGB, from 0 to 1), which becomes zero once normalised."""
     rows = canvas.reshape(-1, canvas.shape[-2] * 3)
     rows[:] = np.tile(np.multiply(mean, 255).clip(0, 255).round().astype(np.uint8), canvas.shape[-2])

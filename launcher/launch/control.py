@@ -7,7 +7,7 @@ from launcher.errors import RequestError
 from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
-from launcher.runs.state import ACTIVE, SchedulerState, Status, is_settled, last_state_event, status_of
+from launcher.runs.state import ACTIVE_STATES, SchedulerState, Status, is_settled, last_state_event, status_of
 
 
 def scheduler_states(owners: Sequence[Owner]) -> list[SchedulerState]:
@@ -51,7 +51,7 @@ def watch(run: RunDirectory) -> Iterator[Status]:
             [scheduler_state] = scheduler_states([owner])
             next_query, last_seen = now + query_interval(now - began), seen
         yield (current := status_of(submission, scheduler_state))
-        if current.state not in ACTIVE:
+        if current.state not in ACTIVE_STATES:
             return
         time.sleep(min(2, 0.1 + (now - began) / 300))
 
@@ -67,14 +67,14 @@ def next_submission(run: RunDirectory) -> Submission:
     owner, caller = last.owner(), current_owner()
     # After a requeue the run looks active, but only because its job is the caller's own.
     requeued = caller.job_id is not None and owner.job_id == caller.job_id and caller.restarts > owner.restarts
-    if not requeued and (current := status(run)).state in ACTIVE:
+    if not requeued and (current := status(run)).state in ACTIVE_STATES:
         raise RequestError(f"{run.path} is still {current.state}. Wait for it, or `launcher cancel` it first.")
     return last.next()
 
 
 def cancel(run: RunDirectory) -> Status:
     """Tell the ranks to save and stop, wait for them, and return the status. A run that has ended is left alone."""
-    if (current := status(run)).state not in ACTIVE:
+    if (current := status(run)).state not in ACTIVE_STATES:
         return current
     submission = run.last_submission()
     submission.cancel_file.touch()
@@ -97,7 +97,7 @@ def cancel(run: RunDirectory) -> Status:
             break
     if owner.is_batch_job:
         scheduler.cancel([owner])
-    elif current.state in ACTIVE:
+    elif current.state in ACTIVE_STATES:
         # The owner is on another host and has not reacted. If the owner is alive, the cancel file will still stop it.
         submission.record("ended", state="cancelled", reason=f"its process on {owner.host} did not answer")
     return status(run)

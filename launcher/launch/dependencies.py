@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.runs.lookup import find_runs
-from launcher.runs.state import ACTIVE, Status
+from launcher.runs.state import ACTIVE_STATES, Status
 
 
 @dataclass(frozen=True)
@@ -20,10 +20,10 @@ class Dependencies:
         """Look up runs and sweeps by path, name or job id. Raise RequestError if a run has failed or was cancelled."""
         statuses = control.statuses([run for reference in references for run in find_runs(reference)])
         for status in statuses:
-            if status.state not in (*ACTIVE, "completed"):
+            if status.state not in (*ACTIVE_STATES, "completed"):
                 advice = "Resume that run first, or the new run would never start."
                 raise RequestError(f"--after: {status.path} is {status.state}. {advice}")
-        return cls([status for status in statuses if status.state in ACTIVE])
+        return cls([status for status in statuses if status.state in ACTIVE_STATES])
 
     @property
     def paths(self) -> list[str]:

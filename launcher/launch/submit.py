@@ -18,12 +18,12 @@ from launcher.launch.plan import Plan, make_plan
 from launcher.launch.schedulers import current_owner, scheduler_for, scheduler_named
 from launcher.launch.supervisor.attempt import attempt_commands
 from launcher.runs import files
-from launcher.runs.creation import create_run, place_for
+from launcher.runs.creation import create_run, planned_directory
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.lookup import runs_in
 from launcher.runs.owner import Owner
 from launcher.runs.snapshot import Snapshot, take_snapshot
-from launcher.spec.changes import check_resumable, check_same
+from launcher.spec.changes import check_resumable, check_same_job
 from launcher.spec.job import Job
 
 
@@ -96,8 +96,10 @@ def plan_resumption(
     check_resumable(stored, requested, has_checkpoint)
     job, notices = place(requested, Machine.here(requested), local=False)
     # A command's files are looked for in the snapshot, because the originals may have changed or gone.
-    job_to_check = job if update_code else job.changed(workdir=str(Snapshot.of(run).start))
-    notices += check_before_submit([job_to_check], dependencies, [], run.about()["purpose"], fresh=not has_checkpoint)
+    job_to_check = job if update_code else job.changed(workdir=str(Snapshot.from_run(run).start))
+    notices += check_before_submit(
+        [job_to_check], dependencies, [], run.metadata()["purpose"], fresh=not has_checkpoint
+    )
     submission.claim(Owner.process(os.getpid()))
     old_job_file = run.job_file.read_bytes()
     try:
@@ -135,7 +137,7 @@ def _store_plan(
     job: Job, submission: Submission, notices: list[str], dependencies: Dependencies, successor: bool = False
 ) -> Plan:
     """Make the submission's plan, and store its batch script, its `submitted` event and `notices` in the run."""
-    plan = make_plan(job, submission, Snapshot.of(submission.run), dependencies)
+    plan = make_plan(job, submission, Snapshot.from_run(submission.run), dependencies)
     submission.script.write_text(scheduler_for(job).render(plan))
     # These events are recorded before the job is queued, because from then on the supervisor writes the events.
     submission.record("submitted", executor=job.launch.executor, successor=successor, after=dependencies.paths)
@@ -158,7 +160,7 @@ def claim_foreground_run(job: Job, run_dir: Path | None, notices: list[str]) -> 
     if run_dir is None and owner.restarts:
         # The scheduler has requeued the user's script, whose first start created the run directory.
         earlier = (run for run in runs_in(Path(job.runs_dir)) if owner.job_id in run.job_ids())
-        run_dir = next((run.path for run in earlier if run.about()["name"] == job.name), None)
+        run_dir = next((run.path for run in earlier if run.metadata()["name"] == job.name), None)
     if run_dir and RunDirectory(run_dir).exists():
         run = RunDirectory.open(run_dir)
         stored = run.job()
@@ -167,7 +169,7 @@ def claim_foreground_run(job: Job, run_dir: Path | None, notices: list[str]) -> 
             raise RequestError(f"This job was requeued, but {run_dir} was cancelled. `launcher resume` continues it.")
         if requeued and not job.resumable:
             raise RequestError("This job was requeued, but a command starts again only with launch.resumable: true.")
-        check_same(stored, job, run_dir)
+        check_same_job(stored, job, run_dir)
         submission = next_submission(run)
         submission.claim(owner)
         if requeued:  # the failures of a successor's predecessors still count towards `launch.max_restarts`
@@ -184,7 +186,7 @@ def claim_foreground_run(job: Job, run_dir: Path | None, notices: list[str]) -> 
 
 def render_dry_run(job: Job, machine: Machine, run_dir: Path | None, dependencies: Dependencies) -> str:
     """Return the script that would be submitted, followed by the commands that its supervisor would run."""
-    run, scheduler = place_for(job, run_dir), scheduler_for(job)
+    run, scheduler = planned_directory(job, run_dir), scheduler_for(job)
     snapshot = Snapshot.planned(job, run)
     commands = attempt_commands(job, scheduler.planned_allocation(job, machine), Attempt(run, 1), snapshot, port=29500)
     script = scheduler.render(make_plan(job, Submission(run, 1), snapshot, dependencies))

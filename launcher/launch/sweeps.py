@@ -14,10 +14,10 @@ from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
 from launcher.launch.plan import make_plan
 from launcher.launch.schedulers import scheduler_for, scheduler_named
 from launcher.launch.submit import check_before_submit, plan_new_run, plan_resumption, render_dry_run
-from launcher.runs.creation import create_run, create_sweep, place_for
+from launcher.runs.creation import create_run, create_sweep, planned_directory
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Snapshot
-from launcher.runs.state import ACTIVE
+from launcher.runs.state import ACTIVE_STATES
 from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
 
@@ -73,19 +73,21 @@ def retry_sweep(
     """Resume the sweep's runs that failed or were cancelled, and return how many there were."""
     runs = sweep.runs()
     states = [status.state for status in control.statuses(runs)]
-    stopped = [run for run, state in zip(runs, states, strict=True) if state not in (*ACTIVE, "completed")]
+    stopped = [run for run, state in zip(runs, states, strict=True) if state not in (*ACTIVE_STATES, "completed")]
     with ExitStack() as stack:
         plans = [stack.enter_context(plan_resumption(run, overrides, update_code, dependencies)) for run in stopped]
         _require_one_scheduler(plan.job for plan in plans)
         if plans:
-            scheduler_for(plans[0].job).submit_sweep(plans, at_once or sweep.about()["at_once"])
+            scheduler_for(plans[0].job).submit_sweep(plans, at_once or sweep.metadata()["at_once"])
     return len(stopped)
 
 
 def cancel_sweep(sweep: Sweep) -> None:
     """Cancel the sweep's active runs. Pending runs go first, or each would start when the run before it ends."""
     runs = sweep.runs()
-    active = {run: status for run, status in zip(runs, control.statuses(runs), strict=True) if status.state in ACTIVE}
+    active = {
+        run: status for run, status in zip(runs, control.statuses(runs), strict=True) if status.state in ACTIVE_STATES
+    }
     for run in active:
         run.last_submission().cancel_file.touch()
     pending = [run for run, status in active.items() if status.state == "pending"]
@@ -105,7 +107,7 @@ def render_sweep_dry_run(
     at_once: int | None,
 ) -> str:
     """Return the scripts that would queue the sweep, the settings of every run, and the dry run of the first run."""
-    runs = _numbered_runs(members, place_for(members[0].job, folder).path)
+    runs = _numbered_runs(members, planned_directory(members[0].job, folder).path)
     first_job, first_run = runs[0]
     snapshot = Snapshot.planned(first_job, first_run)  # an array's script does not depend on the snapshot
     plans = [make_plan(job, Submission(run, 1), snapshot, dependencies) for job, run in runs]

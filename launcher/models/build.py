@@ -38,12 +38,12 @@ def build_model(name: str, num_classes: int, args: dict[str, Any], family: str =
 def published_weights(name: str, args: dict[str, Any], family: str = CLASSIFIER) -> dict[str, torch.Tensor]:
     """Return the pretrained weights that timm or torchvision publishes for a model, including its original head."""
     pretrained: dict[str, Any] = {"pretrained": True} | args if name.startswith(TIMM_PREFIX) else {"weights": "DEFAULT"}
-    with fetching(name):
+    with explain_download_errors(name):
         return _find_factory(name, family)(**pretrained).state_dict()
 
 
 @contextmanager
-def fetching(name: str) -> Iterator[None]:
+def explain_download_errors(name: str) -> Iterator[None]:
     """Wrap the download of a model's pretrained weights, and turn a failure into a message that says what to do."""
     if _is_user_model(name):
         raise RequestError(f"model.weights: your own model {name} has no published weights. Give a file or a run.")

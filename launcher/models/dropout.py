@@ -10,12 +10,12 @@ from torch import nn
 from torch.nn import functional
 
 from launcher.errors import RequestError
-from launcher.models.patterns import head_of, matching_any
+from launcher.models.patterns import find_head, match_any_parameters
 
 
 def add_dropout(model: nn.Module, outputs: int, rate: float) -> None:
     """Apply dropout to the input of the model's head, which is the last layer that has `outputs` outputs."""
-    head = model.get_submodule(head_of(model, outputs, "model.dropout"))
+    head = model.get_submodule(find_head(model, outputs, "model.dropout"))
     head.register_forward_pre_hook(lambda layer, inputs: functional.dropout(inputs[0], rate, layer.training))
 
 
@@ -46,7 +46,7 @@ class DropBlock(nn.Module):
 
 def add_drop_block(model: nn.Module, patterns: Iterable[str], size: int) -> None:
     """In training, apply one shared `DropBlock` after every batch norm that `patterns` match. Its rate starts at 0."""
-    matched = matching_any(model, patterns, "model.drop_block_in")
+    matched = match_any_parameters(model, patterns, "model.drop_block_in")
     norms = [
         module
         for name, module in model.named_modules()

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from launcher.errors import RequestError
-from launcher.models.patterns import matching_any
+from launcher.models.patterns import match_any_parameters
 
 INITIALISATIONS: dict[str, Callable[[torch.Tensor], Any]] = {
     "kaiming-normal": partial(nn.init.kaiming_normal_, nonlinearity="relu"),
@@ -56,7 +56,7 @@ def zero_last_gammas(model: nn.Module) -> None:
 
 def freeze(model: nn.Module, patterns: Iterable[str]) -> None:
     """Stop training the parameters that `patterns` match. A fully frozen batch norm also keeps its statistics."""
-    frozen = matching_any(model, patterns, "optimizer.freeze")
+    frozen = match_any_parameters(model, patterns, "optimizer.freeze")
     for name in frozen:
         model.get_parameter(name).requires_grad_(False)
     if not any(weight.requires_grad for weight in model.parameters()):

@@ -10,7 +10,7 @@ from launcher.errors import RequestError, suggest
 NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 
 
-def matching(model: nn.Module, pattern: str, key: str) -> list[str]:
+def match_parameters(model: nn.Module, pattern: str, key: str) -> list[str]:
     """Return the names of the parameters that `pattern` matches.
 
     A pattern is `norms`, `biases`, or a glob for the name of a parameter or a layer. A glob that matches nothing is an
@@ -34,12 +34,12 @@ def matching(model: nn.Module, pattern: str, key: str) -> list[str]:
     return matched
 
 
-def matching_any(model: nn.Module, patterns: Iterable[str], key: str) -> set[str]:
+def match_any_parameters(model: nn.Module, patterns: Iterable[str], key: str) -> set[str]:
     """Return the names of the parameters that any of `patterns` matches. `key` is the job key that errors name."""
-    return {name for pattern in patterns for name in matching(model, pattern, key)}
+    return {name for pattern in patterns for name in match_parameters(model, pattern, key)}
 
 
-def head_of(model: nn.Module, outputs: int, key: str) -> str:
+def find_head(model: nn.Module, outputs: int, key: str) -> str:
     """Return the name of the last linear or convolution layer with `outputs` outputs. Errors name the job key `key`."""
     for name, module in reversed(list(model.named_modules())):
         if isinstance(module, nn.Linear | nn.modules.conv._ConvNd) and len(module.weight) == outputs:
@@ -47,7 +47,7 @@ def head_of(model: nn.Module, outputs: int, key: str) -> str:
     raise RequestError(f"{key}: the model has no linear or convolution layer with {outputs} outputs. Remove this key.")
 
 
-def heads_beyond(backbone: str, model: nn.Module, outputs: int) -> list[str]:
+def heads_outside(backbone: str, model: nn.Module, outputs: int) -> list[str]:
     """Return the names of the 2D convolutions with a bias and `outputs` channels, outside the submodule `backbone`."""
     layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
     candidates = (name for name, layer in layers if layer.out_channels == outputs and layer.bias is not None)

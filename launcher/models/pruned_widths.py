@@ -11,10 +11,10 @@ from launcher.errors import RequestError
 # For each pruned layer, its number of "outputs", "inputs" and "groups", where these differ from the unpruned model's.
 # Checkpoints store this as JSON.
 Widths = dict[str, dict[str, int]]
-METADATA = "launcher.widths.1"  # the key of the widths in the metadata of an exported safetensors file
+WIDTHS_METADATA_KEY = "launcher.widths.1"  # the key of the widths in the metadata of an exported safetensors file
 
 
-def widths_for(model: nn.Module, state: Mapping[str, Any]) -> Widths:
+def widths_to_fit(model: nn.Module, state: Mapping[str, Any]) -> Widths:
     """Return the widths that `model` must be narrowed to before it can load the pruned state dict `state`."""
     widths: Widths = {}
     for name, tensor in model.state_dict().items():
@@ -31,7 +31,7 @@ def widths_for(model: nn.Module, state: Mapping[str, Any]) -> Widths:
     return widths
 
 
-def combined(earlier: Widths, later: Widths) -> Widths:
+def merge_widths(earlier: Widths, later: Widths) -> Widths:
     """Return the widths after two rounds of pruning. Where both rounds changed a number, the later one wins."""
     return {layer: earlier.get(layer, {}) | later.get(layer, {}) for layer in earlier | later}
 

@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 
 from launcher.errors import RequestError
-from launcher.models.pruned_widths import METADATA, Widths
-from launcher.runs.checkpoints import HDF5, TORCH
+from launcher.models.pruned_widths import WIDTHS_METADATA_KEY, Widths
+from launcher.runs.checkpoints import HDF5_SUFFIXES, TORCH_SUFFIXES
 
 Tensors = dict[str, torch.Tensor]
 # The keys under which training scripts usually store the model's state dict in a checkpoint.
@@ -29,9 +29,9 @@ def read_tensors(path: Path, prefix: str | None = None) -> Tensors:
     """
     suffix = path.suffix.lower()
     try:
-        if suffix in TORCH:
+        if suffix in TORCH_SUFFIXES:
             return _read_torch(path, prefix)
-        return _read_hdf5(path) if suffix in HDF5 else safetensors.torch.load(path.read_bytes())
+        return _read_hdf5(path) if suffix in HDF5_SUFFIXES else safetensors.torch.load(path.read_bytes())
     except pickle.UnpicklingError:
         raise RequestError(
             f"{path} is damaged, or holds objects whose loading would run code. Save only model.state_dict()."
@@ -61,13 +61,13 @@ def read_widths(path: Path) -> Widths:
     if path.suffix.lower() != ".safetensors":
         return {}
     with safetensors.safe_open(path, "pt") as file:
-        return json.loads((file.metadata() or {}).get(METADATA, "{}"))
+        return json.loads((file.metadata() or {}).get(WIDTHS_METADATA_KEY, "{}"))
 
 
-def file_content(tensors: Mapping[str, torch.Tensor], suffix: str) -> bytes:
+def serialize_tensors(tensors: Mapping[str, torch.Tensor], suffix: str) -> bytes:
     """Return the bytes of a file that holds `tensors`: a torch file if `suffix` is one of torch's, or else HDF5."""
     content = io.BytesIO()
-    if suffix.lower() in TORCH:
+    if suffix.lower() in TORCH_SUFFIXES:
         torch.save(dict(tensors), content)
     else:
         with _import_h5py().File(content, "w") as file:

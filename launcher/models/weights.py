@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from launcher.errors import RequestError, suggest
-from launcher.models.patterns import head_of
+from launcher.models.patterns import find_head
 from launcher.spec.options.training import Model
 
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")  # what DDP and torch.compile put before each weight's name
@@ -33,7 +33,7 @@ def load_weights(
     shapes = {name: value.shape for name, value in state.items() if torch.is_tensor(value)}
     wrong_shape = [name for name, shape in shapes.items() if getattr(weights.get(name), "shape", shape) != shape]
     resized_head = [name for name in wrong_shape if shapes[name] == (outputs, *weights[name].shape[1:])]
-    heads = heads or (lambda model: [head_of(model, outputs, "model.new_head")])
+    heads = heads or (lambda model: [find_head(model, outputs, "model.new_head")])
     new_layers = heads(model) if options.new_head else []
     head = {*resized_head, *(name for name in state if name.rpartition(".")[0] in new_layers)}
     required = [name for name in state if name not in head and not name.endswith("num_batches_tracked")]

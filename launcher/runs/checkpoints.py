@@ -16,19 +16,19 @@ from launcher.runs.directory import Attempt, RunDirectory
 from launcher.spec.options.training import Checkpoint
 
 MANIFEST = "manifest.json"
-TORCH, HDF5 = (".pt", ".pth", ".bin", ".ckpt", ".tar"), (".h5", ".hdf5")  # the suffixes of weight files
-WEIGHT_FILES = (".safetensors", *TORCH, *HDF5)
+TORCH_SUFFIXES, HDF5_SUFFIXES = (".pt", ".pth", ".bin", ".ckpt", ".tar"), (".h5", ".hdf5")
+WEIGHT_SUFFIXES = (".safetensors", *TORCH_SUFFIXES, *HDF5_SUFFIXES)
 CHECKPOINT_NAME = re.compile(r"step-(?P<step>\d+)\.attempt-(?P<attempt>\d+)")
 
 
-def oldest_first(run: RunDirectory) -> list[Path]:
+def list_oldest_first(run: RunDirectory) -> list[Path]:
     """Return the run's checkpoint folders in the order in which they were saved: by attempt, and then by step."""
     matches = filter(None, (CHECKPOINT_NAME.fullmatch(path.name) for path in run.checkpoints.glob("*")))
     ordered = sorted(matches, key=lambda match: (int(match["attempt"]), int(match["step"])))
     return [run.checkpoints / match.string for match in ordered]
 
 
-def last_change(run: RunDirectory) -> int:
+def last_modified_ns(run: RunDirectory) -> int:
     """Return the newest modification time in `checkpoints/` in nanoseconds, or 0 if the folder is empty.
 
     Every entry that is not hidden counts, because a user's own command may save there in any form.
@@ -49,7 +49,7 @@ def new_checkpoint(attempt: Attempt, step: int, best: bool, options: Checkpoint)
     """
     run = attempt.fenced_run
     final = run.checkpoints / f"step-{step:09}.attempt-{attempt.number}"
-    scratch = files.scratch_beside(final)
+    scratch = files.temporary_sibling(final)
     scratch.mkdir()
     try:
         yield scratch
@@ -61,13 +61,13 @@ def new_checkpoint(attempt: Attempt, step: int, best: bool, options: Checkpoint)
     for link in ("best", "latest") if best else ("latest",):
         files.replace_link(run.checkpoints / link, final.name)
     files.sync_folder(run.checkpoints)
-    folders = oldest_first(run)
+    folders = list_oldest_first(run)
     folders = folders[: folders.index(final) + 1]
     kept = _first_of_each_period(folders, options.keep_every) if options.keep_every else []
     for old in folders[: -options.keep]:
         if old.name not in kept and old.name != (run.checkpoints / "best").resolve().name:
             # The rename hides the folder at once, so a half-removed checkpoint is never loaded.
-            shutil.rmtree(old.rename(files.scratch_beside(old)))
+            shutil.rmtree(old.rename(files.temporary_sibling(old)))
 
 
 def _first_of_each_period(folders: list[Path], seconds: float) -> list[str]:
@@ -85,7 +85,7 @@ def remove_partial(attempt: Attempt) -> None:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def choose(run: RunDirectory, which: str) -> Path:
+def find_checkpoint(run: RunDirectory, which: str) -> Path:
     """Return the checkpoint that `which` refers to: `best`, `latest`, the name of a checkpoint in `run`, or a path."""
     is_in_run = which in ("best", "latest") or CHECKPOINT_NAME.fullmatch(which)
     path = run.checkpoints / which if is_in_run else Path(which).absolute()
@@ -100,9 +100,9 @@ def choose(run: RunDirectory, which: str) -> Path:
 def locate_weights(path: Path) -> Path:
     """Return the checkpoint or weight file that the `path` in `model.weights` means. For a run, that is its `best`."""
     if RunDirectory(path).exists():
-        return choose(RunDirectory.open(path), "best")
-    if (path / MANIFEST).is_file() or (path.is_file() and path.suffix.lower() in WEIGHT_FILES):
+        return find_checkpoint(RunDirectory.open(path), "best")
+    if (path / MANIFEST).is_file() or (path.is_file() and path.suffix.lower() in WEIGHT_SUFFIXES):
         return path
     problem = "is not" if path.exists() else "does not exist. It must be"
-    choices = f"`pretrained`, a run, a checkpoint or a file that ends in {', '.join(WEIGHT_FILES)}"
+    choices = f"`pretrained`, a run, a checkpoint or a file that ends in {', '.join(WEIGHT_SUFFIXES)}"
     raise RequestError(f"model.weights: {path} {problem} {choices}")

@@ -11,12 +11,12 @@ from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
 
 
-def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
+def planned_directory(job: Job, run_dir: Path | None) -> RunDirectory:
     """Return the directory that a new run would get: `run_dir` if it is usable, or by default a new name.
 
     Nothing is created.
     """
-    run = RunDirectory(run_dir.resolve()) if run_dir else RunDirectory.unused(job)
+    run = RunDirectory(run_dir.resolve()) if run_dir else RunDirectory.with_unused_name(job)
     if re.search(r"[\x00-\x1f\\]", str(run.path)):
         raise RequestError(f"{str(run.path)!r} holds a backslash or a control character. Choose another --run-dir.")
     if run.exists() or Sweep(run.path).exists():
@@ -29,20 +29,20 @@ def place_for(job: Job, run_dir: Path | None) -> RunDirectory:
 
 
 def create_run(
-    job: Job, run_dir: Path | None, purpose: str = "train", code_of: RunDirectory | None = None
+    job: Job, run_dir: Path | None, purpose: str = "train", code_from: RunDirectory | None = None
 ) -> tuple[RunDirectory, list[str]]:
     """Create a run directory with its snapshot. Return the run, and notices for the user about the snapshot.
 
-    `purpose` is `train`, `eval` or `check`. With `code_of`, the new run uses the user's code from that run's snapshot.
+    `purpose` is `train`, `eval` or `check`. With `code_from`, the user's code comes from that run's snapshot.
     """
     run = _claim_directory(job, run_dir)
     try:
         notices = []
-        if code_of:
-            borrow_snapshot(code_of, run)
+        if code_from:
+            borrow_snapshot(code_from, run)
         else:
             notices = take_snapshot(job, run)
-        run.describe(job, purpose)
+        run.write_metadata(job, purpose)
     except BaseException:
         shutil.rmtree(run.path, ignore_errors=True)
         raise
@@ -52,7 +52,7 @@ def create_run(
 def _claim_directory(job: Job, run_dir: Path | None) -> RunDirectory:
     """Create the empty folders of a new run, under a name that no other process has taken."""
     while True:
-        run = place_for(job, run_dir)
+        run = planned_directory(job, run_dir)
         try:
             run.claim()
             return run
@@ -63,12 +63,12 @@ def _claim_directory(job: Job, run_dir: Path | None) -> RunDirectory:
 
 
 def create_sweep(job: Job, folder: Path | None, settings: list[dict[str, str]], at_once: int | None) -> Sweep:
-    """Create a sweep's directory and its `sweep.json`, but not its runs. `Sweep.describe` explains the arguments."""
+    """Create a sweep's directory and its `sweep.json`, but not its runs. See `Sweep.write_metadata`."""
     while True:
-        sweep = Sweep(place_for(job, folder).path)
+        sweep = Sweep(planned_directory(job, folder).path)
         try:
             sweep.path.mkdir(parents=True, exist_ok=folder is not None)
         except FileExistsError:
             continue  # Another submit took this name in the same second.
-        sweep.describe(job.name, settings, at_once)
+        sweep.write_metadata(job.name, settings, at_once)
         return sweep

@@ -39,7 +39,7 @@ class RunDirectory:
         return run
 
     @classmethod
-    def unused(cls, job: Job) -> "RunDirectory":
+    def with_unused_name(cls, job: Job) -> "RunDirectory":
         """Return a directory in `runs_dir` that does not exist yet, named after the job and the current time."""
         stem = re.sub(r"[^\w.+-]+", "-", job.name).strip(".-")[:60] or "run"
         stem += time.strftime("-%Y%m%d-%H%M%S")
@@ -49,7 +49,7 @@ class RunDirectory:
     def exists(self) -> bool:
         return (self.path / "run.json").is_file()
 
-    def about(self) -> Record:
+    def metadata(self) -> Record:
         """Return the contents of `run.json`: the run's `format`, `name`, `purpose` and the time it was `created`."""
         return files.read_record(self.path / "run.json")
 
@@ -62,7 +62,7 @@ class RunDirectory:
         (self.path / ".gitignore").write_text("*\n")
         self.metrics.touch()
 
-    def describe(self, job: Job, purpose: str) -> None:
+    def write_metadata(self, job: Job, purpose: str) -> None:
         """Store the job and write `run.json`. This is the last step in creating a run, after which it can be opened."""
         self.store_job(job)
         for folder in job.task_spec.cache_folders(job):
@@ -170,7 +170,7 @@ class Submission:
 
     def claim(self, owner: Owner) -> None:
         """Create the submission's folder atomically, with `owner` in it. If several processes try, one succeeds."""
-        scratch = files.scratch_beside(self.path)
+        scratch = files.temporary_sibling(self.path)
         scratch.mkdir(parents=True)
         files.replace_records(scratch / "owner.json", [dataclasses.asdict(owner)])
         try:

@@ -17,7 +17,7 @@ Record = dict[str, Any]  # one JSON object, which is stored as one line
 TAIL_BYTES = 2**16
 
 
-def scratch_beside(path: Path) -> Path:
+def temporary_sibling(path: Path) -> Path:
     """Return a unique hidden path in the same folder, in which to build `path` before an atomic rename."""
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
@@ -41,7 +41,7 @@ def sync_folder(folder: Path) -> None:
 
 def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
     """Create or replace the file atomically. With `durable`, its content reaches the disk before the rename."""
-    scratch = scratch_beside(path)
+    scratch = temporary_sibling(path)
     try:
         write_file(scratch, content, durable)
         scratch.replace(path)
@@ -51,7 +51,7 @@ def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
 
 def is_full(folder: Path) -> bool:
     """Return whether the folder's disk or quota is full. This tries a write, as free space does not show a quota."""
-    scratch = scratch_beside(folder / "room")
+    scratch = temporary_sibling(folder / "room")
     try:
         write_file(scratch, bytes(2**16))
     except OSError as error:
@@ -64,7 +64,7 @@ def is_full(folder: Path) -> bool:
 
 def replace_link(link: Path, target: str) -> None:
     """Create or replace the symbolic link atomically."""
-    scratch = scratch_beside(link)
+    scratch = temporary_sibling(link)
     scratch.symlink_to(target)
     scratch.replace(link)
 

@@ -15,16 +15,16 @@ def copy_finished(submission: Submission, folder: Path) -> str:
     """
     run = RunDirectory(submission.run.path.resolve())
     copy = RunDirectory(folder / run.path.name)
-    scratch = files.scratch_beside(copy.path)
+    scratch = files.temporary_sibling(copy.path)
     try:
         if copy.path.resolve().is_relative_to(run.path):
             raise OSError("that is the run itself")
-        if copy.path.exists() and copy.about() != run.about():
+        if copy.path.exists() and copy.metadata() != run.metadata():
             raise OSError("something other than a copy of this run is there")
         skipped = {str(run.path): [run.cache.name]}
         shutil.copytree(run.path, scratch, symlinks=True, ignore=lambda parent, names: skipped.get(str(parent), []))
         Submission(RunDirectory(scratch), submission.number).record("ended", state="completed", reason=None)
-        previous_copy = copy.path.rename(files.scratch_beside(copy.path)) if copy.path.exists() else None
+        previous_copy = copy.path.rename(files.temporary_sibling(copy.path)) if copy.path.exists() else None
         scratch.rename(copy.path)
         if previous_copy:
             shutil.rmtree(previous_copy, ignore_errors=True)

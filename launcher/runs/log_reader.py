@@ -14,7 +14,7 @@ class LogReader:
         self._path, self._label, self._mid_line = path, label, False
         self._offset = 0 if last_lines is None else _offset_of_last_lines(path, last_lines)
 
-    def news(self, whole_lines: bool) -> Iterator[bytes]:
+    def read_new(self, whole_lines: bool) -> Iterator[bytes]:
         """Yield what the log has gained since the previous call.
 
         A labelled log is printed among other logs, whose lines must not break into its own. So with `whole_lines` its

@@ -31,10 +31,10 @@ def runs_in(*folders: Path) -> list[RunDirectory]:
 
 
 def _creation_time(run_or_sweep: RunDirectory | Sweep) -> float:
-    return run_or_sweep.about().get("created", 0)
+    return run_or_sweep.metadata().get("created", 0)
 
 
-def find(reference: str) -> RunDirectory | Sweep:
+def find_run_or_sweep(reference: str) -> RunDirectory | Sweep:
     """Return the run or sweep that a path, a folder's name, a job id or a job's name refers to.
 
     If several runs or sweeps have that job name, return the newest.
@@ -47,9 +47,9 @@ def find(reference: str) -> RunDirectory | Sweep:
             return run_or_sweep
     candidates: list[RunDirectory | Sweep] = [*runs_in(*folders), *sweeps_in(*folders)]
     for entry in sorted(candidates, key=_creation_time, reverse=True):
-        if entry.about().get("name") == reference or (reference[:1].isdecimal() and reference in entry.job_ids()):
+        if entry.metadata().get("name") == reference or (reference[:1].isdecimal() and reference in entry.job_ids()):
             return entry.open(entry.path)
-    hint = suggest(reference, sorted({str(entry.about().get("name")) for entry in candidates}))
+    hint = suggest(reference, sorted({str(entry.metadata().get("name")) for entry in candidates}))
     raise RequestError(
         f"{reference} is not a run directory, nor the name or job id of a run in {' or '.join(map(str, folders))}. "
         + (hint or "Give the path that submit printed.")
@@ -64,14 +64,14 @@ def _open_if_present(path: Path) -> RunDirectory | Sweep | None:
 
 def find_run(reference: str) -> RunDirectory:
     """Return the run that a path, a name or a job id refers to. A sweep is an error."""
-    if isinstance(run_or_sweep := find(reference), Sweep):
+    if isinstance(run_or_sweep := find_run_or_sweep(reference), Sweep):
         raise RequestError(f"{reference} is a sweep. Give one of its runs, such as {run_or_sweep.path / '0'}.")
     return run_or_sweep
 
 
 def find_runs(reference: str) -> list[RunDirectory]:
     """Return the one run that a path, a name or a job id refers to, or all the runs if it refers to a sweep."""
-    runs = run_or_sweep.runs() if isinstance(run_or_sweep := find(reference), Sweep) else [run_or_sweep]
+    runs = run_or_sweep.runs() if isinstance(run_or_sweep := find_run_or_sweep(reference), Sweep) else [run_or_sweep]
     if not runs:
         raise RequestError(f"{reference} is a sweep whose runs have all been removed. Submit it again.")
     return runs

@@ -4,12 +4,12 @@ from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 
-POSITION = ("split", "step", "epoch", "time")  # the fields that place a record in the run and are not metrics
-OF_CLASS = "iou/"  # the prefix of a metric that scores a single class
+POSITION_FIELDS = ("split", "step", "epoch", "time")  # the fields that place a record in the run and are not metrics
+CLASS_SCORE_PREFIX = "iou/"  # the prefix of a metric that scores a single class
 NUMBER_FORMATS = {"loss": ".4f", "lr": ".4g", "samples_per_second": ".1f"}
 
 
-def forget_after(run: RunDirectory, step: int, validation_pending: bool) -> None:
+def drop_records_after(run: RunDirectory, step: int, validation_pending: bool) -> None:
     """Drop the records after `step`, which a resumed run will write again, so that a curve holds no step twice.
 
     With `validation_pending`, the validation of `step` itself will be repeated, so its record is dropped too.
@@ -21,7 +21,7 @@ def forget_after(run: RunDirectory, step: int, validation_pending: bool) -> None
         files.replace_records(run.metrics, kept)
 
 
-def latest(run: RunDirectory) -> dict[str, Record]:
+def latest_by_split(run: RunDirectory) -> dict[str, Record]:
     """Return the last record of each split, such as `train` and `val`, reading only the end of the file.
 
     A user's own command may have written the file, so a record can lack any field.
@@ -30,7 +30,7 @@ def latest(run: RunDirectory) -> dict[str, Record]:
     return {str(record.get("split", "")): record for record in records}
 
 
-def values_of(record: Record) -> dict[str, str]:
+def format_values(record: Record) -> dict[str, str]:
     """Return the record's metrics as text by name, without its position fields and per-class scores."""
     return {name: _format_value(name, value) for name, value in record.items() if is_overall_metric(name)}
 
@@ -43,17 +43,21 @@ def _format_value(name: str, value: object) -> str:
 
 def is_overall_metric(name: str) -> bool:
     """Return False for a position field, and for per-class scores, which are shown apart as there can be hundreds."""
-    return name not in POSITION and not name.startswith(OF_CLASS)
+    return name not in POSITION_FIELDS and not name.startswith(CLASS_SCORE_PREFIX)
 
 
-def by_class(record: Record) -> dict[str, str]:
+def format_class_scores(record: Record) -> dict[str, str]:
     """Return the record's per-class scores as text, by the name of the class."""
-    scores = {name.removeprefix(OF_CLASS): value for name, value in record.items() if name.startswith(OF_CLASS)}
+    scores = {
+        name.removeprefix(CLASS_SCORE_PREFIX): value
+        for name, value in record.items()
+        if name.startswith(CLASS_SCORE_PREFIX)
+    }
     return {name: f"{value:.2f}" if isinstance(value, int | float) else "absent" for name, value in scores.items()}
 
 
-def summary(record: Record) -> str:
+def format_record(record: Record) -> str:
     """Return the record as one line of text, such as `val   step 40  epoch 2.00  top1 71.30`."""
     epoch = [f"epoch {record['epoch']:.2f}"] if isinstance(record.get("epoch"), int | float) else []
-    values = (f"{name} {value}" for name, value in values_of(record).items())
+    values = (f"{name} {value}" for name, value in format_values(record).items())
     return "  ".join([f"{record.get('split', '')!s:5} step {record.get('step', '?')}", *epoch, *values])

@@ -14,7 +14,7 @@ from launcher.runs.provenance import git, record_provenance
 from launcher.spec.job import Job
 
 PACKAGE_DIR = Path(__file__).parents[1]
-ABOUT = (
+SNAPSHOT_FILE = (
     ".snapshot.json"  # the file in a snapshot that records its `start`, its `checkout` and the `paths` it began with
 )
 MAX_FILE_BYTES = 10 * 2**20
@@ -30,7 +30,7 @@ class Snapshot:
     start: Path  # where the ranks start: the copy of the job's workdir under `root`, or outside git the workdir itself
     checkout: Path | None  # the git checkout that `root` is a copy of, if there is one
 
-    def copy_of(self, argument: str) -> str:
+    def redirect_to_copy(self, argument: str) -> str:
         """If a command's `argument` is the absolute path of a script in the checkout, return the path of its copy.
 
         Return any other argument unchanged.
@@ -53,9 +53,9 @@ class Snapshot:
         return cls(run.code, run.code / workdir.relative_to(checkout) if checkout else workdir, checkout)
 
     @classmethod
-    def of(cls, run: RunDirectory) -> "Snapshot":
+    def from_run(cls, run: RunDirectory) -> "Snapshot":
         """Return the locations of the snapshot that `run` already has."""
-        record = files.read_record(run.code / ABOUT)
+        record = files.read_record(run.code / SNAPSHOT_FILE)
         return cls(run.code, run.code / record["start"], Path(record["checkout"]) if record.get("checkout") else None)
 
 
@@ -71,7 +71,7 @@ def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
 
     An earlier snapshot moves to `earlier-code/` in the last submission's folder.
     """
-    copy = files.scratch_beside(run.code)
+    copy = files.temporary_sibling(run.code)
     workdir = Path(job.workdir).resolve()
     checkout = checkout_of(workdir)
     if checkout and (namesake := checkout / PACKAGE_DIR.name).is_dir() and not (namesake / "launch/rank.sh").exists():
@@ -84,7 +84,9 @@ def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
         notices.append(f"{workdir} is not tracked by git, so your code runs in place: later edits will reach this run.")
     start = workdir.relative_to(checkout) if checkout else workdir
     paths = [str(path) for path in _walk_user_files(copy)]
-    files.replace_records(copy / ABOUT, [{"start": str(start), "checkout": checkout and str(checkout), "paths": paths}])
+    files.replace_records(
+        copy / SNAPSHOT_FILE, [{"start": str(start), "checkout": checkout and str(checkout), "paths": paths}]
+    )
     if run.code.exists():
         _carry_over_output(run.code, copy)
         run.code.rename(run.last_submission().path / "earlier-code")
@@ -100,7 +102,7 @@ def _walk_user_files(root: Path, subfolder: Path = Path()) -> Iterator[Path]:
     """
     for entry in sorted((root / subfolder).iterdir()):
         path = subfolder / entry.name
-        if entry.name != "__pycache__" and str(path) not in (PACKAGE_DIR.name, ABOUT):
+        if entry.name != "__pycache__" and str(path) not in (PACKAGE_DIR.name, SNAPSHOT_FILE):
             yield path
             if entry.is_dir() and not entry.is_symlink():
                 yield from _walk_user_files(root, path)
@@ -108,7 +110,7 @@ def _walk_user_files(root: Path, subfolder: Path = Path()) -> Iterator[Path]:
 
 def _carry_over_output(old: Path, new: Path) -> None:
     """Move the files that the user's command created in the `old` snapshot, such as checkpoints, to the `new` one."""
-    copied = set(files.read_record(old / ABOUT).get("paths", ()))
+    copied = set(files.read_record(old / SNAPSHOT_FILE).get("paths", ()))
     for path in _walk_user_files(old):
         if str(path) not in copied and not any((new / parent).is_symlink() for parent in path.parents[:-1]):
             if (new / path).is_symlink():  # The link leads to an ignored file of the same name in the checkout.

@@ -9,7 +9,7 @@ from launcher.runs.directory import Attempt, Submission
 from launcher.runs.files import Record
 
 State = Literal["pending", "running", "completed", "failed", "cancelled"]
-ACTIVE = ("pending", "running")
+ACTIVE_STATES = ("pending", "running")
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ def derive_state(
     last_event = last_state_event(events)
     if is_settled(events) or (last_event.get("event") == "ended" and scheduler.state in ("gone", "unknown")):
         return last_event["state"], last_event.get("reason")
-    if cancel_asked and scheduler.state not in ACTIVE and not (last_event and scheduler.state == "unknown"):
+    if cancel_asked and scheduler.state not in ACTIVE_STATES and not (last_event and scheduler.state == "unknown"):
         return "cancelled", None
     if scheduler.state == "unknown":
         return "running" if last_event else "pending", scheduler.reason
@@ -97,7 +97,7 @@ def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
     reports = (files.read_record(Attempt(run, number).progress_file) for number in range(attempts, 0, -1))
     progress = next((report for report in reports if "step" in report), {})
     seconds_left = None
-    if state in ACTIVE and "seconds_per_step" in progress:
+    if state in ACTIVE_STATES and "seconds_per_step" in progress:
         seconds_left = round((progress["total_steps"] - progress["step"]) * progress["seconds_per_step"])
     return Status(
         state=state,
@@ -106,7 +106,7 @@ def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
         job_id=submission.owner().job_id,
         reason=reason,
         total_steps=progress.get("total_steps"),
-        name=run.about()["name"],
+        name=run.metadata()["name"],
         path=str(run.path),
         samples_per_second=progress.get("samples_per_second"),
         seconds_left=seconds_left,

@@ -27,11 +27,11 @@ class Sweep:
     def exists(self) -> bool:
         return (self.path / SWEEP_FILE).is_file()
 
-    def about(self) -> Record:
+    def metadata(self) -> Record:
         """Return the contents of `sweep.json`."""
         return files.read_record(self.path / SWEEP_FILE)
 
-    def describe(self, name: str, settings: list[dict[str, str]], at_once: int | None) -> None:
+    def write_metadata(self, name: str, settings: list[dict[str, str]], at_once: int | None) -> None:
         """Write `sweep.json`. `settings` has each run's swept values, and `at_once` limits how many run together."""
         (self.path / ".gitignore").write_text("*\n")
         record = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "settings": settings}
@@ -39,7 +39,7 @@ class Sweep:
 
     def runs(self) -> list[RunDirectory]:
         """Return the sweep's runs in order, except for any that the user has removed."""
-        runs = (RunDirectory(self.path / str(number)) for number in range(len(self.about().get("settings", ()))))
+        runs = (RunDirectory(self.path / str(number)) for number in range(len(self.metadata().get("settings", ()))))
         return [run for run in runs if run.exists()]
 
     def job_ids(self) -> list[str]:
@@ -47,7 +47,7 @@ class Sweep:
         return [job_id.partition("_")[0] for run in self.runs() for job_id in run.job_ids() if "_" in job_id]
 
 
-def state_of(statuses: Sequence[Status]) -> State:
+def sweep_state(statuses: Sequence[Status]) -> State:
     """Return the state of a sweep whose runs have these statuses. It is `completed` only if all of them are."""
     states = {status.state for status in statuses}
     by_priority: tuple[State, ...] = ("running", "pending", "failed", "cancelled")

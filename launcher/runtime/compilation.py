@@ -63,7 +63,7 @@ class Traceable(nn.Module):
         return self.model(*inputs, **kwargs)
 
 
-def compiled(model: nn.Module, mode: Mode, cache: Path, reporter: Reporter) -> nn.Module:
+def compile_model(model: nn.Module, mode: Mode, cache: Path, reporter: Reporter) -> nn.Module:
     """Return the model compiled as `mode` says. The time spent compiling is reported as progress, not as a hang.
 
     Unless the user chose another folder, kernels are cached in `cache`, which survives a requeue, unlike a node's /tmp.

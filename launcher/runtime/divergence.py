@@ -13,13 +13,13 @@ MAX_BAD_STEPS = 20
 ADVICE = "Resume with a lower optimizer.lr, a longer warm-up, or another train.precision."
 
 
-class Divergence:
+class DivergenceDetector:
     """Ends the run once the loss has been NaN or infinite for too many steps in a row."""
 
     def __init__(self) -> None:
         self._bad_steps = 0
 
-    def note(self, losses: Iterable[float]) -> None:
+    def record(self, losses: Iterable[float]) -> None:
         """Record the losses of the latest steps, oldest first, and raise an error if training has diverged."""
         for loss in losses:
             self._bad_steps = 0 if math.isfinite(loss) else self._bad_steps + 1

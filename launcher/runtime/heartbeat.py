@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.runs import files
-from launcher.script import dump_stacks_unless_called_again
+from launcher.script import restart_stack_dump_timer
 
 BEAT_INTERVAL_SECONDS = 0.5
 MAX_BUSY_SECONDS = 3600  # A `busy` block that lasts longer no longer counts as progress.
@@ -60,7 +60,7 @@ class Heartbeat:
         with self._lock:
             if force or time.monotonic() >= self._next_beat_time:
                 self._next_beat_time = time.monotonic() + BEAT_INTERVAL_SECONDS
-                dump_stacks_unless_called_again("starting" in self._progress)
+                restart_stack_dump_timer("starting" in self._progress)
                 if self._progress_file:
                     files.replace_records(self._progress_file, [self._progress | {"time": time.time()}], durable=False)
 

@@ -25,9 +25,9 @@ class Learner:
     precision: Precision
     backend: Backend
     hooks: list[Hook]
-    watch: Stopwatch
+    stopwatch: Stopwatch
 
-    def rehearse(self, batch: Batch) -> None:
+    def warm_up(self, batch: Batch) -> None:
         """Run a warm-up forward and backward pass that changes neither the weights nor the buffers.
 
         DDP rebuilds its gradient buckets after its first backward pass, which changes the order of a sum over three or
@@ -43,7 +43,7 @@ class Learner:
         for buffer, saved in buffers:
             buffer.copy_(saved)
 
-    def learn(self, step: int, batches: Iterator[Batch]) -> torch.Tensor:
+    def train_step(self, step: int, batches: Iterator[Batch]) -> torch.Tensor:
         """Run training step `step`, taking one micro-batch from `batches` for each of `shares`.
 
         Return this rank's part of the loss, still on the device. Its sum over the ranks is the global batch's mean.
@@ -52,9 +52,9 @@ class Learner:
             hook.before_step(step)
         weighted_losses = []
         for number, share in enumerate(self.shares, 1):
-            self.watch.lap("compute")
+            self.stopwatch.lap("compute")
             batch = next(batches)
-            self.watch.lap("data")
+            self.stopwatch.lap("data")
             with self.backend.gradient_sync(last=number == len(self.shares)):
                 with self.precision.autocast():
                     weighted_loss = self.loss(self.model, batch).float() * share
@@ -62,7 +62,7 @@ class Learner:
                 self.precision.backward(weighted_loss * self.backend.world.size)
             weighted_losses.append(weighted_loss.detach())
         self.backend.finish_gradients()
-        self.watch.lap_since_gradients("communication")
+        self.stopwatch.lap_since_gradients("communication")
         self.precision.unscale(self.optimizer)
         for hook in self.hooks:
             hook.before_update(step)
@@ -70,5 +70,5 @@ class Learner:
         self.backend.zero_gradients()
         for hook in self.hooks:
             hook.after_update(step)
-        self.watch.lap("compute")
+        self.stopwatch.lap("compute")
         return torch.stack(weighted_losses).sum()

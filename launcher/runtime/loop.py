@@ -8,7 +8,7 @@ from itertools import chain
 import torch
 
 from launcher.runtime.checkpoint.saver import Saver
-from launcher.runtime.divergence import Divergence
+from launcher.runtime.divergence import DivergenceDetector
 from launcher.runtime.learner import Batch, Learner
 from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
@@ -50,37 +50,37 @@ def train(
     `validate` returns the scores, or None if it was stopped. The last step that ran has been given to `saver`, unless
     it ended the phase, in which case the next phase validates and saves it.
     """
-    backend, watch = learner.backend, learner.watch
+    backend, stopwatch = learner.backend, learner.stopwatch
 
     def validate_and_save(step: int, save: bool) -> bool:
         """Validate, then save if `save` is set or the score is the best. If stopped, save and return False."""
         scores = validate(stop)
-        watch.lap("validation")
+        stopwatch.lap("validation")
         if scores is None:
             saver.save(step, validation_pending=True)
         else:
             reporter.metrics("val", step, step / step_plan.steps_per_epoch, scores)
             if (best := saver.note_scores(scores)) or save:
                 saver.save(step, best=best)
-        watch.lap("checkpoint")
+        stopwatch.lap("checkpoint")
         return scores is not None
 
     if step_plan.validation_pending and not validate_and_save(step_plan.start, save=True):
         return False
     losses: list[torch.Tensor] = []
-    divergence = Divergence()
+    divergence = DivergenceDetector()
     if step_plan.start < step_plan.end:
-        watch.read()
+        stopwatch.read()
         first_batch = next(batches)
-        learner.rehearse(first_batch)
-        watch.lap("startup")
-        watch.read(as_use="startup")
+        learner.warm_up(first_batch)
+        stopwatch.lap("startup")
+        stopwatch.read(as_use="startup")
         batches = chain([first_batch], batches)
     logged_at = time.perf_counter()
     for step in range(step_plan.start + 1, step_plan.end + 1):
-        losses.append(learner.learn(step - 1, batches))
+        losses.append(learner.train_step(step - 1, batches))
         stopping, save_due = backend.any([stop.is_set(), saver.is_due(step)])
-        watch.lap("communication")
+        stopwatch.lap("communication")
         handing_over = step_plan.ends_phase(step)
         validating = step_plan.validates_after(step) and not handing_over
         if stopping or handing_over or step_plan.logs_after(step):
@@ -92,10 +92,10 @@ def train(
                 "samples_per_second": speed,
             }
             for hook in learner.hooks:
-                values |= hook.figures()
+                values |= hook.metrics()
             reporter.metrics("train", step, step / step_plan.steps_per_epoch, values)
-            divergence.note(step_losses)
-            learner.precision.check()
+            divergence.record(step_losses)
+            learner.precision.check_overflows()
             times.update()
             losses, logged_at = [], time.perf_counter()
         reporter.heartbeat.complete_step(step, force=validating or stopping)
@@ -105,7 +105,7 @@ def train(
         paused_at = time.perf_counter()
         if stopping or (save_due and not validating):
             saver.save(step, validation_pending=validating)
-            watch.lap("checkpoint")
+            stopwatch.lap("checkpoint")
         if stopping or (validating and not validate_and_save(step, save=save_due or step == step_plan.end)):
             return False
         logged_at += time.perf_counter() - paused_at  # The logged speed leaves out validating and saving.

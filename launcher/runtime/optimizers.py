@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from launcher.errors import RequestError
-from launcher.spec.options.optimizer import Optimizer, needs_apex
+from launcher.spec.options.optimizer import Optimizer, needs_apex_message
 
 Parameters = dict[str, torch.Tensor]
 Groups = list[dict[str, Any]]
@@ -39,7 +39,7 @@ def _build_apex(name: str, groups: Groups, options: Optimizer, **settings: Any) 
             return getattr(importlib.import_module("apex.optimizers"), name)(groups, lr=options.lr, **settings)
     except (ImportError, RuntimeError):  # apex raises RuntimeError if it was built without its extensions.
         pass
-    raise RequestError(needs_apex(options.name))
+    raise RequestError(needs_apex_message(options.name))
 
 
 # timm's and apex's LAMB clip the gradient norm by default. That is turned off, so that only optimizer.clip_norm does.

@@ -106,7 +106,7 @@ class Precision:
             with torch.no_grad():
                 torch._foreach_copy_(list(self._masters), list(self._masters.values()))
 
-    def check(self) -> None:
+    def check_overflows(self) -> None:
         """Raise an error if a static loss scale has made too many steps in a row overflow. Waits for the device."""
         if self._static_scale and (skipped := int(self._skipped)) >= MAX_BAD_STEPS:
             advice = "Resume with a lower train.loss_scale, or with train.loss_scale=dynamic."

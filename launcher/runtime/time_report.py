@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from launcher.runs.report.time_use import shares
+from launcher.runs.report.time_use import format_time_shares
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.reporter import Reporter
 from launcher.runtime.stopwatch import Stopwatch
@@ -21,16 +21,21 @@ class TimeReport:
     """
 
     def __init__(
-        self, watch: Stopwatch, advice: Callable[[], str], device: torch.device, backend: Backend, reporter: Reporter
+        self,
+        stopwatch: Stopwatch,
+        advice: Callable[[], str],
+        device: torch.device,
+        backend: Backend,
+        reporter: Reporter,
     ) -> None:
-        self._watch, self._advice, self._device = watch, advice, device
+        self._stopwatch, self._advice, self._device = stopwatch, advice, device
         self._backend, self._reporter = backend, reporter
         self._window_start: dict[str, float] | None = None  # The stopwatch's reading when the current window began.
         self._warned = False
 
     def update(self) -> None:
         """Report the ranks' mean seconds on data, compute and so on. This waits for the device, so call it rarely."""
-        seconds = self._watch.read()
+        seconds = self._stopwatch.read()
         totals = self._backend.sum(torch.tensor(list(seconds.values()), device=self._device)).tolist()
         ranks = self._backend.world.size
         self._mean_seconds = {use: round(total / ranks, 3) for use, total in zip(seconds, totals, strict=True)}
@@ -42,7 +47,7 @@ class TimeReport:
         """Report the final times, and tell the user what share went to data, compute and so on."""
         self.update()
         self._reporter.beat(force=True)
-        self._reporter.notice(shares(self._mean_seconds))
+        self._reporter.notice(format_time_shares(self._mean_seconds))
 
     def _warn_if_starving(self, seconds: dict[str, float]) -> None:
         """Warn if any rank spent too much of its last window waiting for data. `seconds` is this rank's reading."""

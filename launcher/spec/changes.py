@@ -66,7 +66,7 @@ def check_resumable(stored: Job, given: Job, has_checkpoint: bool) -> None:
         )
 
 
-def check_same(stored: Job, given: Job, where: object) -> None:
+def check_same_job(stored: Job, given: Job, where: object) -> None:
     """Raise RequestError unless `given` is the same experiment as `stored`, the job in the run directory `where`."""
     changed = _describe_changes(stored, given)
     if refused := [text for key, text in changed.items() if not {key, key.partition(".")[0]} & INCIDENTAL_KEYS]:

@@ -127,7 +127,7 @@ def _trainer_conflicts(job: Job) -> Iterator[Conflict]:
     if job.schedule.name == "exponential" and job.schedule.gamma <= 0.1 and not job.schedule.period:
         yield "schedule.gamma", "would cut the rate tenfold in each epoch. Use about 0.97, or set schedule.period."
     if job.train.batch_size < job.resources.ranks:
-        yield "train.batch_size", too_few_samples(job.train.batch_size, job.resources.ranks)
+        yield "train.batch_size", too_few_samples_message(job.train.batch_size, job.resources.ranks)
 
 
 def _task_conflicts(job: Job) -> Iterator[Conflict]:
@@ -146,7 +146,7 @@ def _task_conflicts(job: Job) -> Iterator[Conflict]:
     yield from job.task_spec.conflicts(job)
 
 
-def too_few_samples(batch_size: int, ranks: int) -> str:
+def too_few_samples_message(batch_size: int, ranks: int) -> str:
     """Return the message, to follow the key `train.batch_size`, for a batch with fewer samples than there are ranks."""
     return f"is {batch_size} over all ranks, so some of the {ranks} ranks get no sample. Raise it, or use fewer ranks."
 

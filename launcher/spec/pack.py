@@ -29,7 +29,7 @@ class Encoding(_ManifestModel):
     quality: int | None = None
 
 
-class Part(_ManifestModel):
+class PackFile(_ManifestModel):
     """One file of a pack: a shard of images, or a split's index."""
 
     file: Annotated[str, Field(pattern=r"^\w[\w.-]*$")]
@@ -42,8 +42,8 @@ class Split(_ManifestModel):
     """The files that hold one split of a pack, such as `train`."""
 
     classes: list[str]  # the names of the class folders that the split was packed from
-    shards: list[Part] = []
-    index: Part | None = None
+    shards: list[PackFile] = []
+    index: PackFile | None = None
 
 
 class Pack(_ManifestModel):
@@ -59,7 +59,7 @@ class Pack(_ManifestModel):
         """A short digest of the contents of all the pack's files."""
         return hashlib.sha256("".join(part.sha256 for part in self.parts(self.splits)).encode()).hexdigest()[:20]
 
-    def parts(self, splits: Iterable[str]) -> list[Part]:
+    def parts(self, splits: Iterable[str]) -> list[PackFile]:
         """Return the shards and the index of each of the named splits."""
         return [part for name in splits for part in (*self.splits[name].shards, self.splits[name].index) if part]
 

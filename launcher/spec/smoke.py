@@ -44,7 +44,7 @@ def load_for_smoke(path: str | os.PathLike[str], overrides: Iterable[str], *, si
     return load_job(path, [*overrides, f"data.root={GENERATED}", "data.classes=null"], site=site)
 
 
-def shrunk(job: Job) -> Job:
+def shrink_for_smoke(job: Job) -> Job:
     """Return `job`, which must already fit this machine, cut to a few small steps, a validation and a save."""
     job = job.changed(name=f"{job.name}-smoke", copy_to=None, launch={"max_restarts": 0})
     if job.command:

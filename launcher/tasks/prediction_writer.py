@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from launcher.data.decode import Pixels
+from launcher.data.decoder import Pixels
 from launcher.runs.files import replace_file
 from launcher.runtime.learner import Batch
 
@@ -26,7 +26,7 @@ class PredictionWriter:
 
     folder: Path = Path()
     chosen: Collection[int] = ()  # The indices, in the validation set, of the samples to save.
-    whole: bool = False  # Whether every scored sample is chosen, as with `train.draw: all`.
+    all_chosen: bool = False  # Whether every scored sample is chosen, as with `train.draw: all`.
 
     def chosen_rows(self, batch: Batch) -> dict[int, int]:
         """Map the index of each chosen sample in `batch` to the first row of the batch that holds the sample."""

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from launcher.data.decode import Pixels
+from launcher.data.decoder import Pixels
 from launcher.data.loader import Dataset
-from launcher.data.normalize import Normalize
+from launcher.data.normalization import Normalize
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.hooks.hook import Hook
@@ -64,7 +64,7 @@ class Task(ABC):
 
     By default the head is the last layer that has `outputs` outputs.
     """
-    any_size = False
+    accepts_any_size = False
     """Whether the model takes images of any height and width. If so, the exported model does too."""
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
@@ -123,7 +123,7 @@ class Task(ABC):
         """Return a batch of two inputs, as the model takes them, for tracing in export and compression."""
         return torch.zeros(2, 3, self._job.data.image_size, self._job.data.image_size)
 
-    def deployed(self, model: nn.Module) -> nn.Module:
+    def for_export(self, model: nn.Module) -> nn.Module:
         """Return the module to export: `model`, followed by whatever turns its raw outputs into predictions."""
         return model
 
@@ -131,12 +131,12 @@ class Task(ABC):
         """Return a function that augments an image in place, given a random key, or None if the job asks for none."""
         if not self._job.augment.changes_pixels:
             return None
-        from launcher.data.augment import Augmentation  # Imported late, since torchvision takes a second to import.
+        from launcher.data.augmentation import Augmentation  # torchvision takes a second to import
 
         return Augmentation(self._job.augment, self._job.data.mean)
 
 
-def task_named(name: str) -> type[Task]:
+def task_class(name: str) -> type[Task]:
     """Import and return the class that trains the task `name`."""
     return resolve_name(task_spec(name).implementation)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from launcher.data.pack.staging import copy_shard, place_for_copy
+from launcher.data.pack.staging import copy_shard, make_staging_folder
 from launcher.errors import RequestError
 from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.distributed.device import choose_device
@@ -20,7 +20,7 @@ from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED, Data
 from launcher.spec.pack import is_pack, open_pack
-from launcher.tasks.task import DataFacts, task_named
+from launcher.tasks.task import DataFacts, task_class
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ def scan_data(
     `known` holds the facts of a checkpoint that the data must agree with. Only rank 0's value is used.
     """
     device = choose_device(job.resources.gpus_per_node > 0, backend, reporter.notice)
-    scan = partial(task_named(job.task).scan_data, job, splits, known, reporter.notice)
+    scan = partial(task_class(job.task).scan_data, job, splits, known, reporter.notice)
     with reporter.busy():
         facts, sources = map_across_ranks(backend, reporter, stop, scan)
     reporter.beat()
@@ -68,7 +68,7 @@ def _stage_pack(
     failure: Exception | None = None
     to_copy = shards[world.local_rank :: world.local_size]
     try:
-        folder = place_for_copy(Path(disk), pack, shards)
+        folder = make_staging_folder(Path(disk), pack, shards)
     except OSError as error:
         failure = error
     # The ranks copy one shard at a time in lockstep, so that none waits long in a collective and a stop is noticed.

@@ -8,32 +8,32 @@ from pathlib import Path
 import torch
 
 from launcher.models import pruned_widths
-from launcher.models.weight_files import file_content
+from launcher.models.weight_files import serialize_tensors
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.report import compression
 from launcher.runs.snapshot import Snapshot
-from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, serialized
+from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, to_safetensors
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.hooks import moving_average
 from launcher.spec.options.training import read_secret
 from launcher.spec.tasks import TASKS
-from launcher.tasks.task import task_named
+from launcher.tasks.task import task_class
 from launcher.trainer import rewrites
 from launcher.trainer.model_builder import ModelBuilder
 
 
 def export_model(run: RunDirectory, source: Path, out: Path) -> None:
     """Write the checkpoint folder `source` to `out`: the whole model if `out` ends in .pt2, or else its weights."""
-    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", moving_average.PART])
+    checkpoint = read_checkpoint(source, read_secret(run.job().checkpoint), only=["model", moving_average.EMA_PART])
     suffix, widths = out.suffix.lower(), checkpoint.architecture.get("widths")
     if suffix == ".pt2":
         content = _exported_program(run, checkpoint)
     else:
-        weights = rewrites.without_int8_ranges(moving_average.scored_weights(checkpoint.parts))
+        weights = rewrites.without_int8_ranges(moving_average.validated_weights(checkpoint.parts))
         tensors = {name: value for name, value in weights.items() if torch.is_tensor(value)}
-        metadata = {pruned_widths.METADATA: json.dumps(widths)} if widths else {}
-        content = serialized(tensors, metadata) if suffix == ".safetensors" else file_content(tensors, suffix)
+        metadata = {pruned_widths.WIDTHS_METADATA_KEY: json.dumps(widths)} if widths else {}
+        content = to_safetensors(tensors, metadata) if suffix == ".safetensors" else serialize_tensors(tensors, suffix)
     out.parent.mkdir(parents=True, exist_ok=True)
     files.replace_file(out, content)
     for line in _export_notes(run, checkpoint, is_program=suffix == ".pt2"):
@@ -46,7 +46,7 @@ def _export_notes(run: RunDirectory, checkpoint: Checkpoint, is_program: bool) -
         yield "This checkpoint is from before the trim, so the model is no smaller yet. Let the run finish."
     if is_program:
         if files.read_record(run.compression).get("step") == checkpoint.position["step"]:
-            yield from compression.as_lines(compression.comparison(run))
+            yield from compression.format_table(compression.comparison_table(run))
         return
     if checkpoint.architecture.get("inplace_abn"):
         yield "These weights need a model with InPlace-ABN. Export to a .pt2 file to include that model."
@@ -59,7 +59,7 @@ def _export_notes(run: RunDirectory, checkpoint: Checkpoint, is_program: bool) -
 
 def _exported_program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     """Rebuild the checkpoint's model on the CPU, and return it as the content of a .pt2 file."""
-    snapshot, stored = Snapshot.of(run), checkpoint.architecture
+    snapshot, stored = Snapshot.from_run(run), checkpoint.architecture
     sys.path[:0] = [str(snapshot.root), str(snapshot.start)]  # A user's model is imported from the run's snapshot.
     # The checkpoint may be another run's, whose task and model conflict with this run's other options. `Job.changed`
     # would refuse that, so the job is copied without validation. The copy only builds the model, and is never stored.
@@ -67,6 +67,6 @@ def _exported_program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     model = {"name": stored["model"], "args": stored["args"], "inplace_abn": stored.get("inplace_abn", False)}
     task_name = stored["task"] if stored["task"] in TASKS else job.task
     job = job.model_copy(update={"task": task_name, "model": job.model.model_copy(update=model)})
-    task = task_named(stored["task"])(job, stored["facts"], torch.device("cpu"))
+    task = task_class(stored["task"])(job, stored["facts"], torch.device("cpu"))
     model_builder = ModelBuilder(task, job.model, stored.get("widths", {}), job.train.channels_last)
-    return model_builder.program(model_builder.finished(moving_average.scored_weights(checkpoint.parts)))
+    return model_builder.export_pt2(model_builder.deployable_model(moving_average.validated_weights(checkpoint.parts)))

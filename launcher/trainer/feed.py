@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from launcher.data.loader import Dataset, auto_workers, load
+from launcher.data.loader import Dataset, auto_workers, load_batches
 from launcher.data.sampler import BatchRequest
 from launcher.errors import UnrecoverableError
 from launcher.runtime.distributed.backend import Backend
@@ -35,7 +35,7 @@ class BatchFeed(Hook):
         self, dataset: Dataset, batch_requests: Iterable[BatchRequest], max_batch_bytes: int
     ) -> Generator[Batch, None, None]:
         """Yield a batch on the device for each request. `max_batch_bytes` is the size of the largest one's images."""
-        with closing(load(dataset, batch_requests, max_batch_bytes, self.workers, self._device)) as loaded:
+        with closing(load_batches(dataset, batch_requests, max_batch_bytes, self.workers, self._device)) as loaded:
             for tensors, unreadable in loaded:
                 self._uncounted |= {name: reason for name, reason in unreadable.items() if name not in self._counted}
                 yield tensors

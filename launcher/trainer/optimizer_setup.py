@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 
 from launcher.errors import RequestError
-from launcher.models.patterns import matching, matching_any
+from launcher.models.patterns import match_any_parameters, match_parameters
 from launcher.models.weight_files import read_tensors
 from launcher.runtime.distributed.backend import run_on_rank_zero
 from launcher.runtime.hooks.gradients import Clipping, L1Penalty, Masks
@@ -23,7 +23,7 @@ def make_optimizer(rank: RankContext, batch_size: int) -> torch.optim.Optimizer:
     """Return the job's optimizer, with its learning rate scaled for the global batch size `batch_size`."""
     options = rank.job.optimizer
     scaled = options.model_copy(update={"lr": options.peak_rate(batch_size)})
-    no_decay = matching_any(rank.model, options.no_decay, "optimizer.no_decay")
+    no_decay = match_any_parameters(rank.model, options.no_decay, "optimizer.no_decay")
     return build_optimizer(rank.precision.parameters, scaled, lr_multipliers(rank), no_decay)
 
 
@@ -54,7 +54,9 @@ def _expand_patterns(rank: RankContext, by_pattern: Mapping[str, T], key: str) -
 
     `key` is the job option that the patterns come from, for error messages.
     """
-    by_name = {name: value for pattern, value in by_pattern.items() for name in matching(rank.model, pattern, key)}
+    by_name = {
+        name: value for pattern, value in by_pattern.items() for name in match_parameters(rank.model, pattern, key)
+    }
     return {name: value for name, value in by_name.items() if name in rank.precision.parameters}
 
 

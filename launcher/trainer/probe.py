@@ -117,7 +117,7 @@ def check_torch(gpus: int, backend_name: str) -> bool:
         backend = connect(backend_name, world)
         # NCCL needs a GPU of its own for every rank.
         target = torch.device("cpu") if backend.any([visible < max(gpus, world.local_size)])[0] else device
-        backend.use(target)
+        backend.set_device(target)
         tensor = torch.full([2**26 if target.type == "cuda" else 2**22], world.rank + 1.0, device=target)
         if not (backend.sum(tensor) == world.size * (world.size + 1) / 2).all():
             raise ArithmeticError("the all-reduce returned a wrong sum")

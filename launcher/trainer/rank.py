@@ -21,7 +21,7 @@ from launcher.runtime.distributed.backend import Backend, connect, run_on_rank_z
 from launcher.runtime.distributed.world import find_world
 from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import Stopped, StopRequest
-from launcher.script import dump_stacks_unless_called_again
+from launcher.script import restart_stack_dump_timer
 from launcher.spec.job import Job
 from launcher.trainer.evaluation import evaluate
 from launcher.trainer.training import train
@@ -29,7 +29,7 @@ from launcher.trainer.training import train
 
 def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
     """Run as a rank that the supervisor started, and exit with a status that tells it what to do next."""
-    dump_stacks_unless_called_again(starting=True)
+    restart_stack_dump_timer(starting=True)
     backend = connect(job.backend, find_world(os.environ))
     submission = run_on_rank_zero(backend, attempt.run.last_submission)
     _exit(_train_or_evaluate(job, submission, attempt, backend)[0], backend)
@@ -76,7 +76,7 @@ def _train_or_evaluate(job: Job, submission: Submission, attempt: Attempt, backe
         finished = False
         with contextlib.closing(reporter), contextlib.suppress(Stopped):
             stop = StopRequest([attempt.stop_file, submission.cancel_file] if is_rank_zero else [])
-            if run_on_rank_zero(backend, attempt.run.about)["purpose"] == "eval":
+            if run_on_rank_zero(backend, attempt.run.metadata)["purpose"] == "eval":
                 finished = evaluate(job, backend, reporter, stop)
             else:
                 finished = train(job, attempt, backend, reporter, stop)

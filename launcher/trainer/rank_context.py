@@ -28,7 +28,7 @@ from launcher.runtime.stop_request import StopRequest
 from launcher.spec.job import Job
 from launcher.spec.options.training import PRETRAINED, Model, read_secret
 from launcher.tasks.prediction_writer import PredictionWriter
-from launcher.tasks.task import DataFacts, Task, task_named
+from launcher.tasks.task import DataFacts, Task, task_class
 from launcher.trainer import rewrites
 from launcher.trainer.data_scan import DataScan
 from launcher.trainer.feed import BatchFeed
@@ -64,10 +64,10 @@ def _read_weights(options: Model, secret: bytes | None, notice: Callable[[str], 
     path = locate_weights(Path(str(options.weights)))
     if not path.is_dir():
         return StoredWeights(read_tensors(path, options.strip_prefix), widths=read_widths(path))
-    checkpoint = read_checkpoint(path, secret, only=["model", moving_average.PART])
+    checkpoint = read_checkpoint(path, secret, only=["model", moving_average.EMA_PART])
     if checkpoint.phase == PRUNING:
         notice(f"{path} was saved while its run was still pruning, so the model is no smaller yet.")
-    architecture, tensors = checkpoint.architecture, moving_average.scored_weights(checkpoint.parts)
+    architecture, tensors = checkpoint.architecture, moving_average.validated_weights(checkpoint.parts)
     inplace_abn, widths = architecture.get("inplace_abn", False), architecture.get("widths", {})
     return StoredWeights(tensors, architecture["facts"], checkpoint.position, inplace_abn, widths)
 
@@ -90,7 +90,7 @@ class RankContext:
 
     def training_batches(self, sampler: TrainSampler, steps: range) -> Generator[Batch, None, None]:
         """Yield this rank's micro-batches for `steps`. Close the generator to end its loader workers."""
-        return self.feed.batches(self.datasets["train"], sampler.batch_requests(steps), sampler.room)
+        return self.feed.batches(self.datasets["train"], sampler.batch_requests(steps), sampler.max_batch_bytes)
 
     def validate(self, stop: StopRequest) -> dict[str, float] | None:
         """Score the model on the validation set, together with the other ranks. Return None if they agree to stop."""
@@ -98,7 +98,7 @@ class RankContext:
         # A validation batch is no larger than a training micro-batch, which is known to fit in memory.
         batch = min(-(-train.batch_size // world.size), train.micro_batch_size or MAX_VAL_BATCH, MAX_VAL_BATCH)
         dataset = self.datasets["val"]
-        batch, views = min(max(1, batch // dataset.views), dataset.most or batch), dataset.views
+        batch, views = min(max(1, batch // dataset.views), dataset.max_val_batch or batch), dataset.views
         batch_requests = validation_requests(
             len(dataset), data.max_val_samples, batch, data.image_size, world.rank, world.size, views
         )
@@ -127,7 +127,7 @@ class RankContext:
         """Return the writer of predictions for `train.draw` samples, spread evenly over those that are scored."""
         count, scored = self.job.train.draw, evenly_spaced(len(self.datasets["val"]), self.job.data.max_val_samples)
         chosen = scored if count == "all" else scored[evenly_spaced(len(scored), count)][:count]
-        return PredictionWriter(self.reporter.run.predictions, set(chosen.tolist()), whole=count == "all")
+        return PredictionWriter(self.reporter.run.predictions, set(chosen.tolist()), all_chosen=count == "all")
 
 
 def build_rank_context(
@@ -146,7 +146,7 @@ def build_rank_context(
     """
     world, device, facts = backend.world, scan.device, scan.facts
     with reporter.busy():
-        task = task_named(job.task)(job, facts, device)
+        task = task_class(job.task)(job, facts, device)
     with reporter.busy():
         datasets = {split: task.dataset(split, source) for split, source in scan.sources.items()}
 

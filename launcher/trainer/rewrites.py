@@ -59,6 +59,8 @@ def without_int8_ranges(weights: Mapping[str, Any]) -> dict[str, Any]:
 def add_fake_quantization(model: nn.Module, layers: list[str]) -> None:
     """Replace the named layers, in place, by layers that simulate int8 rounding."""
     if layers:
-        from launcher.compress.quantization import prepare  # Only runs that quantize should import torchao.
+        from launcher.compress.quantization import (
+            insert_fake_quantization,  # Only runs that quantize should import torchao.
+        )
 
-        prepare(model, layers)
+        insert_fake_quantization(model, layers)

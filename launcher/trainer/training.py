@@ -15,7 +15,7 @@ from launcher.runs.directory import Attempt
 from launcher.runtime import loop
 from launcher.runtime.checkpoint.format import Checkpoint, Stateful
 from launcher.runtime.checkpoint.saver import Saver, latest_valid_checkpoint
-from launcher.runtime.compilation import NewGraphStep, Traceable, choose_mode, compiled
+from launcher.runtime.compilation import NewGraphStep, Traceable, choose_mode, compile_model
 from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.hooks import moving_average
 from launcher.runtime.hooks.hook import Hook, Ramp, Reseed
@@ -29,7 +29,7 @@ from launcher.runtime.reporter import Reporter
 from launcher.runtime.stop_request import StopRequest
 from launcher.runtime.stopwatch import Stopwatch
 from launcher.runtime.time_report import TimeReport
-from launcher.spec.conflicts import too_few_samples
+from launcher.spec.conflicts import too_few_samples_message
 from launcher.spec.job import Job
 from launcher.spec.options.training import STRIDE
 from launcher.trainer.data_scan import DataScan, scan_data
@@ -59,7 +59,7 @@ class _Trainer:
     stop: StopRequest
     next_start: Checkpoint | None = None  # The checkpoint that the next phase starts from.
     scan: DataScan | None = None  # The first phase makes the scan and the stopwatch, and later phases reuse them.
-    watch: Stopwatch | None = None
+    stopwatch: Stopwatch | None = None
 
     def run_phase(self) -> bool:
         """Run one phase, and return False if it was stopped. If another phase follows, set `next_start`."""
@@ -76,12 +76,12 @@ class _Trainer:
             saver.restore(restored)
 
         plan = _plan_steps(self.job, phase, sampler, restored)
-        if self.watch is None and self.backend.world.is_rank_zero:  # Only the attempt's first phase is announced.
+        if self.stopwatch is None and self.backend.world.is_rank_zero:  # Only the attempt's first phase is announced.
             _announce(rank, phase, plan, sampler.micro_batch_sizes(), restored)
         del restored  # The checkpoint holds a second copy of the weights and of the optimizer's state.
         learner = self._make_learner(rank, phase, sampler, optimizer, list(hooks.values()), plan)
-        times = TimeReport(learner.watch, rank.feed.speed_advice, rank.device, self.backend, reporter)
-        validate = partial(_validate, rank, hooks.get(moving_average.PART))
+        times = TimeReport(learner.stopwatch, rank.feed.speed_advice, rank.device, self.backend, reporter)
+        validate = partial(_validate, rank, hooks.get(moving_average.EMA_PART))
         reporter.begin(plan.start, max(plan.start, plan.end), plan.validation_pending)
         gc.freeze()
 
@@ -92,12 +92,12 @@ class _Trainer:
                 )
             finally:
                 saver.finish()  # Even after a failure, a checkpoint that is being written is worth completing.
-        learner.watch.lap("checkpoint")
+        learner.stopwatch.lap("checkpoint")
         if finished and phase.is_over(reporter.step):
             self.next_start = phase.hand_over(saver)
             return True
         finished = finished and phase.finish()
-        learner.watch.lap("validation")
+        learner.stopwatch.lap("validation")
         times.conclude()
         return finished
 
@@ -139,8 +139,8 @@ class _Trainer:
         """Wrap the model for the backend, compile it if the job asks, and return what performs the optimizer steps."""
         job, backend, reporter, world = self.job, self.backend, self.reporter, self.backend.world
         shares = [size / sampler.batch_size for size in sampler.micro_batch_sizes()]
-        self.watch = self.watch or Stopwatch(rank.device)
-        self.watch.lap_after_gradients(rank.model.parameters())
+        self.stopwatch = self.stopwatch or Stopwatch(rank.device)
+        self.stopwatch.lap_after_gradients(rank.model.parameters())
 
         # The mode depends on the whole run's length, not on the steps left, so that resuming does not change results.
         asked, accumulates = phase.can_compile and job.train.compile, len(shares) > 1
@@ -150,12 +150,12 @@ class _Trainer:
             reporter.notice(notice or "The model is compiled before its first step, which can take minutes.")
         model = rank.model if mode == "eager" else Traceable(rank.model)
         model = backend.wrap(model, compress=job.train.gradient_compression == "fp16")
-        model = compiled(model, mode, self.attempt.run.cache / f"node-{world.rank // world.local_size}", reporter)
+        model = compile_model(model, mode, self.attempt.run.cache / f"node-{world.rank // world.local_size}", reporter)
         if mode == "cuda-graphs":
             hooks.append(NewGraphStep())
         if job.train.profile and world.is_rank_zero:
             hooks.append(Profile(self.attempt.trace, range(plan.start, plan.end), reporter))
-        return Learner(model, rank.task.loss, shares, optimizer, rank.precision, backend, hooks, self.watch)
+        return Learner(model, rank.task.loss, shares, optimizer, rank.precision, backend, hooks, self.stopwatch)
 
 
 def _make_sampler(rank: RankContext) -> TrainSampler:
@@ -166,7 +166,7 @@ def _make_sampler(rank: RankContext) -> TrainSampler:
     if batch_size < options.batch_size:
         reporter.notice(f"train.batch_size is {options.batch_size}, but a batch is all {samples} training samples.")
     if batch_size < world.size:
-        raise RequestError(f"train.batch_size {too_few_samples(batch_size, world.size)}")
+        raise RequestError(f"train.batch_size {too_few_samples_message(batch_size, world.size)}")
     full_size = data.full_train_size
     sizes = growing_sizes(data.grow_from or full_size, full_size, data.grow_between, options.epochs)
     if data.grow_from:
@@ -199,7 +199,7 @@ def _make_hooks(
     hooks |= rank.task.hooks(steps_per_epoch) | gradient_hooks(rank, restored.parts if restored else {}) | phase.hooks
     if options.ema:
         weights = FullWeights(rank.model, rank.precision)
-        hooks[moving_average.PART] = MovingAverage(weights, options.ema, options.ema_every)
+        hooks[moving_average.EMA_PART] = MovingAverage(weights, options.ema, options.ema_every)
     return hooks
 
 
@@ -247,5 +247,5 @@ def _validate(rank: RankContext, average: Hook | None, stop: StopRequest) -> dic
     if rank.job.train.histograms:
         with rank.reporter.busy():
             rank.reporter.histograms(rank.precision.parameters)
-    with average.in_place() if isinstance(average, MovingAverage) else nullcontext():
+    with average.swapped_in() if isinstance(average, MovingAverage) else nullcontext():
         return rank.validate(stop)

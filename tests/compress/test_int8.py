@@ -10,8 +10,8 @@ from learning import backend_on
 from task_data import Prepared
 
 from launcher.compress.costs import layer_costs
-from launcher.compress.int8 import MIN_MATMUL_FILTERS, convert
-from launcher.compress.quantization import Calibration, prepare
+from launcher.compress.int8 import MIN_MATMUL_FILTERS, convert_to_int8
+from launcher.compress.quantization import Calibration, insert_fake_quantization
 from launcher.trainer.model_builder import ModelBuilder
 
 TASKS = {
@@ -34,15 +34,15 @@ def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
     torch.manual_seed(0)
     prepared = Prepared("data={root: generated, image_size: 64}", *TASKS[name])
     model_builder, images = ModelBuilder(prepared.task, prepared.job.model, {}), torch.randn(5, 3, 64, 64)
-    model = model_builder.plain()
+    model = model_builder.float_model()
     for norm in (module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)):
         norm.momentum = 1.0
         norm.weight.normal_(), norm.bias.normal_()  # Some are negative, and so are their folded scales.
-    prepare(model, layers := list(layer_costs(model, images)))
+    insert_fake_quantization(model, layers := list(layer_costs(model, images)))
     model.train()(images)
     with backend_on("cpu") as backend:
         Calibration(model, backend).after_update(0)
-    int8, float_inputs = model_builder.finished(model.state_dict()), {}
+    int8, float_inputs = model_builder.deployable_model(model.state_dict()), {}
     assert {int8.get_submodule(layer).weight.dtype for layer in layers} == {torch.int8}
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in int8.modules())
 
@@ -63,21 +63,21 @@ def test_the_int8_model_computes_what_was_trained_and_needs_only_torch(name):
     int8(images)
     assert len(errors) == len(layers) and max(errors) < 0.01 and torch.tensor(errors).median() < 1e-5
 
-    deployed = prepared.task.deployed(int8 := model_builder.finished(model.state_dict()))(images[:1])
+    deployed = prepared.task.for_export(int8 := model_builder.deployable_model(model.state_dict()))(images[:1])
     torch.save((images[:1], deployed[1] if isinstance(deployed, tuple) else deployed), "pair.pt")
     with open("int8.pt2", "wb") as file:  # noqa: PTH123
-        file.write(model_builder.program(int8))
+        file.write(model_builder.export_pt2(int8))
     subprocess.run([sys.executable, "-I", "-c", TORCH_ONLY_SCRIPT], check=True)
 
 
 def quantize_and_export(layer, inputs):
     """Calibrate the layer on `inputs`, and return it both fake-quantized and as an int8 program for any size."""
-    prepare(model := torch.nn.Sequential(layer), ["0"])
+    insert_fake_quantization(model := torch.nn.Sequential(layer), ["0"])
     model(inputs)
     with backend_on("cpu") as backend:
         Calibration(model, backend).after_update(0)
     trained = copy.deepcopy(model).eval()
-    convert(model, {})
+    convert_to_int8(model, {})
     dynamic_dims = dict.fromkeys([0, 2, 3] if inputs.dim() == 4 else [0], torch.export.Dim.AUTO)
     torch.export.save(torch.export.export(model, (inputs,), dynamic_shapes=[dynamic_dims]), file := io.BytesIO())
     return trained, torch.export.load(io.BytesIO(file.getvalue())).module()

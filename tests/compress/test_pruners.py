@@ -5,10 +5,10 @@ from driving import write_job
 from learning import backend_on
 
 from launcher import RequestError, load_job
-from launcher.compress.centripetal import Centripetal
+from launcher.compress.centripetal import CentripetalPruner
 from launcher.compress.channel_tracer import trace_channels
-from launcher.compress.oracle import Oracle
-from launcher.compress.pruner import Magnitude, PruningContext
+from launcher.compress.oracle import OraclePruner
+from launcher.compress.pruner import MagnitudePruner, PruningContext
 from launcher.compress.trim import DROPPED
 
 
@@ -31,7 +31,7 @@ def make_context():
 
 
 def test_a_centripetal_gradient_is_the_clusters_mean_plus_the_pull(make_context):
-    pruner = Centripetal(context := make_context("compress={method: csgd, strength: 2}"))
+    pruner = CentripetalPruner(context := make_context("compress={method: csgd, strength: 2}"))
     pruner.start()
     for weight in context.model.parameters():
         weight.grad = torch.randn_like(weight.data.normal_())
@@ -53,7 +53,7 @@ def test_a_centripetal_gradient_is_the_clusters_mean_plus_the_pull(make_context)
 
 @torch.no_grad()
 def test_filters_that_respond_alike_share_a_cluster_whatever_their_weights(make_context):
-    pruner = Centripetal(context := make_context("compress={method: csgd, keep_flops: null, keep_width: 0.94}"))
+    pruner = CentripetalPruner(context := make_context("compress={method: csgd, keep_flops: null, keep_width: 0.94}"))
     filters = context.model.branch[0].weight
     filters[9] = 20 * filters[4]  # The batch norm removes the factor.
     pruner.start()
@@ -63,10 +63,10 @@ def test_filters_that_respond_alike_share_a_cluster_whatever_their_weights(make_
 
 def test_too_few_steps_are_refused_at_the_start(make_context):
     with pytest.raises(RequestError, match=r"no strength merges clusters in 40 steps\. Raise compress\.epochs"):
-        Centripetal(make_context("compress.method=csgd", steps=30)).start()
-    assert "unlikely to merge" in Centripetal(make_context("compress={method: csgd, strength: 0.001}")).start()
+        CentripetalPruner(make_context("compress.method=csgd", steps=30)).start()
+    assert "unlikely to merge" in CentripetalPruner(make_context("compress={method: csgd, strength: 0.001}")).start()
     with pytest.raises(RequestError, match=r"Lower compress\.delay"):
-        Oracle(make_context("compress.method=aofp")).start()
+        OraclePruner(make_context("compress.method=aofp")).start()
 
 
 @torch.no_grad()
@@ -75,7 +75,7 @@ def test_the_oracle_finds_the_filters_that_nothing_reads_and_leaves_batch_norm_a
     model, useless = context.model, [2, 5, 11, 12]
     model.branch[3].weight[:, useless] = 0
     model.branch[0].weight[useless] *= 9  # Pruning by magnitude would drop these filters last.
-    pruner, step = Oracle(context), 0
+    pruner, step = OraclePruner(context), 0
     while not pruner.is_over(step):
         pruner.before_step(step)
         model(torch.randn(200, 3, 16, 16))
@@ -83,14 +83,14 @@ def test_the_oracle_finds_the_filters_that_nothing_reads_and_leaves_batch_norm_a
         step += 1
     outer, inner = ((targets == DROPPED).nonzero().flatten().tolist() for targets in pruner.merge_targets())
     assert outer == [] and len(inner) == 2 and set(inner) < set(useless)
-    assert pruner.objection(0) is None and model.branch[4].num_batches_tracked == step
+    assert pruner.reason_not_to_trim(0) is None and model.branch[4].num_batches_tracked == step
 
 
 @torch.no_grad()
 def test_magnitude_drops_the_smallest_filters(make_context):
     context = make_context("compress={method: magnitude, keep_flops: null, keep_width: 0.875}")
     context.model.branch[0].weight[[3, 9]] /= 9
-    assert (Magnitude(context).merge_targets()[1] == DROPPED).nonzero().flatten().tolist() == [3, 9]
+    assert (MagnitudePruner(context).merge_targets()[1] == DROPPED).nonzero().flatten().tolist() == [3, 9]
 
 
 @pytest.mark.parametrize(

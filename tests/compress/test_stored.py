@@ -14,7 +14,7 @@ def test_a_stored_checkpoint_gives_the_loss_that_its_run_logged(name, logged):
     prepared = Prepared(
         "data={root: generated, image_size: 16, max_val_samples: 50}", "model.name=tiny_models:Residual"
     )
-    model = ModelBuilder(prepared.task, prepared.job.model, stored.architecture["widths"]).finished(
+    model = ModelBuilder(prepared.task, prepared.job.model, stored.architecture["widths"]).deployable_model(
         stored.parts["model"]
     )
     assert prepared.scores(lambda batch: model)["loss"] == pytest.approx(logged, abs=2e-3)

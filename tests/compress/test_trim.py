@@ -7,9 +7,16 @@ from torch.utils._pytree import tree_leaves
 
 from launcher.compress.channel_tracer import trace_channels
 from launcher.compress.clustering import cluster_filters
-from launcher.compress.costs import flops_of
-from launcher.compress.trim import DROPPED, filter_matrix, input_targets, keeping, row_targets, trimmed
-from launcher.models.pruned_widths import combined, narrow, widths_for
+from launcher.compress.costs import count_flops
+from launcher.compress.trim import (
+    DROPPED,
+    filter_matrix,
+    input_targets,
+    row_targets,
+    targets_from_mask,
+    trim_state_dict,
+)
+from launcher.models.pruned_widths import merge_widths, narrow, widths_to_fit
 from launcher.spec.options.compression import Compress
 from launcher.tasks.detection import yolo
 
@@ -67,7 +74,7 @@ def build_with_statistics(build, images):
 
 def load_narrowed(build, state, widths=None):
     """Build the model with layers as narrow as those of the trimmed `state`, and load `state` into it."""
-    narrow(model := build().double(), widths or widths_for(model, state))
+    narrow(model := build().double(), widths or widths_to_fit(model, state))
     model.load_state_dict(state)
     return model.eval()
 
@@ -89,9 +96,9 @@ def test_trimming_merged_clusters_changes_no_output(name):
         merge_targets.append(torch.cat([cluster_filters(b, per_block) + i * len(b) for i, b in enumerate(blocks)]))
     for tensor, targets in row_targets(state, channels.groups, merge_targets).items():
         state[tensor].copy_(state[tensor][targets])
-    small = load_narrowed(build, trimmed(state, channels.groups, merge_targets))
+    small = load_narrowed(build, trim_state_dict(state, channels.groups, merge_targets))
     assert max_output_difference(model, small, images) < 1e-8
-    left = flops_of(small, images) / flops_of(model, images)
+    left = count_flops(small, images) / count_flops(model, images)
     assert 0.55 < left <= 0.65 and left == pytest.approx(channels.flops_left(counts))
 
 
@@ -101,12 +108,12 @@ def test_dropping_channels_twice_equals_masking_their_inputs():
     model, widths = build_with_statistics(Tangled, images), {}
     for _ in range(2):
         groups, state = trace_channels(model, images).groups, model.eval().state_dict()
-        merge_targets = [keeping(torch.rand(g.blocks, g.size // g.blocks).argsort(1) > 0) for g in groups]
-        after = trimmed(state, groups, merge_targets)
+        merge_targets = [targets_from_mask(torch.rand(g.blocks, g.size // g.blocks).argsort(1) > 0) for g in groups]
+        after = trim_state_dict(state, groups, merge_targets)
         for name, targets in input_targets(state, groups, merge_targets).items():
             for block, columns in zip(state[name].chunk(len(targets)), targets, strict=True):
                 block[:, columns == DROPPED] = 0
-        widths = combined(widths, widths_for(model, after))
+        widths = merge_widths(widths, widths_to_fit(model, after))
         small = load_narrowed(Tangled, after, widths)
         assert max_output_difference(model, small, images) < 1e-10
         model = small

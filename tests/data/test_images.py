@@ -10,11 +10,11 @@ from PIL import Image
 from torchvision import transforms
 
 from launcher.data import crops
-from launcher.data.decode import Encoded
+from launcher.data.decoder import EncodedImage
 from launcher.data.folder import list_classes
-from launcher.data.generated import GeneratedImages
-from launcher.data.loader import load
-from launcher.data.normalize import Normalize
+from launcher.data.generated_images import GeneratedImages
+from launcher.data.loader import load_batches
+from launcher.data.normalization import Normalize
 from launcher.data.sampler import BatchRequest, TrainSampler
 from launcher.tasks.classification.dataset import NO_LABEL, TrainingImages, ValidationImages
 
@@ -44,13 +44,13 @@ def encode(image, kind="JPEG", **options):
 def test_imagenets_odd_files_decode_as_pillow_has_them(mode, kind, options):
     content = encode(smooth_image(61, 47).convert(mode), kind, **options)
     expected = np.asarray(Image.open(io.BytesIO(content)).convert("RGB"), int)
-    assert np.abs(Encoded(content).pixels() - expected).max() <= 2
+    assert np.abs(EncodedImage(content).pixels() - expected).max() <= 2
 
 
 @pytest.mark.parametrize("size", [(500, 375), (333, 500), (224, 224), (97, 1013), (3, 2)])
 def test_the_centre_crop_is_torchvisions(size):
     content, ours = encode(smooth_image(*size)), np.zeros((224, 224, 3), np.uint8)
-    crops.fixed_crops(Encoded(content), 256, ours[None])
+    crops.fixed_crops(EncodedImage(content), 256, ours[None])
     theirs = transforms.CenterCrop(224)(transforms.Resize(256)(Image.open(io.BytesIO(content))))
     assert np.abs(ours - np.asarray(theirs, int)).max() <= 2
 
@@ -60,7 +60,9 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
     torch.manual_seed(0)
     image = Image.new("L", size)
     theirs = np.array([transforms.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(3000)])
-    ours = np.array([crops.random_box(*size, row) for row in np.random.default_rng(0).random((3000, crops.DRAWS))])
+    ours = np.array(
+        [crops.random_box(*size, row) for row in np.random.default_rng(0).random((3000, crops.DRAWS_PER_CROP))]
+    )
     for statistic in (np.mean, np.std):
         assert np.allclose(statistic(ours[:, [1, 0, 3, 2]], 0), statistic(theirs, 0), rtol=0.1, atol=5)
 
@@ -68,9 +70,9 @@ def test_random_boxes_are_distributed_as_torchvisions(size):
 @pytest.mark.parametrize("size", [(90, 70), (500, 375), (1601, 1203)])
 def test_a_random_crop_shows_its_box_at_any_reduction(size):
     image = smooth_image(*size)
-    for draws in np.random.default_rng(0).random((10, crops.DRAWS)):
+    for draws in np.random.default_rng(0).random((10, crops.DRAWS_PER_CROP)):
         ours = np.zeros((64, 64, 3), np.uint8)
-        crops.random_crop(Encoded(encode(image, quality=95)), draws, ours)
+        crops.random_crop(EncodedImage(encode(image, quality=95)), draws, ours)
         left, top, width, height = crops.random_box(*size, draws)
         theirs = np.asarray(image.crop((left, top, left + width, top + height)).resize((64, 64)), int)
         assert np.abs(ours - (theirs[:, ::-1] if draws[2] < 0.5 else theirs)).mean() < 5
@@ -97,7 +99,9 @@ def test_an_unreadable_image_is_named_and_replaced(photos):
 
 
 def image_batches(dataset, sampler, steps, workers):
-    for batch in load(dataset, sampler.batch_requests(range(steps)), sampler.room, workers, torch.device("cpu")):
+    for batch in load_batches(
+        dataset, sampler.batch_requests(range(steps)), sampler.max_batch_bytes, workers, torch.device("cpu")
+    ):
         yield batch.tensors["image"]
 
 
@@ -125,7 +129,7 @@ def test_the_top_of_a_jpeg_is_that_of_the_whole():
         image = smooth_image(rng.randrange(1, 300), rng.randrange(1, 300)).convert(rng.choice(["RGB", "L"]))
         options = {"subsampling": rng.randrange(3), "progressive": rng.random() < 0.2}
         exif = b"Exif\0\0" + encode(smooth_image(9, 9)) if rng.random() < 0.3 else b""  # A thumbnail has a height too.
-        jpeg, rows = Encoded(encode(image, exif=exif, **options)), rng.randrange(1, image.height + 1)
+        jpeg, rows = EncodedImage(encode(image, exif=exif, **options)), rng.randrange(1, image.height + 1)
         top, factor = jpeg.decode_top(rows, reduction := rng.choice([1, 2, 4, 8]))
         whole, whole_factor = jpeg.decode_top(999, reduction)
         if factor == whole_factor:  # A strip of a few pixels cannot always be reduced.

@@ -10,13 +10,13 @@ from driving import TESTS, launcher
 from PIL import Image
 from scipy.io import savemat
 
-from launcher.data.decode import Encoded
+from launcher.data.decoder import EncodedImage
 from launcher.data.folder import list_classes
 from launcher.data.pack import staging
 from launcher.data.pack.encoder import encode_for_pack
 from launcher.data.pack.labels import DEVKIT, GROUND_TRUTH, read_labels
-from launcher.data.pack.originals import list_originals
 from launcher.data.pack.reader import PackedImages
+from launcher.data.pack.source_images import list_source_images
 from launcher.data.pack.writer import write_pack
 from launcher.errors import RequestError
 from launcher.spec.pack import Encoding, open_pack
@@ -26,7 +26,7 @@ CLASSES = ["ant", "bee", "cat"]
 
 def pack(source, folder="pack", advance=lambda count: None, labels=None, **encoding):
     return write_pack(
-        list_originals(source, labels, print), Path(folder), Encoding(**encoding), 9000, 3, advance, print
+        list_source_images(source, labels, print), Path(folder), Encoding(**encoding), 9000, 3, advance, print
     )
 
 
@@ -62,7 +62,7 @@ def test_training_images_are_shrunk_but_never_enlarged_and_validation_keeps_its_
     pack(photos, short_side=43, **encoding)
     originals = samples(list_classes(photos / "train", CLASSES, "", print))
     for (_, original), (_, packed) in zip(originals, samples(open_split("train")), strict=True):
-        before, after = Image.open(io.BytesIO(original)), Encoded(packed).pixels()
+        before, after = Image.open(io.BytesIO(original)), EncodedImage(packed).pixels()
         assert len(after) == min(43, before.height)
         expected = np.asarray(before.resize(after.shape[1::-1], Image.Resampling.BILINEAR), int)
         assert np.abs(expected - after).mean() < error
@@ -126,12 +126,12 @@ def test_a_copy_that_would_fill_the_disk_is_not_begun(photos):
     packed = pack(photos)
     huge = packed.splits["train"].shards[0].model_copy(update={"bytes": shutil.disk_usage(photos).free})
     with pytest.raises(OSError, match="the copy needs"):
-        staging.place_for_copy(photos, packed, [huge])
+        staging.make_staging_folder(photos, packed, [huge])
 
 
 def test_the_first_format_still_opens():
     source = open_split("train", TESTS / "stored/pack-format-1", ["dark", "light"])
-    assert [(label, Encoded(content).pixels().mean()) for label, content in samples(source)] == [(0, 10), (1, 200)]
+    assert [(label, EncodedImage(content).pixels().mean()) for label, content in samples(source)] == [(0, 10), (1, 200)]
 
 
 def as_tar(members, mode="w"):

@@ -2,7 +2,7 @@ import random
 
 import numpy as np
 
-from launcher.data.draws import key, mix, uniforms
+from launcher.data.random_keys import key, mix, uniforms
 from launcher.data.sampler import TrainSampler, growing_sizes, validation_requests
 
 

@@ -7,8 +7,8 @@ import torch
 from driving import largest_difference, launcher, metrics, notices, submit, weights, write_job
 from learning import backend_on, batches, learn, learner_for, plainly_trained
 
-from launcher.data.generated import GeneratedImages
-from launcher.data.loader import load
+from launcher.data.generated_images import GeneratedImages
+from launcher.data.loader import load_batches
 from launcher.data.sampler import TrainSampler
 from launcher.tasks.classification.dataset import TrainingImages
 
@@ -54,11 +54,13 @@ def test_a_step_never_waits_for_the_gpu(precision, name, backend):
 def test_the_loader_delivers_the_cpus_bytes_to_a_busy_gpu():
     dataset, sampler = TrainingImages(GeneratedImages("train"), 0), TrainSampler(2000, 64, None, [224], 0, 0, 1)
     busy, sums = torch.randn(4096, 4096, device=GPU), []
-    for batch in load(dataset, sampler.batch_requests(range(20)), sampler.room, 4, torch.device(GPU)):
+    for batch in load_batches(
+        dataset, sampler.batch_requests(range(20)), sampler.max_batch_bytes, 4, torch.device(GPU)
+    ):
         assert batch.tensors["image"].dtype == torch.uint8 and batch.tensors["image"].is_cuda
         busy @ busy
         sums.append(batch.tensors["image"].sum())
-    on_cpu = load(dataset, sampler.batch_requests(range(20)), sampler.room, 0, torch.device("cpu"))
+    on_cpu = load_batches(dataset, sampler.batch_requests(range(20)), sampler.max_batch_bytes, 0, torch.device("cpu"))
     assert [total.item() for total in sums] == [batch.tensors["image"].sum().item() for batch in on_cpu]
 
 
@@ -86,7 +88,12 @@ def test_gpus_reach_the_weights_of_a_cpu(gpus):
 def test_the_gpu_decodes_the_crops_that_the_cpu_does():
     sampler, source = TrainSampler(2000, 64, None, [128], 0, 0, 1), GeneratedImages("train")
     by_cpu, by_gpu = (
-        [batch.tensors for batch in load(dataset, sampler.batch_requests(range(8)), sampler.room, 2, torch.device(GPU))]
+        [
+            batch.tensors
+            for batch in load_batches(
+                dataset, sampler.batch_requests(range(8)), sampler.max_batch_bytes, 2, torch.device(GPU)
+            )
+        ]
         for dataset in (TrainingImages(source, 0), TrainingImages(source, 0, decode_on_device=True))
     )
     for ours, expected in zip(by_gpu, by_cpu, strict=True):

@@ -5,7 +5,7 @@ import torchvision
 
 from launcher.errors import RequestError
 from launcher.models import dropout, initialisation
-from launcher.models.patterns import matching
+from launcher.models.patterns import match_parameters
 
 
 @pytest.fixture
@@ -15,12 +15,12 @@ def resnet():
 
 
 def test_patterns_name_layers_globs_and_kinds(resnet):
-    assert matching(resnet, "fc", "") == ["fc.weight", "fc.bias"]
-    assert matching(resnet, "layer[12].0.conv1", "") == ["layer1.0.conv1.weight", "layer2.0.conv1.weight"]
+    assert match_parameters(resnet, "fc", "") == ["fc.weight", "fc.bias"]
+    assert match_parameters(resnet, "layer[12].0.conv1", "") == ["layer1.0.conv1.weight", "layer2.0.conv1.weight"]
     one_dimensional = {name for name, weight in resnet.named_parameters() if weight.dim() == 1}
-    assert {*matching(resnet, "norms", ""), *matching(resnet, "biases", "")} == one_dimensional
+    assert {*match_parameters(resnet, "norms", ""), *match_parameters(resnet, "biases", "")} == one_dimensional
     with pytest.raises(RequestError, match=r"optimizer\.freeze: layers1 matches no parameter\. Did you mean layer1"):
-        matching(resnet, "layers1", "optimizer.freeze")
+        match_parameters(resnet, "layers1", "optimizer.freeze")
 
 
 def test_the_last_gammas_are_those_that_the_libraries_zero(resnet):

@@ -9,7 +9,7 @@ import torchvision
 from driving import largest_difference
 
 from launcher.errors import RequestError
-from launcher.models.weight_files import file_content, read_tensors
+from launcher.models.weight_files import read_tensors, serialize_tensors
 from launcher.models.weights import load_weights
 from launcher.spec.options.training import Model
 
@@ -25,7 +25,7 @@ def load_into_new_model(tensors, **options):
 
 @pytest.mark.parametrize("name", ["w.pt", "w.H5"])
 def test_what_is_written_is_read(name):
-    Path(name).write_bytes(file_content(STATE, Path(name).suffix))
+    Path(name).write_bytes(serialize_tensors(STATE, Path(name).suffix))
     assert largest_difference(read_tensors(Path(name)), STATE) == 0
 
 

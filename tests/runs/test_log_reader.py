@@ -13,7 +13,7 @@ def test_any_log_is_read_as_tail_and_sed_would(monkeypatch):
         count = rng.choice([None, *range(14)])
         reader = log_reader.LogReader(path, b"> ", count)
         kept = lines if count is None else lines[max(0, len(lines) - count) :]
-        assert b"".join(reader.news(whole_lines=True)) == b"".join(b"> " + line for line in kept)
+        assert b"".join(reader.read_new(whole_lines=True)) == b"".join(b"> " + line for line in kept)
         with path.open("ab") as file:
             file.write(b"end")
-        assert not list(reader.news(whole_lines=True)) and b"".join(reader.news(whole_lines=False)) == b"> end\n"
+        assert not list(reader.read_new(whole_lines=True)) and b"".join(reader.news(whole_lines=False)) == b"> end\n"

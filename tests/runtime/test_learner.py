@@ -98,13 +98,13 @@ def test_a_static_loss_scale_skips_overflows_and_does_not_change():
     precision = Precision("fp16", model, torch.device("cpu"), static_scale=2.0**40)
     optimizer = build_optimizer(precision.parameters, Optimizer())
     for _ in range(20):
-        precision.check()
+        precision.check_overflows()
         with precision.autocast():
             precision.backward(loss(model, batches()[0]))
         precision.unscale(optimizer)
         precision.update(optimizer)
     with pytest.raises(UnrecoverableError, match="20 steps overflowed"):
-        precision.check()
+        precision.check_overflows()
     assert torch.equal(model[0].weight, new_model()[0].weight) and precision.state_dict()["scale"] == 2.0**40
 
 
@@ -131,12 +131,12 @@ def test_the_moving_average_matches_timm_and_swapping_it_in_keeps_the_trained_we
     average, plain, timm_average = MovingAverage(parts["model"], 0.3, every=1), new_model(), None
     learner.hooks.append(average)
     for step, batch in enumerate(batches()):
-        learner.learn(step, iter([batch]))
+        learner.train_step(step, iter([batch]))
         plain.load_state_dict(parts["model"].state_dict())
         timm_average = timm_average or ModelEmaV2(plain)
         timm_average.decay = min(0.3, (1 + step) / (10 + step))
         timm_average.update(plain)
-    with average.in_place():
+    with average.swapped_in():
         for name in ("0.weight", "1.running_var"):
             torch.testing.assert_close(parts["model"].state_dict()[name], timm_average.module.state_dict()[name])
     assert largest_difference(parts["model"].state_dict(), plain.state_dict()) == 0

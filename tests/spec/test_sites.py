@@ -9,7 +9,7 @@ from driving import PROJECT, write_job
 
 from launcher import RequestError, load_job
 from launcher.spec.parse.dump import dump_job
-from launcher.spec.parse.grid import grid
+from launcher.spec.parse.grid import sweep_combinations
 from launcher.spec.schema import job_schema
 
 SITE = {
@@ -62,14 +62,14 @@ def test_a_sweeps_values_arrive_as_they_were_typed():
     words = ["1e-4", "010", "no", "'a, b'", '"é]"', "[1, 2]", "{a: b}", "null", "timm/resnet18", "12:00:00"]
     for _ in range(100):
         first, second = rng.sample(words, 3), rng.sample(words, 2)
-        points = grid([f"a=[{', '.join(first)}]", f"b=[{','.join(second)}]"])
+        points = sweep_combinations([f"a=[{', '.join(first)}]", f"b=[{','.join(second)}]"])
         assert points == [{"a": a, "b": b} for a in first for b in second]
 
 
 @pytest.mark.parametrize("axes", [["a=1,2"], ["a=[]"], ["a"], ["a=[1]", "A=[2]"], [f"{k}=[1,2,3,4]" for k in "abcde"]])
 def test_a_sweep_that_is_not_a_grid_or_too_large_is_refused(axes):
     with pytest.raises(RequestError, match=r"sweep"):
-        grid(axes)
+        sweep_combinations(axes)
 
 
 def test_the_schema_takes_every_shipped_and_stored_job_and_no_misspelt_one():

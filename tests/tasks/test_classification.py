@@ -10,7 +10,7 @@ from timm.loss import SoftTargetCrossEntropy
 from torchvision import transforms
 
 from launcher import load_job
-from launcher.data.generated import GeneratedImages
+from launcher.data.generated_images import GeneratedImages
 from launcher.data.sampler import TrainSampler, validation_requests
 from launcher.tasks.classification.task import Classification
 from launcher.tasks.prediction_writer import PredictionWriter

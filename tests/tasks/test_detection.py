@@ -57,7 +57,7 @@ def test_true_boxes_come_through_encoding_decoding_and_rescaling(model, split, s
 def test_the_scores_match_pycocotools_on_the_written_detections(samples):
     torch.manual_seed(0)
     prepared = Prepared("task=detection", f"data.root={samples / 'coco'}", splits=("val",))
-    writer = PredictionWriter(Path("predictions"), range(8), whole=True)
+    writer = PredictionWriter(Path("predictions"), range(8), all_chosen=True)
     ours = prepared.scores(oracle_model(prepared, noise=0.2), writer)
     truth = COCO(samples / "coco/annotations/instances_val2017.json")
     evaluation = COCOeval(truth, truth.loadRes("predictions/detections.json"), "bbox")
@@ -73,7 +73,7 @@ def test_crowds_empty_images_and_gaps_in_the_ids_are_handled():
     [(batch, _)] = prepared.batches("val")
     assert prepared.facts == {"classes": ["cat", "dog", "emu"]}
     assert batch["boxes"][..., 4].tolist() == [[IGNORED, 1], [PADDING, PADDING], [2, 0]]
-    scores = prepared.scores(oracle_model(prepared), PredictionWriter(Path("predictions"), (), whole=True))
+    scores = prepared.scores(oracle_model(prepared), PredictionWriter(Path("predictions"), (), all_chosen=True))
     assert (scores["ap"], scores["samples"]) == (pytest.approx(100), 3)
     detections = json.loads(Path("predictions/detections.json").read_text())
     assert {(entry["image_id"], entry["category_id"]) for entry in detections} == {(70, 90), (70, 3), (68, 17)}

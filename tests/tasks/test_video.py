@@ -9,7 +9,7 @@ import torch
 from task_data import STEP, Prepared, write_video
 
 from launcher import RequestError
-from launcher.tasks.video.decoder import frames_at, seconds_of
+from launcher.tasks.video.decoder import frames_at, video_duration
 
 VIDEO = ["task=video", "data={root: videos, image_size: 16}", "video={frames: 4, frame_rate: 5, val_clips: 3}"]
 UNEVEN_TIMES_MS = [0, 40, 80, 900, 940, 1000, 3000, 3100, 3150, 9000, 9100, 9500, 16000, 16100]
@@ -42,7 +42,7 @@ def test_seeking_finds_the_frames_that_decoding_everything_does(name, options):
     file, rng = str(write_video(name, **options)), random.Random(0)
     with av.open(file) as container:
         frames = [(frame.time, frame.pts) for frame in container.decode(video=0)]
-    seconds = seconds_of(file)
+    seconds = video_duration(file)
     for _ in range(25):
         times = sorted(rng.uniform(0, seconds + 1) for _ in range(rng.randint(1, 4)))
         expected = [[pts for start, pts in frames if start - frames[0][0] <= time + 1e-3][-1] for time in times]

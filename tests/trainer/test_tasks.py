@@ -68,8 +68,8 @@ PREEMPTED = """
 import os, signal
 if (os.environ.get("RANK"), os.environ.get("LAUNCHER_ATTEMPT")) == ("1", "1"):
     from launcher.tasks.video import index
-    seconds_of = index.seconds_of
-    index.seconds_of = lambda file: os.kill(os.getpid(), signal.SIGTERM) or seconds_of(file)
+    seconds_of = index.video_duration
+    index.video_duration = lambda file: os.kill(os.getpid(), signal.SIGTERM) or seconds_of(file)
 """
 
 

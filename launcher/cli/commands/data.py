@@ -72,14 +72,14 @@ def pack(
     if any(folder.resolve().is_relative_to((source / split).resolve()) for split in ("train", "val")):
         raise RequestError(f"{folder} would be among the images. Give a folder outside train/ and val/.")
     require_torch("data pack")
-    from launcher.data.pack.originals import list_originals
+    from launcher.data.pack.source_images import list_source_images
     from launcher.data.pack.writer import write_pack
 
     encoding = Encoding(kind="raw", short_side=short_side) if raw else Encoding()
     if short_side and not raw:
         encoding = Encoding(kind="jpeg", short_side=short_side, quality=quality or DEFAULT_QUALITY)
     say(f"Listing {source}.")
-    listings = list_originals(source.absolute(), labels, say)
+    listings = list_source_images(source.absolute(), labels, say)
     threads = workers or max(8, usable_cpus())
     try:
         with progress_bar("Packing", sum(len(listing.images) for listing in listings.values())) as advance:

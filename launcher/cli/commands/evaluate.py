@@ -20,7 +20,7 @@ from launcher.launch.submit import submit_new
 from launcher.runs import checkpoints, files
 from launcher.runs.directory import EXIT_BAD_REQUEST, RunDirectory, Submission
 from launcher.runs.lookup import find_run
-from launcher.runs.metrics import by_class, summary
+from launcher.runs.metrics import format_class_scores, format_record
 from launcher.spec.job import Job
 from launcher.spec.parse.load import load_job
 
@@ -82,11 +82,11 @@ def _job_to_evaluate(
     if job.command:
         raise RequestError(f"{target} runs a command of its own. Only the built-in trainer's models can be scored.")
     if run and (checkpoint or job.model.weights == run.job().model.weights):
-        weights = checkpoints.choose(run, checkpoint or "best")
+        weights = checkpoints.find_checkpoint(run, checkpoint or "best")
     elif checkpoint not in (None, "best", "latest"):
         weights = Path(str(checkpoint)).absolute()
     elif checkpoint and job.model.weights and RunDirectory(Path(job.model.weights)).exists():
-        weights = checkpoints.choose(RunDirectory.open(Path(job.model.weights)), checkpoint)
+        weights = checkpoints.find_checkpoint(RunDirectory.open(Path(job.model.weights)), checkpoint)
     elif job.model.weights and not checkpoint:
         return job, run
     else:
@@ -107,7 +107,7 @@ def _print_score(submission: Submission, json: bool) -> None:
     if status.state != "completed":
         report_outcome(submission, status)
     record = files.read_records(submission.run.metrics)[-1]
-    print(files.as_json(record) if json else summary(record))
+    print(files.as_json(record) if json else format_record(record))
     if not json:
-        for name, score in by_class(record).items():
+        for name, score in format_class_scores(record).items():
             print(f"  IoU {score:>6}  {name}")

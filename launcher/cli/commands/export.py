@@ -17,11 +17,11 @@ def export(
     checkpoint: CheckpointName = None,
 ) -> None:
     """Write a run's model to a file: its state dict, or with .pt2 a torch.export program that needs only torch."""
-    if out.suffix.lower() not in (*checkpoints.WEIGHT_FILES, ".pt2"):
+    if out.suffix.lower() not in (*checkpoints.WEIGHT_SUFFIXES, ".pt2"):
         endings = ".safetensors, .pt or .h5 (weights), or .pt2 (the whole model)"
         raise RequestError(f"{out}: the name must end in {endings}.")
     directory = find_run(run)
-    source = checkpoints.choose(directory, checkpoint or "best")
+    source = checkpoints.find_checkpoint(directory, checkpoint or "best")
     if not (source / checkpoints.MANIFEST).is_file():
         raise RequestError(f"--checkpoint: {source} is no checkpoint. Give best, latest, or a folder in checkpoints/.")
     require_torch("export")

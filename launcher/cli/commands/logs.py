@@ -15,7 +15,7 @@ from launcher.runs.directory import Attempt, RunDirectory
 from launcher.runs.failures.explanation import explain
 from launcher.runs.log_reader import LogReader
 from launcher.runs.lookup import find_run
-from launcher.runs.state import ACTIVE
+from launcher.runs.state import ACTIVE_STATES
 
 
 def logs(
@@ -49,7 +49,7 @@ def logs(
                 if path not in readers and path.exists():
                     say(f"==> {short_path(path)}")
                     readers[path] = LogReader(path, label.encode(), tail)
-                sys.stdout.buffer.writelines(readers[path].news(whole_lines) if path in readers else ())
+                sys.stdout.buffer.writelines(readers[path].read_new(whole_lines) if path in readers else ())
                 sys.stdout.buffer.flush()
 
     print_new_lines(tail, whole_lines=follow)
@@ -61,7 +61,7 @@ def logs(
         print_new_lines(None, whole_lines=False)
     if readers:
         return
-    if rank not in (None, "all", "0") and latest and status.state not in ACTIVE:
+    if rank not in (None, "all", "0") and latest and status.state not in ACTIVE_STATES:
         raise RequestError(f"Attempt {attempt or latest} has no log of rank {rank}. `--rank all` shows all its logs.")
     say(f"There is no log yet: the run is {status.state}.")
 

@@ -14,7 +14,7 @@ from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.runs.directory import FORMAT
 from launcher.runs.lookup import runs_folders, runs_in
-from launcher.runs.state import ACTIVE, scheduler_state_of
+from launcher.runs.state import ACTIVE_STATES, scheduler_state_of
 from launcher.spec.parse.units import format_roughly
 
 
@@ -31,13 +31,13 @@ def ls(
     folders = [folder] if folder else runs_folders()
     creation_times = {}
     for run in reversed(runs_in(*folders)):
-        if (about := run.about()).get("format") == FORMAT:
+        if (about := run.metadata()).get("format") == FORMAT:
             creation_times[run] = about["created"]
         else:
             say(f"{short_path(run.path)} is left out: its run.json is damaged, or from a later release.")
     listed = zip(control.statuses(list(creation_times)), creation_times.values(), strict=True)
-    shown = [(status, created) for status, created in listed if status.state in ACTIVE or not active]
-    unfinished = [status for status, _ in shown if status.state in ACTIVE]
+    shown = [(status, created) for status, created in listed if status.state in ACTIVE_STATES or not active]
+    unfinished = [status for status, _ in shown if status.state in ACTIVE_STATES]
     for reason in {status.reason for status in unfinished if scheduler_state_of(status).scheduler_is_down}:
         say(f"{reason}. Runs that were active are shown as they last were.")
     if json:

@@ -15,10 +15,10 @@ def report(
     out: Annotated[Path, Option("--out", "-o", metavar="FILE", help="The HTML file to write.")] = Path("report.html"),
 ) -> None:
     """Compare runs on one HTML page: curves, differing settings, attempts, and where the GPU-hours went."""
-    from launcher.runs.report.page import page
+    from launcher.runs.report.page import render_page
 
     if out.suffix.lower() not in (".html", ".htm"):
         raise RequestError(f"--out: {out} would be replaced by a web page. Give a name that ends in .html.")
     directories = list(dict.fromkeys(run for reference in runs for run in find_runs(reference)))
-    out.write_text(page(directories, control.statuses(directories)), encoding="utf-8", errors="replace")
+    out.write_text(render_page(directories, control.statuses(directories)), encoding="utf-8", errors="replace")
     print(out)

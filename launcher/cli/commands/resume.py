@@ -12,7 +12,7 @@ from launcher.errors import RequestError
 from launcher.launch.dependencies import Dependencies
 from launcher.launch.submit import resume_run
 from launcher.launch.sweeps import retry_sweep
-from launcher.runs.lookup import find
+from launcher.runs.lookup import find_run_or_sweep
 from launcher.runs.sweep import Sweep
 
 
@@ -25,7 +25,7 @@ def resume(
     at_once: AtOnce = None,
 ) -> None:
     """Continue a run from its latest checkpoint, or continue a sweep's failed and cancelled runs."""
-    target = find(run)
+    target = find_run_or_sweep(run)
     runs = target.runs() if isinstance(target, Sweep) else [target]
     # Without --after, a run that never started goes on waiting for the runs that it was submitted to follow.
     earlier = sorted({path for directory in runs for path in directory.last_submission().dependencies()})

@@ -8,14 +8,14 @@ from launcher.cli.output.printing import explanation_lines, job_label, progress_
 from launcher.launch import control
 from launcher.runs import files, metrics
 from launcher.runs.failures.explanation import explain
-from launcher.runs.lookup import find
-from launcher.runs.report.time_use import seconds_of, shares
+from launcher.runs.lookup import find_run_or_sweep
+from launcher.runs.report.time_use import format_time_shares, seconds_by_use
 from launcher.runs.sweep import Sweep
 
 
 def status(run: RunName, json: Json = False) -> None:
     """Show a run's state, progress and scores, or a sweep's table of results."""
-    directory = find(run)
+    directory = find_run_or_sweep(run)
     if isinstance(directory, Sweep):
         print(files.as_json(sweeps.status_record(directory)) if json else sweeps.results_table(directory))
         return
@@ -27,9 +27,9 @@ def status(run: RunName, json: Json = False) -> None:
     facts = [short_path(current.path), f"attempt {current.attempts}", job_label(directory.last_submission())]
     facts += [cells["left"] and f"{cells['left']} left", cells["best"] and f"best {cells['best']}"]
     lines = [status_line(replace(current, reason=None) if failed else current), ", ".join(filter(None, facts))]
-    lines += map(metrics.summary, metrics.latest(directory).values())
-    if seconds := seconds_of(directory):
-        lines.append(shares(seconds))
+    lines += map(metrics.format_record, metrics.latest_by_split(directory).values())
+    if seconds := seconds_by_use(directory):
+        lines.append(format_time_shares(seconds))
     if failed:
         lines += explanation_lines(explain(directory, current))
     print("\n".join(lines))

@@ -17,10 +17,10 @@ from launcher.launch.placement import place
 from launcher.launch.submit import render_dry_run, submit_new
 from launcher.launch.sweeps import SweepMember, render_sweep_dry_run, submit_sweep
 from launcher.runs.directory import Submission
-from launcher.runs.state import ACTIVE
-from launcher.spec.parse.grid import grid
+from launcher.runs.state import ACTIVE_STATES
+from launcher.spec.parse.grid import sweep_combinations
 from launcher.spec.parse.load import load_job
-from launcher.spec.smoke import load_for_smoke, shrunk
+from launcher.spec.smoke import load_for_smoke, shrink_for_smoke
 
 SMOKE_SECONDS = 50  # how long a `command` must run without failing to pass `--smoke`
 
@@ -43,7 +43,7 @@ def submit(
         raise RequestError("--at-once limits the runs of a sweep. Add --sweep, or leave it out.")
     members = []  # without --sweep, the grid has one point and this list has one member
     machines: dict[str, Machine] = {}  # a cache, because counting the GPUs can take a second
-    for settings in grid(sweep or []):
+    for settings in sweep_combinations(sweep or []):
         changes = [*(overrides or []), *map("=".join, settings.items())]
         job = (load_for_smoke if smoke else load_job)(job_file, changes, site=site)
         if (gpu_request := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
@@ -53,7 +53,7 @@ def submit(
     job, notices = members[0].job, members[0].notices
     dependencies = Dependencies.find([] if smoke else after or [])
     if smoke:
-        precision, job, sweep = job.train.precision, shrunk(job), None
+        precision, job, sweep = job.train.precision, shrink_for_smoke(job), None
         if job.train.precision != precision:
             notices.append(f"Without a GPU, {precision} is too slow to be rehearsed.")
         if len(members) > 1:
@@ -76,7 +76,7 @@ def _smoke_test_command(submission: Submission) -> None:
     """Follow a `command`, which cannot be made smaller. It passes if it succeeds or runs for SMOKE_SECONDS."""
     print(submission.run.path, flush=True)
     status = follow(submission, SMOKE_SECONDS)
-    if status.state in ACTIVE:
+    if status.state in ACTIVE_STATES:
         control.cancel(submission.run)
         say(f"{status.name}: ran for {SMOKE_SECONDS} s without failing, and was stopped")
     else:

@@ -13,8 +13,8 @@ from launcher.launch import control
 from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
 from launcher.runs.failures.explanation import explain
-from launcher.runs.metrics import summary
-from launcher.runs.state import ACTIVE, Status
+from launcher.runs.metrics import format_record
+from launcher.runs.state import ACTIVE_STATES, Status
 
 Display = Callable[[Status, list[str]], None]  # shows a run's current status and its new lines of output
 
@@ -93,12 +93,12 @@ class _OutputReader:
             for record in files.parse_records(self.metrics.new_lines()):
                 if record["time"] >= self.metrics_since:
                     self.metrics_since = record["time"] + 1e-6
-                    yield summary(record)
+                    yield format_record(record)
 
 
 def _state_label(status: Status) -> str:
     """Return the run's name and state, with the reason while the run is active: `demo: pending (Priority)`."""
-    reason = f" ({status.reason})" if status.reason and status.state in ACTIVE else ""
+    reason = f" ({status.reason})" if status.reason and status.state in ACTIVE_STATES else ""
     return f"{status.name}: {status.state}{reason}"
 
 
@@ -109,7 +109,7 @@ def _line_display() -> Iterator[Display]:
 
     def show(status: Status, lines: list[str]) -> None:
         nonlocal last_label
-        if status.state in ACTIVE and (label := _state_label(status)) != last_label:
+        if status.state in ACTIVE_STATES and (label := _state_label(status)) != last_label:
             say(label)
             last_label = label
         for line in lines:

@@ -15,26 +15,26 @@ from launcher.runs import metrics
 from launcher.runs.directory import RunDirectory
 from launcher.runs.failures.explanation import explain
 from launcher.runs.files import Record
-from launcher.runs.state import ACTIVE
-from launcher.runs.sweep import Sweep, state_of
+from launcher.runs.state import ACTIVE_STATES
+from launcher.runs.sweep import Sweep, sweep_state
 
 
 def status_record(sweep: Sweep) -> Record:
     """Return what `status --json` prints for a sweep: its state, and each run's status with its swept settings."""
-    about, statuses = sweep.about(), control.statuses(sweep.runs())
+    about, statuses = sweep.metadata(), control.statuses(sweep.runs())
     runs = [asdict(status) | {"settings": about["settings"][int(Path(status.path).name)]} for status in statuses]
-    return {"state": state_of(statuses), "name": about["name"], "path": str(sweep.path), "runs": runs}
+    return {"state": sweep_state(statuses), "name": about["name"], "path": str(sweep.path), "runs": runs}
 
 
 def results_table(sweep: Sweep) -> str:
     """Return a count of the sweep's runs by state, and a table of each run's settings, progress and scores."""
-    about, statuses = sweep.about(), control.statuses(sweep.runs())
+    about, statuses = sweep.metadata(), control.statuses(sweep.runs())
     rows = []
     for status in statuses:
         run = RunDirectory(Path(status.path))
         # A run without a best score, such as a `command`, is shown with the last metrics that it wrote.
-        latest = metrics.latest(run) if status.best_score is None else {}
-        scores = metrics.values_of(latest.get("val") or next(reversed(latest.values()), {}))
+        latest = metrics.latest_by_split(run) if status.best_score is None else {}
+        scores = metrics.format_values(latest.get("val") or next(reversed(latest.values()), {}))
         cause = {"cause": explain(run, status).cause if status.state == "failed" else ""}
         settings = about["settings"][int(run.path.name)]
         row = {"run": run.path.name, **settings, "state": status.state, **progress_cells(status)}
@@ -81,6 +81,6 @@ def _follow(sweep: Sweep, is_on_cluster: bool) -> bool:
             if last_states.get(status.path, "pending") != status.state:
                 say(f"{status.name}: {status.state}")
             last_states[status.path] = status.state
-        if (state := state_of(statuses)) not in ACTIVE:
+        if (state := sweep_state(statuses)) not in ACTIVE_STATES:
             return state == "completed"
         time.sleep(control.query_interval(time.monotonic() - began) if is_on_cluster else 0.3)

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import simplejpeg
 
-from launcher.data.decode import Encoded, encode_ppm
+from launcher.data.decoder import EncodedImage, encode_ppm
 from launcher.spec.pack import Encoding
 
 
@@ -13,7 +13,7 @@ def encode_for_pack(content: bytes, encoding: Encoding) -> bytes:
 
     No image is enlarged, and a JPEG that would get neither fewer pixels nor fewer bytes is kept as it is.
     """
-    image = Encoded(content)
+    image = EncodedImage(content)
     if encoding.kind == "original":
         return content
     pixels, scale = image.pixels(), (encoding.short_side or np.inf) / min(image.width, image.height)

@@ -13,7 +13,7 @@ from launcher.errors import RequestError
 from launcher.spec.pack import Split
 
 # A split's index file has one such row for each sample. The offset is within the sample's shard.
-ROW = np.dtype([("offset", "<u8"), ("length", "<u4"), ("label", "<i4")])
+INDEX_ROW = np.dtype([("offset", "<u8"), ("length", "<u4"), ("label", "<i4")])
 MAX_OPEN_SHARDS = 512  # A process may usually have 1,024 open files.
 TAR_HEADER_BYTES, TAR_NAME_BYTES = 512, 100
 
@@ -31,7 +31,7 @@ class PackedImages:
         if hashlib.sha256(content).hexdigest() != split.index.sha256:
             raise RequestError(f"{root / split.index.file} is damaged. Copy it again, or pack the data anew.")
         self.root = root  # Staging changes this to the node's local copy.
-        self._rows = np.frombuffer(content, ROW)
+        self._rows = np.frombuffer(content, INDEX_ROW)
         self._files = [shard.file for shard in split.shards]
         self._shard_ends = list(accumulate(shard.samples for shard in split.shards))
         self._descriptors: dict[int, int] = {}

@@ -7,13 +7,13 @@ import shutil
 from pathlib import Path
 
 from launcher.errors import RequestError
-from launcher.spec.pack import Pack, Part
+from launcher.spec.pack import Pack, PackFile
 
 RESERVED_FRACTION = 0.05  # This much of the disk is left free for others.
 CHUNK_BYTES = 2**23
 
 
-def place_for_copy(disk: Path, pack: Pack, shards: list[Part]) -> Path:
+def make_staging_folder(disk: Path, pack: Pack, shards: list[PackFile]) -> Path:
     """Create and return the folder on `disk` for this user's copy of the pack.
 
     Raise OSError if `disk` cannot be used, or if the `shards` that are not copied yet would not fit.
@@ -33,7 +33,7 @@ def place_for_copy(disk: Path, pack: Pack, shards: list[Part]) -> Path:
     return folder
 
 
-def copy_shard(shard: Part, root: Path, folder: Path) -> bool:
+def copy_shard(shard: PackFile, root: Path, folder: Path) -> bool:
     """Copy a shard from the pack at `root` into `folder`, and return True, or return False if it is there already.
 
     The copy gets its final name only after its checksum has matched.
@@ -59,5 +59,5 @@ def copy_shard(shard: Part, root: Path, folder: Path) -> bool:
     return True
 
 
-def _is_copied(folder: Path, shard: Part) -> bool:
+def _is_copied(folder: Path, shard: PackFile) -> bool:
     return (file := folder / shard.file).exists() and file.stat().st_size == shard.bytes

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
-from launcher.data.decode import UNREADABLE, why_unreadable
+from launcher.data.decoder import DECODE_ERRORS, why_unreadable
 from launcher.data.pack.encoder import encode_for_pack
-from launcher.data.pack.originals import SourceImage, SplitListing
-from launcher.data.pack.reader import ROW
+from launcher.data.pack.reader import INDEX_ROW
+from launcher.data.pack.source_images import SourceImage, SplitListing
 from launcher.errors import RequestError
 from launcher.runs import files
-from launcher.spec.pack import MANIFEST, UNFINISHED, Encoding, Pack, Part, Split, open_pack, read_manifest
+from launcher.spec.pack import MANIFEST, UNFINISHED, Encoding, Pack, PackFile, Split, open_pack, read_manifest
 
 LOCK_FILE = ".lock"
 Samples = Iterator[tuple[SourceImage, bytes]]
@@ -55,7 +55,7 @@ def write_pack(
             done = sum(shard.samples for shard in split.shards)
             samples = _encode_images(images[done:], encoding if name == "train" else Encoding(), pool, workers, notice)
             with index.open("ab") as rows:
-                rows.truncate(done * ROW.itemsize)
+                rows.truncate(done * INDEX_ROW.itemsize)
                 while done < len(images):
                     file = folder / f"{name}-{len(split.shards):05}.tar"
                     shard, new_rows = _write_shard(file, samples, split.classes, shard_bytes, advance)
@@ -66,7 +66,7 @@ def write_pack(
                     done += shard.samples
                     files.replace_file(folder / UNFINISHED, _manifest_bytes(pack))
             checksum = files.checksum_of(index)
-            split.index = Part(file=index.name, bytes=done * ROW.itemsize, sha256=checksum, samples=done)
+            split.index = PackFile(file=index.name, bytes=done * INDEX_ROW.itemsize, sha256=checksum, samples=done)
         files.replace_file(folder / UNFINISHED, _manifest_bytes(pack))
         (folder / UNFINISHED).rename(folder / MANIFEST)
     return pack
@@ -120,7 +120,7 @@ def _encode_images(
             raise RequestError(f"{image.file}: {error.strerror}. Repair it; the same command then continues.") from None
         try:
             return image, encode_for_pack(content, encoding)
-        except UNREADABLE as error:
+        except DECODE_ERRORS as error:
             notice(f"{image.name} is unreadable ({why_unreadable(error)}). It is packed as it is; a run replaces it.")
             return image, content
 
@@ -134,7 +134,7 @@ def _encode_images(
 
 def _write_shard(
     path: Path, samples: Samples, classes: list[str], shard_bytes: int, advance: Callable[[int], None]
-) -> tuple[Part, bytes]:
+) -> tuple[PackFile, bytes]:
     """Write samples to a tar until it has `shard_bytes`, and return its manifest entry and its rows of the index.
 
     The shard is a part of the pack only once the caller has added it to the manifest.
@@ -159,5 +159,5 @@ def _write_shard(
         write(bytes(2 * tarfile.BLOCKSIZE))
         file.flush()
         os.fsync(file.fileno())
-        shard = Part(file=path.name, bytes=file.tell(), sha256=digest.hexdigest(), samples=len(rows))
-    return shard, np.array(rows, ROW).tobytes()
+        shard = PackFile(file=path.name, bytes=file.tell(), sha256=digest.hexdigest(), samples=len(rows))
+    return shard, np.array(rows, INDEX_ROW).tobytes()

@@ -20,12 +20,12 @@ from launcher.launch.containers.runtime import runtime_named
 from launcher.launch.schedulers import scheduler_for
 from launcher.launch.starters import uses_mpirun
 from launcher.runs.checkpoints import locate_weights
-from launcher.runs.creation import place_for
+from launcher.runs.creation import planned_directory
 from launcher.runs.snapshot import checkout_of
 from launcher.spec.class_file import read_classes
 from launcher.spec.job import Job
 from launcher.spec.options.compression import NEEDS_TORCHAO
-from launcher.spec.options.optimizer import needs_apex
+from launcher.spec.options.optimizer import needs_apex_message
 from launcher.spec.options.training import GENERATED, PRETRAINED, read_secret
 
 MIN_FREE_BYTES = 10 * 2**20  # with less free disk space a job is refused
@@ -68,7 +68,7 @@ def _check_image(job: Job) -> Finding:
 def check_run_directory(job: Job, run_dir: Path | None) -> Finding:
     """Check that a new run directory can be created for `job`, and that its disk has free space."""
     try:
-        folder = place_for(job, run_dir).path
+        folder = planned_directory(job, run_dir).path
     except RequestError as error:
         return Finding("run", "error", str(error))
     if not can_write(folder):
@@ -196,7 +196,7 @@ def _package_problems(job: Job) -> Iterator[str]:
     if job.setup_lines:
         return
     if job.optimizer.name.startswith("apex") and not find_spec("amp_C"):
-        yield needs_apex(job.optimizer.name)
+        yield needs_apex_message(job.optimizer.name)
     if (extra := job.task_spec.extra) and not find_spec(extra[0]):
         yield job.task_spec.missing_extra_message()
     if job.compress.method == "qat" and not find_spec("torchao"):

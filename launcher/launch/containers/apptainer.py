@@ -9,15 +9,15 @@ from pathlib import Path
 from launcher.launch.containers.images import cached_image_path, pull_once, require_image_file
 from launcher.launch.containers.mounts import mount_flag
 from launcher.launch.containers.runtime import ContainerLaunch, ContainerRequest, Runtime
-from launcher.spec.options.container import ADDRESS
+from launcher.spec.options.container import IMAGE_ADDRESS
 
 
 class Apptainer(Runtime):
     def pulled_image_name(self, image: str, runs_dir: Path) -> str:
-        return str(cached_image_path(image, runs_dir, ".sif")) if ADDRESS.match(image) else image
+        return str(cached_image_path(image, runs_dir, ".sif")) if IMAGE_ADDRESS.match(image) else image
 
     def fetch_image(self, image: str, runs_dir: Path) -> None:
-        if ADDRESS.match(image):
+        if IMAGE_ADDRESS.match(image):
             file = Path(self.pulled_image_name(image, runs_dir))
             pull_once(image, file, lambda output: [self.name, "pull", output, image])
         else:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from launcher.errors import RequestError
 from launcher.launch.command import Command
-from launcher.spec.options.container import ADDRESS
-from launcher.spec.options.fields import absolute
+from launcher.spec.options.container import IMAGE_ADDRESS
+from launcher.spec.options.fields import absolute_path
 
 
 def build_command(runtime: str, recipes: Path, image: str, base: str | None, cpu: bool, horovod: bool) -> Command:
@@ -32,9 +32,12 @@ def build_command(runtime: str, recipes: Path, image: str, base: str | None, cpu
 
 def _bootstrap_arguments(base: str) -> dict[str, str]:
     """Return the build arguments that make Apptainer start from `base`: an address, a path or a Docker image name."""
-    if address := ADDRESS.match(base):
+    if address := IMAGE_ADDRESS.match(base):
         name = base[address.end() :]
-        return {"BOOTSTRAP": address[0].rstrip(":/"), "BASE_IMAGE": absolute(name) if "archive" in address[0] else name}
+        return {
+            "BOOTSTRAP": address[0].rstrip(":/"),
+            "BASE_IMAGE": absolute_path(name) if "archive" in address[0] else name,
+        }
     if Path(base).exists():
         return {"BOOTSTRAP": "localimage", "BASE_IMAGE": str(Path(base).absolute())}
     if base.endswith(".sif") or base.startswith(("/", ".")):

@@ -87,7 +87,7 @@ def pull_once(address: str, file: Path, pull_command: Callable[[str], list[str]]
     file.parent.mkdir(parents=True, exist_ok=True)
     (file.parent / ".gitignore").write_text("*\n")
     print(f"Pulling {address} to {file}. Later jobs reuse it; remove it to pull again.", file=sys.stderr, flush=True)
-    scratch = files.scratch_beside(file)
+    scratch = files.temporary_sibling(file)
     try:
         if subprocess.run(pull_command(str(scratch)), stdout=2, check=False).returncode:
             raise RequestError(f"container.image: {address} could not be pulled. Check the name, and your login.")

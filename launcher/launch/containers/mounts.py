@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from launcher.runs.directory import RunDirectory
-from launcher.runs.snapshot import ABOUT, checkout_of
+from launcher.runs.snapshot import SNAPSHOT_FILE, checkout_of
 from launcher.spec.job import Job
 from launcher.spec.options.container import Mount
 
@@ -29,7 +29,7 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
     # A snapshot links to the checkout for the files that it left out.
     writable = [run.path, checkout_of(workdir) or workdir]
     # The snapshot of an evaluation links to the snapshot of the run that is scored.
-    readable = [(run.code / ABOUT).resolve().parent]
+    readable = [(run.code / SNAPSHOT_FILE).resolve().parent]
     env = os.environ | job.env
     writable += [Path(path) for name in ("TORCH_HOME", "HF_HOME") if (path := env.get(name)) and Path(path).is_dir()]
     if job.command:

@@ -36,7 +36,7 @@ def attempt_commands(
     cwd = snapshot.start if job.command else snapshot.root
     launcher_env = _launcher_variables(job, allocation, attempt, port)
     env = _default_variables(launcher_env["LAUNCHER_CPUS"], allocation) | launcher_env | job.env
-    program = [snapshot.copy_of(word) for word in _rank_program(job, attempt, probe)]
+    program = [snapshot.redirect_to_copy(word) for word in _rank_program(job, attempt, probe)]
     python_path = _python_path(job, snapshot, cwd)
     if job.container.runtime:
         container = _container_launch(job, attempt, snapshot, cwd)

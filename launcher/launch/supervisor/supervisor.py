@@ -37,7 +37,7 @@ class Supervisor:
     def __init__(self, job: Job, allocation: Allocation, submission: Submission) -> None:
         self.job, self.allocation, self.submission = job, allocation, submission
         self.scheduler = scheduler_for(job)
-        self.snapshot = Snapshot.of(submission.run)
+        self.snapshot = Snapshot.from_run(submission.run)
         self.signals: set[int] = set()  # the signals received so far
         self.attempt: Attempt | None = None
 
@@ -71,7 +71,7 @@ class Supervisor:
     def _run_attempt(self) -> AttemptResult:
         """Start the ranks, wait for their end, clean up the nodes, and record and return what is known of the end."""
         self.attempt = attempt = self.submission.claim_attempt(after=self.attempt)
-        probe = probe_arguments(self.job) if attempt.run.about()["purpose"] == "check" else None
+        probe = probe_arguments(self.job) if attempt.run.metadata()["purpose"] == "check" else None
         commands = attempt_commands(self.job, self.allocation, attempt, self.snapshot, free_port(), probe)
         resources = self.job.resources
         hosts = self.allocation.hosts if self.allocation.job_id else [socket.gethostname()]
@@ -86,10 +86,10 @@ class Supervisor:
             image=describe_image(self.job),
         )
         finder = FailureFinder(attempt, [host for host in hosts for _ in range(resources.local_ranks)])
-        tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_change(attempt.run)
+        tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_modified_ns(attempt.run)
         with processes.run_commands(commands, attempt.starter_log, tag) as running:
             result = watch_ranks(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
-            result = finder.of_a_hang(result) if result.hung else result
+            result = finder.examine_hang(result) if result.hung else result
         lost = self._clean_up_nodes(tag) if result.status not in (0, EXIT_STOPPED) else []
         # The scheduler may notice a failed node first, and then ends the job just as it would for any other reason.
         failed = self.scheduler.failed_nodes(files.last_lines(attempt.starter_log))
@@ -97,7 +97,7 @@ class Supervisor:
             result,
             step=files.read_record(attempt.progress_file).get("step") if result.step is None else result.step,
             seconds=round(time.monotonic() - began, 3),
-            saved=checkpoints.last_change(attempt.run) > saved_before,
+            saved=checkpoints.last_modified_ns(attempt.run) > saved_before,
             lost=lost or failed,
             interruption=None if failed and not self.submission.cancel_file.exists() else self._interruption(result),
             terminated=signal.SIGTERM in self.signals,
@@ -141,7 +141,7 @@ class Supervisor:
         events = self.submission.events_with_predecessors()
         results = [AttemptResult.from_event(event) for event in events if event["event"] == "attempt_ended"]
         job, can_requeue = self.job, self.allocation.job_id is not None
-        resumable = job.resumable and self.submission.run.about()["purpose"] != "check"
+        resumable = job.resumable and self.submission.run.metadata()["purpose"] != "check"
         return diagnose(Evidence(results or [result], not job.command, resumable, job.launch.max_restarts, can_requeue))
 
     def _act_on(self, diagnosis: Diagnosis) -> bool:

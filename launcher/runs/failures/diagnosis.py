@@ -67,7 +67,7 @@ class Evidence:
     is_trainer: bool  # whether the ranks run the built-in trainer, as opposed to the user's own command
     resumable: bool  # whether the program can continue from its checkpoints
     max_restarts: int
-    on_slurm: bool  # whether the run is inside a scheduler's job, which can be requeued or moved to other nodes
+    in_scheduler_job: bool  # whether the run is inside a scheduler's job, which can be requeued or moved to other nodes
 
 
 @dataclass(frozen=True)
@@ -130,7 +130,7 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
     if cause in STOP_CAUSES:
         if len(history) >= MAX_STALLED_STOPS and _made_no_progress(history[:MAX_STALLED_STOPS], evidence.is_trainer):
             return "fail", f"That is {MAX_STALLED_STOPS} stops in a row with no progress. Is resources.time too short?"
-        return "requeue" if evidence.on_slurm and cause != "stopped" else "restart", ""
+        return "requeue" if evidence.in_scheduler_job and cause != "stopped" else "restart", ""
 
     if len(history) > 1 and _is_same_exception(history[0], history[1]):
         return "fail", "The same exception came twice at the same step, so a restart would not help"
@@ -142,7 +142,12 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
         return "fail", verdict if evidence.max_restarts else ""
     recent = history[:FAILURES_TO_EXCLUDE_NODE]
     nodes = [result.blamed_node for past_cause, result in recent if past_cause in NODE_CAUSES]
-    if evidence.on_slurm and len(nodes) == FAILURES_TO_EXCLUDE_NODE and len(set(nodes)) == 1 and nodes[0] is not None:
+    if (
+        evidence.in_scheduler_job
+        and len(nodes) == FAILURES_TO_EXCLUDE_NODE
+        and len(set(nodes)) == 1
+        and nodes[0] is not None
+    ):
         return "exclude", f"That is {FAILURES_TO_EXCLUDE_NODE} failures in a row on {nodes[0]}"
     return "requeue" if cause == "lost_node" else "restart", ""
 

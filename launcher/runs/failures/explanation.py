@@ -12,7 +12,7 @@ from launcher.runs.failures.advice import ADVICE, advice_for
 from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.failures.log_patterns import MAX_SHOWN_LINES, without_noise
 from launcher.runs.files import Record
-from launcher.runs.state import ACTIVE, State, Status, last_state_event, scheduler_state_of
+from launcher.runs.state import ACTIVE_STATES, State, Status, last_state_event, scheduler_state_of
 
 # What Slurm writes to the submission's log when it ends a job, by cause.
 SLURM_MESSAGES: dict[Cause, str] = {
@@ -88,7 +88,7 @@ def _explain_submission(submission: Submission, status: Status) -> Explanation:
     if status.state == "cancelled" and not submission.cancel_file.exists() and (awaited := submission.dependencies()):
         summary = status.reason or f"it was cancelled while it waited for {awaited[0]}"
         return Explanation("cancelled", summary, "See `why` of that run. Resume that run first, and then this one.")
-    summary = status.reason or f"it {'is' if status.state in ACTIVE else 'was'} {status.state}"
+    summary = status.reason or f"it {'is' if status.state in ACTIVE_STATES else 'was'} {status.state}"
     return Explanation(status.state, summary, advice_for(status.state, is_trainer=False))
 
 

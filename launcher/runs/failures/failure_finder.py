@@ -33,7 +33,7 @@ class FailureFinder:
             rank = next((rank for rank, host in enumerate(self.hosts) if host in result.lost), None)
             return replace(result, rank=rank, host=result.lost[0])
         if result.hung:
-            return result if result.host else self.of_a_hang(result)
+            return result if result.host else self.examine_hang(result)
         result = self._examine_starter(result) if result.rank is None else self._examine_rank(result, result.rank)
         # On a full disk a rank can write neither its error nor its failure record.
         return replace(result, sign="full_disk") if not result.sign and files.is_full(self.attempt.run.path) else result
@@ -71,7 +71,7 @@ class FailureFinder:
         failed = ((rank, match) for rank, match in crashed if match.cause not in (None, *SECONDARY_CAUSES))
         return min(failed, key=lambda pair: self.attempt.log(pair[0]).stat().st_mtime_ns, default=None)
 
-    def of_a_hang(self, result: AttemptResult) -> AttemptResult:
+    def examine_hang(self, result: AttemptResult) -> AttemptResult:
         """Return `result` with the rank or node that the other ranks are waiting for, judged by their stack dumps.
 
         This works best before the ranks are ended, when a frozen rank stands out by not having dumped its stack.

@@ -6,7 +6,7 @@ from launcher.runs.directory import RunDirectory
 FORMAT = 1
 
 
-def comparison(run: RunDirectory) -> list[list[str]]:
+def comparison_table(run: RunDirectory) -> list[list[str]]:
     """Return a header and rows that compare the model before and after compression, or [] if there is no result."""
     if (record := files.read_record(run.compression)).get("format") != FORMAT:
         return []
@@ -26,7 +26,7 @@ def comparison(run: RunDirectory) -> list[list[str]]:
     return [*rows, [record["score"], f"{before['score']:.2f}", f"{after['score']:.2f}", change]]
 
 
-def as_lines(rows: list[list[str]]) -> list[str]:
+def format_table(rows: list[list[str]]) -> list[str]:
     """Return the rows of a table as lines of text with aligned columns."""
     width = max((len(row[0]) for row in rows), default=0)
     return [f"{title:{width}}" + "".join(f"{cell:>10}" for cell in cells) for title, *cells in rows]

@@ -11,7 +11,7 @@ from pathlib import Path
 from launcher.runs import files, metrics
 from launcher.runs.directory import RunDirectory
 from launcher.runs.provenance import PROVENANCE_FILE
-from launcher.runs.report.compression import comparison
+from launcher.runs.report.compression import comparison_table
 from launcher.runs.report.curves import Curve, Point, line_chart
 from launcher.runs.report.markup import Markup, legend_entry, segmented_bar, table, tag
 from launcher.runs.report.time_use import REPORTED_USES, AttemptUsage, attempt_usages, hours_by_use
@@ -44,7 +44,7 @@ class ReportedRun:
         return legend_entry(self.label, self.colour)
 
 
-def page(directories: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
+def render_page(directories: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
     """Return the HTML document that reports on the runs in `directories`, which have these `statuses`."""
     names, runs = [status.name for status in statuses], []
     for run, status, colour in zip(directories, statuses, itertools.cycle(RUN_COLOURS), strict=False):
@@ -102,7 +102,7 @@ def _curves_section(runs: list[ReportedRun]) -> Iterator[Markup]:
 
 def _compression_section(runs: list[ReportedRun]) -> Iterator[Markup]:
     """Yield a table for each compressed run, which compares its model before and after compression."""
-    if comparisons := [(run, rows) for run in runs if (rows := comparison(run.directory))]:
+    if comparisons := [(run, rows) for run in runs if (rows := comparison_table(run.directory))]:
         yield tag("h2", "Compression")
         for run, (header, *rows) in comparisons:
             yield table((run.legend, *header[1:]), rows)
@@ -110,7 +110,9 @@ def _compression_section(runs: list[ReportedRun]) -> Iterator[Markup]:
 
 def _class_scores_section(runs: list[ReportedRun]) -> Iterator[Markup]:
     """Yield a table of the per-class scores in each run's last validation."""
-    scores_by_run = [(run, metrics.by_class(metrics.latest(run.directory).get("val", {}))) for run in runs]
+    scores_by_run = [
+        (run, metrics.format_class_scores(metrics.latest_by_split(run.directory).get("val", {}))) for run in runs
+    ]
     if classes := dict.fromkeys(name for _, scores in scores_by_run for name in scores):
         rows = ([run.legend, *(scores.get(name, "") for name in classes)] for run, scores in scores_by_run if scores)
         yield tag("h2", "IoU by class, at the last validation")

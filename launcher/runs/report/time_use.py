@@ -106,7 +106,7 @@ def hours_by_use(usages: list[AttemptUsage]) -> tuple[str, dict[str, float]]:
     return "GPU-hours" if on_gpus else "rank-hours", hours
 
 
-def seconds_of(run: RunDirectory) -> dict[str, float]:
+def seconds_by_use(run: RunDirectory) -> dict[str, float]:
     """Return the seconds that the trainer spent on each of `TIMED_USES`, summed over all attempts.
 
     The result is empty for a user's own command, and before the first step.
@@ -117,7 +117,7 @@ def seconds_of(run: RunDirectory) -> dict[str, float]:
     return dict(total)
 
 
-def shares(seconds: Mapping[str, float]) -> str:
+def format_time_shares(seconds: Mapping[str, float]) -> str:
     """Return a sentence with each use's share of the `seconds`, such as `Time: 80% compute, 15% data, ...`."""
     total = sum(seconds.values()) or 1
     return "Time: " + ", ".join(f"{seconds.get(use, 0) / total:.0%} {use}" for use in TIMED_USES) + "."

@@ -48,7 +48,7 @@ class Checkpoint:
     parts: dict[str, State]  # by name, such as "model" or "optimizer"
 
 
-def serialized(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
+def to_safetensors(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str] | None = None) -> bytes:
     """Return the bytes of a safetensors file that holds `tensors`, with `metadata` in its header."""
     # The tensors are copied because safetensors accepts neither channels-last nor tied tensors.
     copies = {
@@ -64,7 +64,7 @@ def write_checkpoint(checkpoint: Checkpoint, folder: Path, cipher: Cipher | None
         tensors = {key: value for key, value in state.items() if torch.is_tensor(value)}
         entries[name] = {"values": {key: value for key, value in state.items() if key not in tensors}}
         if tensors:
-            content, file = serialized(tensors), f"{name}.safetensors"
+            content, file = to_safetensors(tensors), f"{name}.safetensors"
             content = cipher.encrypt(content, file) if cipher else content
             write_file(folder / file, content)
             entries[name] |= {"file": file, "sha256": hashlib.sha256(content).hexdigest()}

@@ -118,7 +118,7 @@ def latest_valid_checkpoint(attempt: Attempt, options: training.Checkpoint, repo
     """
     run = attempt.run
     checkpoints.remove_partial(attempt)
-    latest, folders = (run.checkpoints / "latest").resolve().name, checkpoints.oldest_first(run)
+    latest, folders = (run.checkpoints / "latest").resolve().name, checkpoints.list_oldest_first(run)
     if latest in (names := [folder.name for folder in folders]):
         del folders[names.index(latest) + 1 :]
     for folder in reversed(folders):

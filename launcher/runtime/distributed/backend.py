@@ -36,7 +36,7 @@ class Backend(Protocol):
 
     # Collectives on the device.
 
-    def use(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         """Prepare for tensors on `device`. Call this before `sum`, `broadcast` or `wrap`."""
 
     def sum(self, tensor: torch.Tensor) -> torch.Tensor:

@@ -49,7 +49,7 @@ class DDP:
         dist.all_reduce(counts)
         return counts.bool().tolist()
 
-    def use(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         if device.type == "cuda" and self._device_group is None:
             self._device_group = dist.new_group(backend="nccl")
 

@@ -35,7 +35,7 @@ def choose_device(wants_gpu: bool, backend: Backend, notice: Callable[[str], Non
         notice(f"The job asks for GPUs, but torch {torch.__version__} cannot use any here. It runs on the CPU.")
     if device.type == "cpu":
         keep_freed_memory()
-    backend.use(device)
+    backend.set_device(device)
     return device
 
 

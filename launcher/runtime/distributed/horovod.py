@@ -46,7 +46,7 @@ class Horovod:
     def any(self, flags: list[bool]) -> list[bool]:
         return hvd.allreduce(torch.tensor(flags, dtype=torch.int32), op=hvd.Sum).bool().tolist()
 
-    def use(self, device: torch.device) -> None:
+    def set_device(self, device: torch.device) -> None:
         if device.type == "cuda" and not hvd.cuda_built():
             raise RequestError("This Horovod was built without CUDA. Build it with HOROVOD_GPU_OPERATIONS=NCCL.")
 

@@ -22,7 +22,7 @@ class Hook:
     def after_update(self, step: int) -> None:
         """Called after the optimizer has updated the weights."""
 
-    def figures(self) -> dict[str, float]:
+    def metrics(self) -> dict[str, float]:
         """Return values to add to the training metrics. Called only at logging steps, so it may wait for the device."""
         return {}
 

@@ -9,7 +9,7 @@ import torch
 from launcher.runtime.hooks.hook import Hook
 from launcher.runtime.precision import FullWeights
 
-PART = "ema"  # the name of the average's part in a checkpoint
+EMA_PART = "ema"  # the name of the average's part in a checkpoint
 UPDATES_KEY = "/updates"  # the key, in that part, of the number of updates so far
 
 
@@ -37,7 +37,7 @@ class MovingAverage(Hook):
         self._updates += 1
 
     @contextmanager
-    def in_place(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         """Give the model the averaged weights for the duration of the `with` block, then restore the trained ones."""
         trained = _clone_state(self._weights.state_dict())
         self._weights.load_state_dict(self._average or trained)
@@ -58,9 +58,9 @@ class MovingAverage(Hook):
                 self._average[name] = value.copy_(state[name]) if torch.is_tensor(value) else state[name]
 
 
-def scored_weights(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
+def validated_weights(parts: dict[str, dict[str, Any]]) -> dict[str, Any]:
     """Return the weights that a checkpoint was validated with: its moving average if it has one, or else its model."""
-    return {name: value for name, value in (parts.get(PART) or parts["model"]).items() if name != UPDATES_KEY}
+    return {name: value for name, value in (parts.get(EMA_PART) or parts["model"]).items() if name != UPDATES_KEY}
 
 
 def _clone_state(state: dict[str, Any]) -> dict[str, Any]:

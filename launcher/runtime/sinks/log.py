@@ -8,7 +8,7 @@ from launcher.runtime.sinks import Sink
 
 class LogSink(Sink):
     def metrics(self, record: files.Record) -> None:
-        print_with_time(metrics.summary(record))
+        print_with_time(metrics.format_record(record))
 
 
 def print_with_time(message: str) -> None:

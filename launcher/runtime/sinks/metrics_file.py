@@ -6,7 +6,7 @@ from launcher.runtime.sinks import Sink
 
 class MetricsFileSink(Sink):
     def begin(self, step: int, validation_pending: bool) -> None:
-        metrics.forget_after(self.attempt.fenced_run, step, validation_pending)
+        metrics.drop_records_after(self.attempt.fenced_run, step, validation_pending)
 
     def metrics(self, record: files.Record) -> None:
         files.append_record(self.attempt.fenced_run.metrics, record)

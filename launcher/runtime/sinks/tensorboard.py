@@ -19,7 +19,7 @@ class TensorBoardSink(Sink):
 
     def metrics(self, record: files.Record) -> None:
         for name, value in record.items():
-            if self._writer and name not in metrics.POSITION:
+            if self._writer and name not in metrics.POSITION_FIELDS:
                 self._writer.add_scalar(f"{record['split']}/{name}", value, record["step"])
 
     def histograms(self, step: int, parameters: Mapping[str, Any]) -> None:

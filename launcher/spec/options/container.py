@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BeforeValidator, model_validator
 
-from launcher.spec.options.fields import AnyCase, Line, OneOrMany, Section, absolute
+from launcher.spec.options.fields import AnyCase, Line, OneOrMany, Section, absolute_path
 from launcher.spec.parse.document import Text
 
 
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
 else:
     RuntimeName = Literal[tuple(RUNTIMES)]
 # The start of an image that is given by its address, such as `docker://`.
-ADDRESS = re.compile(r"[\w-]+://|(docker-daemon|docker-archive|oci-archive):")
+IMAGE_ADDRESS = re.compile(r"[\w-]+://|(docker-daemon|docker-archive|oci-archive):")
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def _parse_mount(given: Any) -> Mount:
             f"is {given!r}, but must be SOURCE, SOURCE:/TARGET or SOURCE:/TARGET:ro. "
             "For a path with a colon, write {source: PATH, target: /PATH, mode: ro}."
         )
-    return Mount(absolute(source), target or absolute(source), mode.lower() == "ro")
+    return Mount(absolute_path(source), target or absolute_path(source), mode.lower() == "ro")
 
 
 def _normalised_mount(given: Any) -> str | dict[str, str]:
@@ -75,7 +75,7 @@ def _is_image_file(image: str, runtime: RuntimeSpec) -> bool:
     """Return whether `runtime` reads `image` as a path, rather than as a name or an address."""
     if runtime.images == "either":
         return image.startswith(("/", ".", "~")) or image.endswith((".sqsh", ".squashfs"))
-    return runtime.images == "files" and not ADDRESS.match(image)
+    return runtime.images == "files" and not IMAGE_ADDRESS.match(image)
 
 
 class Container(Section):
@@ -113,4 +113,4 @@ class Container(Section):
             return given  # The validation of `runtime` reports the mistake.
         image: Any = spec.default_image if given.get("image") is None else given["image"]
         is_file = isinstance(image, str) and image.strip() and _is_image_file(image, spec)
-        return given | {"runtime": runtime, "image": absolute(image) if is_file else image}
+        return given | {"runtime": runtime, "image": absolute_path(image) if is_file else image}

@@ -40,7 +40,7 @@ def from_text(parse: Callable[[str], Any], unit: str | None = None) -> BeforeVal
     return BeforeValidator(read)
 
 
-def absolute(text: str) -> str:
+def absolute_path(text: str) -> str:
     """Return `text` as an absolute path. A relative path starts at the folder of the job file that gave it.
 
     Symbolic links are kept unless the path has a `..`, because the `python` of a virtual environment is a link.
@@ -54,7 +54,7 @@ def absolute(text: str) -> str:
 
 def word_or_path(word: str) -> BeforeValidator:
     """Return a validator that takes `word` in any letter case, and makes any other text an absolute path."""
-    return from_text(lambda text: word if text.lower() == word else absolute(text))
+    return from_text(lambda text: word if text.lower() == word else absolute_path(text))
 
 
 def _check_one_line(text: str) -> str:
@@ -114,7 +114,7 @@ def _check_ascending(pair: list[float]) -> list[float]:
 Conflict = tuple[str, str]  # the dotted key of an option, and the rest of a sentence that says what is wrong with it
 
 # The spellings of a boolean.
-SWITCHES = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BOOLEAN_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 
 AnyCase = from_text(str.lower)
 OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)  # reads `x` as `[x]`
@@ -125,7 +125,7 @@ Count = Annotated[int, Field(ge=1)]
 Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]  # a fraction for which 1 makes no sense, such as a momentum
 Line = Annotated[str, AfterValidator(_check_one_line)]
-AbsolutePath = Annotated[str, from_text(absolute)]
+AbsolutePath = Annotated[str, from_text(absolute_path)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_infer_types), DropNulls]
 Seconds = Annotated[float, from_text(units.parse_duration, "s"), PlainSerializer(units.format_duration)]
 Lines = Annotated[list[Line], OneOrMany]

@@ -14,7 +14,7 @@ ScheduleName = Literal[
 ]
 
 
-def needs_apex(name: str) -> str:
+def needs_apex_message(name: str) -> str:
     """Return the message for a job that asks for the apex optimizer `name` where apex cannot run."""
     return (
         f"optimizer.name: {name} needs a GPU and NVIDIA's apex with its CUDA extensions, as in NVIDIA's PyTorch image "

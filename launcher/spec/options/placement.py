@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import NonNegativeInt, PlainSerializer
 
-from launcher.spec.options.fields import AnyCase, Count, DropNulls, Line, Seconds, Section, absolute, from_text
+from launcher.spec.options.fields import AnyCase, Count, DropNulls, Line, Seconds, Section, absolute_path, from_text
 from launcher.spec.parse import units
 
 DEFAULT_CPUS_PER_GPU_RANK = 4
@@ -94,6 +94,6 @@ class Launch(Section):
     resumable: bool = False
     """Whether your `command` continues from its own checkpoints, so that launcher may restart and requeue it. The
     built-in trainer is always resumable."""
-    python: Annotated[str, from_text(lambda text: absolute(text) if "/" in text else text)] | None = None
+    python: Annotated[str, from_text(lambda text: absolute_path(text) if "/" in text else text)] | None = None
     """The Python that runs the ranks: a path, or a name on `PATH` after `setup`. Default: the image's Python, or
     without an image the Python that submits the job."""

@@ -9,7 +9,7 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, mod
 
 from launcher.errors import RequestError
 from launcher.spec.options.fields import (
-    SWITCHES,
+    BOOLEAN_WORDS,
     AbsolutePath,
     AnyCase,
     Arguments,
@@ -31,7 +31,7 @@ GENERATED = "generated"  # the `data.root` that asks for synthetic data
 PRETRAINED = "pretrained"  # the `model.weights` that asks for the published weights
 STRIDE = 32  # The stride of a network's coarsest feature map. Training sizes vary in steps of this many pixels.
 APEX_LEVELS = {"o0": "fp32", "o1": "fp16", "o2": "fp16-master", "o3": "fp16-pure"}
-CompileMode = word_or("auto", {**SWITCHES, "cuda-graphs": "cuda-graphs"}.__getitem__, "true, false or cuda-graphs")
+CompileMode = word_or("auto", {**BOOLEAN_WORDS, "cuda-graphs": "cuda-graphs"}.__getitem__, "true, false or cuda-graphs")
 Initialisation = Literal[
     "default", "kaiming-normal", "kaiming-uniform", "xavier-normal", "xavier-uniform", "orthogonal", "truncated-normal"
 ]

@@ -14,7 +14,7 @@ from launcher.spec.parse import document
 MAX_RUNS = 1000  # Slurm's default limit on the size of a job array
 
 
-def grid(axes: Iterable[str]) -> list[dict[str, str]]:
+def sweep_combinations(axes: Iterable[str]) -> list[dict[str, str]]:
     """Return every combination of the values in `axes`, each of which is `KEY=[a,b]`. The last key changes fastest.
 
     A combination maps each key to the text of its value, exactly as it was typed.

@@ -12,7 +12,7 @@ SECTIONS: dict[str, type[Section]] = {
     name: type(field.default) for name, field in Job.model_fields.items() if isinstance(field.default, Section)
 }
 # The dotted key of every option in a section, such as `train.epochs`.
-DOTTED = [f"{section}.{name}" for section, model in SECTIONS.items() for name in model.model_fields]
+DOTTED_KEYS = [f"{section}.{name}" for section, model in SECTIONS.items() for name in model.model_fields]
 # Other tools' names for launcher's options, where the spelling is too different for a suggestion to find them.
 NAMES_IN_OTHER_TOOLS = {
     "gpus": "resources.gpus_per_node",
@@ -55,10 +55,10 @@ def _suggest_key(key: str, options: list[str], path: KeyPath) -> str:
     """Return a sentence that suggests what the unknown `key` may mean, given the `options` that exist at `path`."""
     if ":" in key:
         return "Put a space after the colon."
-    if key in DOTTED:
+    if key in DOTTED_KEYS:
         return "In a file, nest it: {}: {{{}: ...}}.".format(*key.split("."))
     word = key.replace("-", "_")
-    elsewhere = [name for name in [*Job.model_fields, *DOTTED] if name.rpartition(".")[2] == word]
+    elsewhere = [name for name in [*Job.model_fields, *DOTTED_KEYS] if name.rpartition(".")[2] == word]
     if word not in options and (match := NAMES_IN_OTHER_TOOLS.get(word) or " or ".join(elsewhere)):
         return f"Did you mean {match}?"
     if path == ("slurm",) and not difflib.get_close_matches(word, options):

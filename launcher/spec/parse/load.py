@@ -11,7 +11,7 @@ from pydantic import ValidationError
 from launcher.errors import RequestError, suggest
 from launcher.spec.conflicts import find_conflicts
 from launcher.spec.job import Job
-from launcher.spec.options.fields import absolute
+from launcher.spec.options.fields import absolute_path
 from launcher.spec.parse import document
 from launcher.spec.parse.document import InvalidJobError, KeyPath, Origin, Problem, Text, Tree
 from launcher.spec.parse.keys import normalise_keys
@@ -52,7 +52,7 @@ def runs_dir_of_site(file: Path) -> Path | None:
     """Return the `runs_dir` that the site profile in `file` sets, or None if it sets none."""
     site: Any = _read_with_bases(file, (), "", [])
     [folder] = expand({key: site[key] for key in site if key == "runs_dir"}, os.environ, []).values() or [None]
-    return Path(absolute(folder)) if isinstance(folder, Text) and folder.strip() else None
+    return Path(absolute_path(folder)) if isinstance(folder, Text) and folder.strip() else None
 
 
 def _read_with_bases(path: Path, children: tuple[Path, ...], prefix: str, problems: list[Problem]) -> Tree:

@@ -49,7 +49,7 @@ class DetectionOptions(Section):
     """The IoU threshold of non-maximum suppression. Of two detections of one class that overlap by more than this, the
     one with the lower score is dropped."""
 
-    def places(self, root: Path, split: str) -> tuple[Path, Path]:
+    def split_paths(self, root: Path, split: str) -> tuple[Path, Path]:
         """Return the folder of images and the annotation file of `split`, which is "train" or "val"."""
         name = self.train_set if split == "train" else self.val_set
         return root / name, root / "annotations" / f"instances_{name}.json"
@@ -79,7 +79,7 @@ class DetectionSpec(TaskSpec):
 
     def check_layout(self, job: "Job", root: Path, splits: tuple[str, ...]) -> Iterator[str]:
         for split in splits:
-            for path in job.task_options.places(root, split):
+            for path in job.task_options.split_paths(root, split):
                 if not path.exists():
                     remedy = f"Lay the data out as COCO does, or change detection.{split}_set."
                     yield f"data.root: {path} does not exist. {remedy}"

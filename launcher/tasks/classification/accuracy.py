@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.data.normalize import Normalize
+from launcher.data.normalization import Normalize
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.tasks.classification.dataset import NO_LABEL

@@ -7,10 +7,10 @@ from functools import partial
 import numpy as np
 
 from launcher.data import crops, gpu_decoder
-from launcher.data.decode import UNREADABLE, Encoded, Pixels, why_unreadable
-from launcher.data.draws import uniforms
-from launcher.data.folder import Source
+from launcher.data.decoder import DECODE_ERRORS, EncodedImage, Pixels, why_unreadable
+from launcher.data.folder import LabelledSource
 from launcher.data.loader import Dataset, HostBatch
+from launcher.data.random_keys import uniforms
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 
@@ -21,7 +21,7 @@ NO_LABEL = -100  # The label of an unreadable sample. torch's cross-entropy igno
 class TrainingImages(Dataset):
     """Randomly cropped and augmented images. The next readable image and its label replace an unreadable image."""
 
-    source: Source
+    source: LabelledSource
     max_unreadable: int
     decode_on_device: bool = False
     augment: Callable[[Pixels, int], None] | None = None
@@ -36,15 +36,15 @@ class TrainingImages(Dataset):
 
         def load_row(row: int, draws: list[float], index: int) -> None:
             content = self.source.read(index)
-            if self.decode_on_device and (undecoded := gpu_decoder.leave(content, draws, images[row])):
+            if self.decode_on_device and (undecoded := gpu_decoder.defer_to_gpu(content, draws, images[row])):
                 batch.undecoded[row] = undecoded
             else:
-                crops.random_crop(Encoded(content), draws, images[row])
+                crops.random_crop(EncodedImage(content), draws, images[row])
             labels[row] = self.source.labels[index]
             if self.augment:
                 self.augment(images[row], int(request.keys[row]))
 
-        for row, draws in enumerate(uniforms(request.keys, crops.DRAWS).tolist()):
+        for row, draws in enumerate(uniforms(request.keys, crops.DRAWS_PER_CROP).tolist()):
             substitutes.load(int(request.indices[row]), partial(load_row, row, draws))
         return batch
 
@@ -56,7 +56,7 @@ class ValidationImages(Dataset):
     An unreadable image becomes a blank that counts as a miss, because a substitute would be scored twice.
     """
 
-    source: Source
+    source: LabelledSource
     short_side: int
     views: int = 1  # The crops of each image: 1 for the centre, or 5 for the centre and then the four corners.
 
@@ -68,8 +68,8 @@ class ValidationImages(Dataset):
         for row in range(0, len(images), self.views):
             index, rows = int(request.indices[row]), slice(row, row + self.views)
             try:
-                crops.fixed_crops(Encoded(self.source.read(index)), self.short_side, images[rows])
-            except UNREADABLE as error:
+                crops.fixed_crops(EncodedImage(self.source.read(index)), self.short_side, images[rows])
+            except DECODE_ERRORS as error:
                 unreadable[self.source.name(index)] = why_unreadable(error)
                 labels[rows], images[rows] = NO_LABEL, 0
         return HostBatch({"label": labels, "index": request.indices}, unreadable, {})

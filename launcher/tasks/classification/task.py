@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from launcher.data import generated
+from launcher.data import generated_images
 from launcher.data.folder import class_folders, list_classes
 from launcher.data.loader import Dataset
 from launcher.data.pack.reader import PackedImages
@@ -45,7 +45,9 @@ class Classification(Task):
         data, root = job.data, Path(str(job.data.root))
         if data.root == GENERATED:
             notice("The data is generated: JPEGs of ten made-up patterns, not photos.")
-            return {"classes": generated.CLASSES}, {split: generated.GeneratedImages(split) for split in splits}
+            return {"classes": generated_images.CLASSES}, {
+                split: generated_images.GeneratedImages(split) for split in splits
+            }
         pack = open_pack(root, splits) if is_pack(root) else None
         classes, listed_in = find_classes(data, known, pack)
         if pack:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.decode import Encoded, Pixels
+from launcher.data.decoder import EncodedImage, Pixels
 from launcher.data.folder import Files, FolderFiles
 from launcher.errors import RequestError
 
@@ -41,7 +41,10 @@ class CocoImages:
     def read_pixels(self, index: int) -> Pixels:
         """Decode the image `index`. Raise `ValueError` if its size is not the annotated size."""
         width, height = self.sizes[index].tolist()
-        if (pixels := Encoded(self.files.read(index)).turned_to_fit((height, width))).shape[:2] != (height, width):
+        if (pixels := EncodedImage(self.files.read(index)).pixels_for_annotation((height, width))).shape[:2] != (
+            height,
+            width,
+        ):
             raise ValueError(f"it is {pixels.shape[1]} x {len(pixels)}, but was annotated as {width} x {height}")
         return pixels
 

@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.decode import UNREADABLE, Pixels, why_unreadable
-from launcher.data.draws import uniforms
+from launcher.data.decoder import DECODE_ERRORS, Pixels, why_unreadable
 from launcher.data.loader import Dataset, HostBatch
+from launcher.data.random_keys import uniforms
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
-from launcher.data.windows import Box, Window, between, blank
+from launcher.data.windows import Box, Window, fill_with_mean, log_uniform
 from launcher.spec.tasks.detection import DetectionOptions
 from launcher.tasks.detection.coco import CocoImages
 
@@ -32,14 +32,14 @@ MOSAIC_DRAWS, IMAGE_DRAWS = 3, 6
 
 def letterbox(size: Sequence[int], side: int) -> Window:
     """Return the window that centres a whole image of `size` (width, height), undistorted, in a square of `side`."""
-    return Window.placed(size, [side / max(size)] * 2, (0, 0, side, side), (0.5, 0.5))
+    return Window.place(size, [side / max(size)] * 2, (0, 0, side, side), (0.5, 0.5))
 
 
 def visible_boxes(window: Window, objects: NDArray[Any]) -> NDArray[np.float64]:
     """Return the boxes of an image's `objects` as `window` shows them: rows of left, top, right, bottom and label."""
     corners = objects["box"].reshape(-1, 2, 2).cumsum(1)
     full = window.to_canvas(corners)
-    visible = window.clipped(full)
+    visible = window.clip_boxes(full)
     sides, full_sides = visible[:, 2:] - visible[:, :2], full[:, 2:] - full[:, :2]
     ignored = objects["crowd"] | (sides.prod(1) < MIN_VISIBLE_SHARE * full_sides.prod(1))
     return np.column_stack([visible, np.where(ignored, IGNORED, objects["label"])])[sides.min(1) >= MIN_BOX_SIDE]
@@ -71,19 +71,19 @@ class TrainingBoxes(Dataset):
         boxes: list[list[NDArray[np.float64]]] = [[] for _ in images]
         substitutes = Substitutes(self.source.files.name, len(self), self.max_unreadable, {})
         side = request.size
-        blank(images, self.mean)
+        fill_with_mean(images, self.mean)
 
         def paste_image(row: int, area: Box, draws: list[float], index: int) -> None:
             """Place the image `index` in `area` of the batch's `row`, and add its boxes to that row."""
             zoom, stretch, mirror, *position = draws
             pixels, size = self.source.read_pixels(index), self.source.sizes[index].tolist()
-            scale = between(self.options.zoom, zoom) * side / max(size)
+            scale = log_uniform(self.options.zoom, zoom) * side / max(size)
             wider = (1 + self.options.stretch) ** (stretch - 0.5)
-            window = Window.placed(size, (scale * wider, scale / wider), area, position, mirror < self.options.mirror)
-            patch = window.cut(pixels)
+            window = Window.place(size, (scale * wider, scale / wider), area, position, mirror < self.options.mirror)
+            patch = window.crop_and_resize(pixels)
             if self.augment:
                 self.augment(patch, int(request.keys[row]))
-            window.part_of(images[row])[:] = patch
+            window.canvas_view(images[row])[:] = patch
             boxes[row].append(visible_boxes(window, self.source.image_objects(index)))
 
         for row, draws in enumerate(uniforms(request.keys, MOSAIC_DRAWS + 4 * IMAGE_DRAWS).tolist()):
@@ -111,12 +111,12 @@ class ValidationBoxes(Dataset):
 
     def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
         boxes, readable, unreadable = [], np.ones(len(images), bool), {}
-        blank(images, self.mean)
+        fill_with_mean(images, self.mean)
         for row, index in enumerate(request.indices.tolist()):
             window = letterbox(self.source.sizes[index].tolist(), request.size)
             boxes.append([visible_boxes(window, self.source.image_objects(index))])
             try:
-                window.part_of(images[row])[:] = window.cut(self.source.read_pixels(index))
-            except UNREADABLE as error:
+                window.canvas_view(images[row])[:] = window.crop_and_resize(self.source.read_pixels(index))
+            except DECODE_ERRORS as error:
                 unreadable[self.source.files.name(index)], readable[row] = why_unreadable(error), False
         return HostBatch({"boxes": _pad_boxes(boxes), "index": request.indices, "readable": readable}, unreadable, {})

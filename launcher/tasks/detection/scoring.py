@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import nn
 from torchvision.ops import batched_nms
 
-from launcher.data.normalize import Normalize
+from launcher.data.normalization import Normalize
 from launcher.errors import RequestError
 from launcher.runtime.distributed.backend import Backend, run_on_rank_zero
 from launcher.runtime.learner import Batch
@@ -86,7 +86,7 @@ class CocoEvaluator:
         detections = {index: rows for rank_detections, _ in by_rank for index, rows in rank_detections.items()}
         losses = [loss for _, rank_losses in by_rank for loss in rank_losses.values()]
         scores = run_on_rank_zero(backend, lambda: coco_scores(self.source, detections, len(self.classes)))
-        if self.writer.whole and backend.world.is_rank_zero:
+        if self.writer.all_chosen and backend.world.is_rank_zero:
             self.writer.write_file("detections.json", json.dumps(_as_coco_results(self.source, detections)).encode())
         return {"loss": sum(losses) / len(losses) if losses else float("nan"), **scores, "samples": len(detections)}
 

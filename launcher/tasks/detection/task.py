@@ -11,8 +11,8 @@ from torch import nn
 from launcher.data import generated_scenes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
-from launcher.models.build import build_model, fetching
-from launcher.models.patterns import heads_beyond
+from launcher.models.build import build_model, explain_download_errors
+from launcher.models.patterns import heads_outside
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -32,7 +32,7 @@ class Detection(Task):
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BOX_LOGITS + len(self._classes))
-        self.heads = partial(heads_beyond, "body", outputs=self.outputs)
+        self.heads = partial(heads_outside, "body", outputs=self.outputs)
         options, name = job.task_options, job.model.name.lower()
         giou = options.box_loss == "giou" if options.box_loss else name == "yolov4"
         self._loss = YoloLoss(Anchors(name, options).to(device), giou, options.ignore_iou, job.train.label_smoothing)
@@ -47,7 +47,7 @@ class Detection(Task):
         classes, listed_in = listed_classes(job.data, known) or ([], "")
         sources = {}
         for split in splits:
-            folder, file = job.task_options.places(Path(str(job.data.root)), split)
+            folder, file = job.task_options.split_paths(Path(str(job.data.root)), split)
             content = coco.read_coco(file)
             if not listed_in:  # Without a list of classes, the categories of the first split are the classes.
                 classes, listed_in = list(coco.category_names(content, file).values()), str(file)
@@ -68,7 +68,7 @@ class Detection(Task):
         """Return the state dict of `model` with ImageNet weights for its body. The neck and heads keep their values."""
         name, args = self._job.model.name, self._job.model.args
         body = args.get("body") or yolo.DEFAULT_BODIES.get(name.lower())
-        with fetching(name if ":" in name else str(body)):
+        with explain_download_errors(name if ":" in name else str(body)):
             published = yolo.build_body(str(body), args.get("width", 1), args.get("depth", 1), pretrained=True)
         return model.state_dict() | published.state_dict(prefix="body.")
 
@@ -80,7 +80,7 @@ class Detection(Task):
         loss, options = replace(self._loss, label_smoothing=0), self._job.task_options
         return CocoEvaluator(dataset.source, self._classes, loss, options, self._normalize, writer)
 
-    def deployed(self, model: nn.Module) -> nn.Module:
+    def for_export(self, model: nn.Module) -> nn.Module:
         """Wrap `model` for export, so that it returns boxes and class scores and not raw maps."""
         return Detector(model, Anchors(self._job.model.name, self._job.task_options), self._job.data.image_size)
 

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from launcher.data.decode import Pixels
+from launcher.data.decoder import Pixels
 from launcher.data.loader import Dataset, HostBatch
 from launcher.data.sampler import BatchRequest
 from launcher.errors import RequestError
@@ -27,8 +27,8 @@ class OwnSamples(Dataset):
     """
 
     samples: Any
-    most: int | None = None  # The limit on the samples in a validation batch: the task's `val_batch_size`.
-    stack = (0,)  # The loader allocates no `image`, because `fill` returns every part of a sample.
+    max_val_batch: int | None = None  # The limit on the samples in a validation batch: the task's `val_batch_size`.
+    leading_dims = (0,)  # The loader allocates no `image`, because `fill` returns every part of a sample.
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -10,7 +10,7 @@ from torch import nn
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import import_user_object
-from launcher.runs.metrics import POSITION
+from launcher.runs.metrics import POSITION_FIELDS
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
@@ -26,7 +26,7 @@ class OwnTask(Task):
     """Constructs the class that the job names as `task: module:Class`, checks its members, and delegates to it."""
 
     outputs = -1  # No layer has this many outputs, so the trainer treats no layer as the head.
-    any_size = True
+    accepts_any_size = True
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
@@ -40,7 +40,7 @@ class OwnTask(Task):
         if missing := [name for name in REQUIRED_MEMBERS if not hasattr(self._user_task, name)]:
             raise RequestError(f"task: {job.task} has no {' and no '.join(missing)}. jobs/deblurring.py is an example.")
         self.score = self._user_task.score
-        if self.score in ("loss", "samples", *POSITION):
+        if self.score in ("loss", "samples", *POSITION_FIELDS):
             raise RequestError(f"task: {job.task} may not use {self.score} as its score. Name a metric to maximise.")
 
     @staticmethod
@@ -103,7 +103,7 @@ class MeanScoreEvaluator:
         if self._task.score not in scores:
             raise RequestError(f"task: `scores` must return {self._task.score}, but returns only {', '.join(scores)}.")
         for name, values in scores.items():
-            if name in ("samples", *POSITION):
+            if name in ("samples", *POSITION_FIELDS):
                 raise RequestError(f"task: `scores` returns {name}, a name that the metrics reserve. Rename the score.")
             if not torch.is_tensor(values) or values.shape != (batch_size,):
                 raise RequestError(f"task: `scores` must give {name} as a tensor with one value for each sample.")

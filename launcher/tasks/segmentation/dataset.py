@@ -7,12 +7,12 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from launcher.data.decode import UNREADABLE, Pixels, why_unreadable
-from launcher.data.draws import uniforms
+from launcher.data.decoder import DECODE_ERRORS, Pixels, why_unreadable
 from launcher.data.loader import Dataset, HostBatch
+from launcher.data.random_keys import uniforms
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
-from launcher.data.windows import Window, between, blank
+from launcher.data.windows import Window, fill_with_mean, log_uniform
 from launcher.spec.options.training import Data
 from launcher.spec.tasks.segmentation import SegmentationOptions
 from launcher.tasks.segmentation.mask_folders import IGNORED, LabelMap, MaskedImages, read_image_and_mask
@@ -37,19 +37,19 @@ class TrainingMasks(Dataset):
     def fill(self, request: BatchRequest, images: Pixels) -> HostBatch:
         masks = np.full(images.shape[:3], IGNORED, np.int16)
         substitutes = Substitutes(self.source.images.name, len(self), self.data.max_unreadable, {})
-        blank(images, self.data.mean)
+        fill_with_mean(images, self.data.mean)
 
         def load_row(row: int, draws: list[float], index: int) -> None:
             zoom, mirror, *position = draws
             pixels, mask = read_image_and_mask(self.source, index)
-            scale = between(self.options.zoom, zoom) * (self.data.val_resize or min(mask.shape)) / min(mask.shape)
+            scale = log_uniform(self.options.zoom, zoom) * (self.data.val_resize or min(mask.shape)) / min(mask.shape)
             area = (0, 0, request.size, request.size)
-            window = Window.placed(mask.shape[::-1], (scale, scale), area, position, mirror < self.options.mirror)
-            window.part_of(masks[row])[:] = self.label_map(window.cut(mask, labels=True))
-            patch = window.cut(pixels)
+            window = Window.place(mask.shape[::-1], (scale, scale), area, position, mirror < self.options.mirror)
+            window.canvas_view(masks[row])[:] = self.label_map(window.crop_and_resize(mask, labels=True))
+            patch = window.crop_and_resize(pixels)
             if self.augment:
                 self.augment(patch, int(request.keys[row]))
-            window.part_of(images[row])[:] = patch
+            window.canvas_view(images[row])[:] = patch
 
         for row, draws in enumerate(uniforms(request.keys, 4).tolist()):
             substitutes.load(int(request.indices[row]), partial(load_row, row, draws))
@@ -67,8 +67,8 @@ class ValidationMasks(Dataset):
     source: MaskedImages
     label_map: LabelMap
     short_side: int | None
-    most = 1
-    stack = (0,)  # The loader allocates no `image`, because `fill` returns the pixels.
+    max_val_batch = 1
+    leading_dims = (0,)  # The loader allocates no `image`, because `fill` returns the pixels.
 
     def __len__(self) -> int:
         return len(self.source)
@@ -78,7 +78,7 @@ class ValidationMasks(Dataset):
         try:
             pixels, mask = read_image_and_mask(self.source, index)
             labels = self.label_map(mask)
-        except UNREADABLE as error:
+        except DECODE_ERRORS as error:
             return HostBatch({"index": request.indices}, {self.source.images.name(index): why_unreadable(error)}, {})
         height, width = (round(side * (self.short_side or min(mask.shape)) / min(mask.shape)) for side in mask.shape)
         resized = np.array(Image.fromarray(pixels).resize((width, height), Image.Resampling.BILINEAR))

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from launcher.data.decode import UNREADABLE, Encoded, Pixels
+from launcher.data.decoder import DECODE_ERRORS, EncodedImage, Pixels
 from launcher.data.folder import LISTING_THREADS, SUFFIXES, Files, FolderFiles, files_in
 from launcher.data.sampler import evenly_spaced
 from launcher.errors import RequestError
@@ -82,7 +82,7 @@ def decode_mask(content: bytes) -> NDArray[Any]:
 def read_image_and_mask(source: MaskedImages, index: int) -> tuple[Pixels, NDArray[Any]]:
     """Return the pixels of the image `index` and the raw values of its mask. Raise `ValueError` if the sizes differ."""
     mask = decode_mask(source.masks.read(index))
-    pixels = Encoded(source.images.read(index)).turned_to_fit(mask.shape)
+    pixels = EncodedImage(source.images.read(index)).pixels_for_annotation(mask.shape)
     if mask.shape != pixels.shape[:2]:
         raise ValueError(f"it is {pixels.shape[1]} x {len(pixels)}, but its mask is {mask.shape[1]} x {len(mask)}")
     return pixels, mask
@@ -117,7 +117,7 @@ def _mask_values(file: str) -> list[int]:
     """Return the distinct values in a mask file, or an empty list if the file is unreadable."""
     try:
         return np.flatnonzero(np.bincount(decode_mask(Path(file).read_bytes()).ravel())).tolist()
-    except UNREADABLE:
+    except DECODE_ERRORS:
         return []
 
 
@@ -162,7 +162,7 @@ def _sampled_labels(source: MaskedImages, label_map: LabelMap) -> set[int]:
             labels.update(np.unique(label_map(read_image_and_mask(source, index)[1])).tolist())
         except UnknownLabelError as error:
             raise RequestError(f"{source.images.name(index)}: {error}.") from None
-        except UNREADABLE as error:
+        except DECODE_ERRORS as error:
             return f"{source.images.name(index)}: {error}."
         return None
 

@@ -9,10 +9,10 @@ import torch
 from PIL import Image
 from torch import nn
 
-from launcher.data.decode import Encoded
+from launcher.data.decoder import EncodedImage
 from launcher.data.folder import FolderFiles
-from launcher.data.normalize import Normalize
-from launcher.runs.metrics import OF_CLASS
+from launcher.data.normalization import Normalize
+from launcher.runs.metrics import CLASS_SCORE_PREFIX
 from launcher.runtime.distributed.backend import Backend
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -67,17 +67,19 @@ class IouEvaluator:
             "miou": ious.nanmean().nan_to_num().item(),
             "pixel_accuracy": (100 * correct.sum() / confusion.sum()).item(),
             "samples": round(samples.item()),
-            **{OF_CLASS + name: iou for name, iou in zip(self.classes, ious.tolist(), strict=True)},
+            **{CLASS_SCORE_PREFIX + name: iou for name, iou in zip(self.classes, ious.tolist(), strict=True)},
         }
 
     def _save_prediction(self, index: int, predicted: np.ndarray) -> None:
         """Save the `predicted` labels as a palette PNG, and as colours over the image `index` with a legend."""
         images = self.source.images
-        name = PurePath(images.relative(index).partition("/")[2] if isinstance(images, FolderFiles) else str(index))
+        name = PurePath(
+            images.relative_path(index).partition("/")[2] if isinstance(images, FolderFiles) else str(index)
+        )
         (mask := Image.fromarray(predicted)).putpalette(PALETTE.tobytes())
         mask.save(content := io.BytesIO(), "PNG")
         self.writer.write_file(f"masks/{name.with_suffix('.png')}", content.getvalue())
-        photo = Encoded(images.read(index)).turned_to_fit(predicted.shape)
+        photo = EncodedImage(images.read(index)).pixels_for_annotation(predicted.shape)
         pixels = enlarge_for_captions(photo // 2 + PALETTE[predicted] // 2)
         left, top = 0, 0
         for label in np.flatnonzero(np.bincount(predicted.ravel()) >= MIN_LEGEND_SHARE * predicted.size).tolist():

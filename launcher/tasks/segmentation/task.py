@@ -12,7 +12,7 @@ from launcher.data.generated_scenes import SHAPES, SIZES, GeneratedScenes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import build_model, published_weights
-from launcher.models.patterns import heads_beyond
+from launcher.models.patterns import heads_outside
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -31,12 +31,12 @@ LOSS_WEIGHTS = {"out": 1.0, "aux": 0.5}  # By the key of the model's output. Any
 
 class Segmentation(Task):
     score = "miou"
-    any_size = True
+    accepts_any_size = True
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs = len(self._classes)
-        self.heads = partial(heads_beyond, "backbone", outputs=self.outputs)
+        self.heads = partial(heads_outside, "backbone", outputs=self.outputs)
 
     @staticmethod
     def scan_data(
@@ -83,7 +83,7 @@ class Segmentation(Task):
     def evaluator(self, dataset: Any, writer: PredictionWriter) -> IouEvaluator:
         return IouEvaluator(dataset.source, self._classes, self._job, self._normalize, writer, self._device)
 
-    def deployed(self, model: nn.Module) -> nn.Module:
+    def for_export(self, model: nn.Module) -> nn.Module:
         """Wrap `model` for export, so that it returns one tensor of logits with the input's height and width."""
         return PixelLogits(model)
 

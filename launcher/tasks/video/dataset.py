@@ -8,9 +8,9 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.decode import UNREADABLE, Pixels, why_unreadable
-from launcher.data.draws import uniforms
+from launcher.data.decoder import DECODE_ERRORS, Pixels, why_unreadable
 from launcher.data.loader import Dataset, HostBatch
+from launcher.data.random_keys import uniforms
 from launcher.data.sampler import BatchRequest
 from launcher.data.substitutes import Substitutes
 from launcher.spec.options.training import Data
@@ -35,7 +35,7 @@ class _Clips(Dataset):
 
     def __init__(self, source: VideoSource, options: VideoOptions, data: Data) -> None:
         self.source, self._options, self._data = source, options, data
-        self.stack = (options.frames,)
+        self.leading_dims = (options.frames,)
 
     def _read_clips(self, index: int, starts: Sequence[float], crop_at: Sequence[float], clips: Pixels) -> None:
         """Decode one clip of the video `index` for each of `starts`, and write the cropped frames into `clips`.
@@ -106,7 +106,7 @@ class ValidationClips(_Clips):
             index, rows = int(request.indices[row]), slice(row, row + self.views)
             try:
                 self._read_clips(index, starts, (0.5, 0.5), images[rows])
-            except UNREADABLE as error:
+            except DECODE_ERRORS as error:
                 unreadable[self.source.name(index)] = why_unreadable(error)
                 labels[rows], images[rows] = NO_LABEL, 0
         return HostBatch({"label": labels, "index": request.indices}, unreadable, {})

@@ -42,7 +42,7 @@ def _open_video(video: Video) -> Iterator[tuple[Any, Any]]:
         raise ValueError(error.strerror) from None
 
 
-def seconds_of(video: Video) -> float:
+def video_duration(video: Video) -> float:
     """Return the duration of `video` in seconds: from its header if that is reliable, or else from its packets."""
     with _open_video(video) as (container, stream):
         ticks = stream.duration

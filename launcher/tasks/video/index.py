@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from launcher.data.decode import UNREADABLE, why_unreadable
+from launcher.data.decoder import DECODE_ERRORS, why_unreadable
 from launcher.data.folder import LabelledFiles
 from launcher.runs.files import replace_file
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.tasks.task import Notice
-from launcher.tasks.video.decoder import Video, seconds_of
+from launcher.tasks.video.decoder import Video, video_duration
 
 CACHE_FORMAT = 1
 SAVE_EVERY_VIDEOS = 20_000  # The cache is saved along the way, so that a killed attempt has not indexed in vain.
@@ -48,8 +48,8 @@ def _current_entry(file_and_cached_entry: tuple[str, Any]) -> list[Any]:
         # A video that was broken is opened again, because the fault may have been the disk's.
         if isinstance(cached, list) and cached[:-1] == size_and_time and isinstance(cached[-1], float):
             return cached
-        return [*size_and_time, seconds_of(file)]
-    except UNREADABLE as error:
+        return [*size_and_time, video_duration(file)]
+    except DECODE_ERRORS as error:
         return [*size_and_time, why_unreadable(error)]
 
 
@@ -63,10 +63,10 @@ def index_videos(
     cache_file = cache_dir / f"{hashlib.sha256(bytes(folder.resolve())).hexdigest()[:16]}.json"
     cached = _read_cache(cache_file)
     entries, opened = dict[str, list[Any]](), 0
-    work = ((files.name(index), cached.get(files.relative(index))) for index in range(len(files)))
+    work = ((files.name(index), cached.get(files.relative_path(index))) for index in range(len(files)))
     try:
         for index, entry in enumerate(parallel_map(_current_entry, work)):
-            entries[name := files.relative(index)] = entry
+            entries[name := files.relative_path(index)] = entry
             if isinstance(entry[-1], float) and entry != cached.get(name):
                 opened += 1
                 if opened % SAVE_EVERY_VIDEOS == 0:

@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from launcher.compress.costs import flops_of, milliseconds
+from launcher.compress.costs import count_flops, median_latency_ms
 from launcher.errors import RequestError
 from launcher.runs import files
 from launcher.runs.report import compression
@@ -37,11 +37,11 @@ class CompressionPhase(Phase):
 
     def finish(self) -> bool:
         """Compare the `best` checkpoint, as `export` would write it, with the original. Return False if stopped."""
-        rank, parts = self._rank, ["model", moving_average.PART, "best"]
+        rank, parts = self._rank, ["model", moving_average.EMA_PART, "best"]
         path, options = rank.reporter.run.checkpoints / "best", rank.job.checkpoint
         with rank.reporter.busy():
             best = run_on_rank_zero(rank.backend, lambda: read_checkpoint(path, read_secret(options), parts))
-            model = rank.model_builder.finished(moving_average.scored_weights(best.parts))
+            model = rank.model_builder.deployable_model(moving_average.validated_weights(best.parts))
         if (score := self._final_score(best, model)) is None:
             return False
         with rank.reporter.busy():
@@ -73,12 +73,12 @@ class CompressionPhase(Phase):
             return rank.reporter.notice(f"{rank.task.score} is not finite, so the models are not compared.")
         # A model's costs do not depend on its weights, so the original is rebuilt with random ones.
         original_builder = replace(rank.model_builder, widths=original["widths"])
-        before, batch = _measure_costs(original_builder, original_builder.plain(), None)
+        before, batch = _measure_costs(original_builder, original_builder.float_model(), None)
         after, _ = _measure_costs(rank.model_builder, model, batch)
         record = {"format": compression.FORMAT, "step": best.position["step"], "score": rank.task.score, "batch": batch}
         record |= {"before": before | {"score": original["score"]}, "after": after | {"score": score}}
         files.replace_records(rank.reporter.run.compression, [record])
-        for line in compression.as_lines(compression.comparison(rank.reporter.run)):
+        for line in compression.format_table(compression.comparison_table(rank.reporter.run)):
             rank.reporter.notice(line)
 
 
@@ -101,7 +101,7 @@ def announce_skipped_layers(rank: RankContext, heading: str, reason_by_layer: Ma
 def _check_exportable(builder: ModelBuilder) -> None:
     """Refuse a model that torch.export cannot trace. The final comparison needs the export, hours from now."""
     try:
-        builder.program(builder.plain())
+        builder.export_pt2(builder.float_model())
     except RequestError:
         raise
     except Exception as error:
@@ -114,14 +114,16 @@ def _measure_costs(builder: ModelBuilder, model: nn.Module, batch: int | None) -
 
     If `batch` is None, a size is chosen for which a batch takes about TIMED_BATCH_MS.
     """
-    content, float_model, example = builder.program(model), builder.plain(), builder.task.example_input()
+    content, float_model, example = builder.export_pt2(model), builder.float_model(), builder.task.example_input()
     exported = torch.export.load(io.BytesIO(content)).module()
-    latency = milliseconds(exported, example, 1)
+    latency = median_latency_ms(exported, example, 1)
     batch = batch or max(1, min(MAX_TIMED_BATCH, int(TIMED_BATCH_MS / latency)))
     return {
         "parameters": sum(weight.numel() for weight in float_model.parameters()),
-        "flops": flops_of(float_model, example),  # torch cannot count an int8 model's operations, which are the same.
+        "flops": count_flops(
+            float_model, example
+        ),  # torch cannot count an int8 model's operations, which are the same.
         "bytes": len(content),
         "latency_ms": latency,
-        "batched_ms": milliseconds(exported, example, batch) / batch,
+        "batched_ms": median_latency_ms(exported, example, batch) / batch,
     }, batch

@@ -10,15 +10,15 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from launcher.compress.centripetal import Centripetal
+from launcher.compress.centripetal import CentripetalPruner
 from launcher.compress.channel_tracer import trace_channels
 from launcher.compress.channels import Channels
-from launcher.compress.oracle import Oracle
-from launcher.compress.pruner import Magnitude, Pruner, PruningContext
-from launcher.compress.trim import keeping, staying, trimmed
+from launcher.compress.oracle import OraclePruner
+from launcher.compress.pruner import MagnitudePruner, Pruner, PruningContext
+from launcher.compress.trim import kept_mask, targets_from_mask, trim_state_dict
 from launcher.data.sampler import TrainSampler
 from launcher.errors import RequestError, UnrecoverableError
-from launcher.models.pruned_widths import Widths, combined, widths_for
+from launcher.models.pruned_widths import Widths, merge_widths, widths_to_fit
 from launcher.runtime.checkpoint.format import Checkpoint
 from launcher.runtime.checkpoint.saver import PRUNING, TRAINING, Saver
 from launcher.runtime.distributed.backend import run_on_rank_zero
@@ -28,7 +28,11 @@ from launcher.trainer.optimizer_setup import lr_multipliers
 from launcher.trainer.phases.compression import CompressionPhase, announce_skipped_layers
 from launcher.trainer.rank_context import RankContext
 
-PRUNERS: dict[str | None, type[Pruner]] = {"csgd": Centripetal, "aofp": Oracle, "magnitude": Magnitude}
+PRUNERS: dict[str | None, type[Pruner]] = {
+    "csgd": CentripetalPruner,
+    "aofp": OraclePruner,
+    "magnitude": MagnitudePruner,
+}
 SAMPLE_BATCH_SIZE = 8  # Sample inputs are loaded this many at a time. The trim is checked on the first such batch.
 MAX_SAMPLES, MAX_SAMPLE_PIXELS = 256, 2**24  # The most data on which a pruner compares the outputs of filters.
 
@@ -71,11 +75,11 @@ class Pruning(CompressionPhase):
         rank, reporter = self._rank, self._rank.reporter
         with reporter.busy():
             state, widths, change = run_on_rank_zero(rank.backend, self._trim_and_compare)
-        if (objection := self._pruner.objection(change)) and not rank.job.compress.force:
+        if (reason_not_to_trim := self._pruner.reason_not_to_trim(change)) and not rank.job.compress.force:
             saver.save(reporter.step)
             run_on_rank_zero(rank.backend, saver.finish)  # All ranks wait, since the first to exit would end rank 0.
-            raise UnrecoverableError(objection)
-        left = self._channels.flops_left([int(staying(targets).sum()) for targets in self._pruner.merge_targets()])
+            raise UnrecoverableError(reason_not_to_trim)
+        left = self._channels.flops_left([int(kept_mask(targets).sum()) for targets in self._pruner.merge_targets()])
         reporter.notice(f"Trimmed to {left:.1%} of the FLOPs. That changed an output by at most {change:.2g}.")
         position, parts = {"step": reporter.step, "owes_validation": True}, {"model": state, "best": {"score": None}}
         return Checkpoint(TRAINING, position, self.architecture | {"widths": widths}, parts)
@@ -88,17 +92,17 @@ class Pruning(CompressionPhase):
     def _find_channels(self, check: bool) -> Channels:
         """Return the model's prunable channels. With `check`, also refuse a job whose pruning would fail later."""
         builder, example = self._rank.model_builder, self._rank.task.example_input()
-        channels = trace_channels(model := builder.plain(), example)
+        channels = trace_channels(model := builder.float_model(), example)
         channels = channels if self._rank.job.compress.residuals else channels.without_residuals()
         if not check:
             return channels
         self._first_sample_batch()  # This raises if the task does not call its model with one tensor.
         announce_skipped_layers(self._rank, "Left whole", channels.left_whole)
-        channels.check_within_reach(self._rank.job.compress)
+        channels.check_flops_target(self._rank.job.compress)
         # A model's own code may rely on a number of channels, so the model is run with a few channels removed.
-        merge_targets = [keeping(torch.arange(g.size) % (g.size // g.blocks) > 0) for g in channels.groups]
+        merge_targets = [targets_from_mask(torch.arange(g.size) % (g.size // g.blocks) > 0) for g in channels.groups]
         try:
-            replace(builder, widths=self._trim(model.state_dict(), channels, merge_targets)[1]).plain()(example)
+            replace(builder, widths=self._trim(model.state_dict(), channels, merge_targets)[1]).float_model()(example)
         except (RuntimeError, AssertionError, ValueError) as error:
             problem = f"with fewer channels, the model fails: {error}"
             raise RequestError(f"compress: {problem}. Make its code work with any number of channels.") from None
@@ -108,8 +112,8 @@ class Pruning(CompressionPhase):
         self, state: Mapping[str, Any], channels: Channels, merge_targets: list[torch.Tensor]
     ) -> tuple[dict[str, Any], Widths]:
         """Return the state dict without the channels that `merge_targets` removes, and the layer widths that fit it."""
-        new_state, builder = trimmed(state, channels.groups, merge_targets), self._rank.model_builder
-        return new_state, combined(builder.widths, widths_for(builder.plain(), new_state))
+        new_state, builder = trim_state_dict(state, channels.groups, merge_targets), self._rank.model_builder
+        return new_state, merge_widths(builder.widths, widths_to_fit(builder.float_model(), new_state))
 
     @torch.no_grad()
     def _trim_and_compare(self) -> tuple[dict[str, Any], Widths, float]:
@@ -118,7 +122,10 @@ class Pruning(CompressionPhase):
         state = FullWeights(rank.model, rank.precision).state_dict()
         state = {name: v.detach().cpu().contiguous() if torch.is_tensor(v) else v for name, v in state.items()}
         new_state, widths = self._trim(state, self._channels, self._pruner.merge_targets())
-        models = rank.model_builder.plain(state), replace(rank.model_builder, widths=widths).plain(new_state)
+        models = (
+            rank.model_builder.float_model(state),
+            replace(rank.model_builder, widths=widths).float_model(new_state),
+        )
         outputs = zip(*(tree_leaves(model(inputs)) for model in models), strict=True)
         return new_state, widths, torch.stack([(old - new).abs().max() for old, new in outputs]).max().item()
 

@@ -32,12 +32,12 @@ class Quantizing(CompressionPhase):
 
     def _choose_layers(self) -> list[str]:
         """Return the names of the layers that can be quantized, and tell the user which ones stay in floating point."""
-        from launcher.compress.quantization import can_round
+        from launcher.compress.quantization import can_quantize
 
-        model, example = self._rank.model_builder.plain(), self._rank.task.example_input()
+        model, example = self._rank.model_builder.float_model(), self._rank.task.example_input()
         called, layers = trace_channels(model, example).costs, dict(model.named_modules())
         weighted = [name for name, layer in layers.items() if getattr(getattr(layer, "weight", None), "ndim", 0) > 1]
-        chosen = [name for name in weighted if name in called and can_round(layers[name])]
+        chosen = [name for name in weighted if name in called and can_quantize(layers[name])]
         if not chosen:
             raise RequestError("compress: the model has no plain Conv2d or Linear layer to quantize. Prune it instead.")
         reason = "it is not a plain Conv2d or Linear, has only one weight per filter, or is used only in training"

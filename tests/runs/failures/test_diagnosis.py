@@ -44,7 +44,7 @@ PREEMPTED = AttemptResult(-15, interruption="preempted")
     ],
 )
 def test_the_results_of_the_attempts_decide_what_happens_next(results, cause, action):
-    diagnosis = diagnose(Evidence(results, is_trainer=True, resumable=True, max_restarts=3, on_slurm=True))
+    diagnosis = diagnose(Evidence(results, is_trainer=True, resumable=True, max_restarts=3, in_scheduler_job=True))
     assert (diagnosis.cause, diagnosis.action) == (cause, action)
 
 
@@ -59,5 +59,5 @@ def test_the_results_of_the_attempts_decide_what_happens_next(results, cause, ac
     ],
 )
 def test_a_command_that_is_not_resumable_never_starts_again(result):
-    diagnosis = diagnose(Evidence([result], is_trainer=False, resumable=False, max_restarts=3, on_slurm=True))
+    diagnosis = diagnose(Evidence([result], is_trainer=False, resumable=False, max_restarts=3, in_scheduler_job=True))
     assert diagnosis.action == "fail" and "launch.resumable" in diagnosis.verdict

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from launcher.launch.plan import Plan
 from launcher.runs.directory import Submission
 from launcher.spec.job import Job
-from launcher.spec.options.fields import SWITCHES
+from launcher.spec.options.fields import BOOLEAN_WORDS
 from launcher.spec.parse.units import format_memory
 
 Options = dict[str, str | bool]  # by their long names; True is an option that takes no value
@@ -87,7 +87,7 @@ def sbatch_options(job: Job, submission: Submission) -> Options:
         "signal": f"B:USR2@{round(min(job.launch.stop_timeout + 30, (resources.time or 4000) * 15))}",
         "output": str(submission.log).replace("%", "%%"),
     }
-    switches = {name: SWITCHES[value.lower()] for name, value in extra.items() if value.lower() in SWITCHES}
+    switches = {name: BOOLEAN_WORDS[value.lower()] for name, value in extra.items() if value.lower() in BOOLEAN_WORDS}
     # A command that is not resumable would start over, on top of its own output.
     switches["requeue" if job.resumable else "no-requeue"] = True
     values = {name: str(value) for name, value in (options | extra).items() if value is not None}

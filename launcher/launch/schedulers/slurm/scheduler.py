@@ -28,7 +28,7 @@ from launcher.launch.schedulers.slurm.partitions import partition_problems, read
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.failures.diagnosis import Interruption
 from launcher.runs.owner import Owner
-from launcher.runs.state import ACTIVE, SchedulerState
+from launcher.runs.state import ACTIVE_STATES, SchedulerState
 from launcher.spec.job import Job
 
 # What sbatch says of a job that fits, but not on the nodes that are up now.
@@ -124,7 +124,9 @@ class SlurmScheduler(Scheduler):
             past = call("sacct", *layout, f"--jobs={forgotten}")
             remembered = {job_id: parse_state(state) for job_id, state in rows(past.stdout)}
             # The database can lag, or miss an end altogether. The controller is right that the job is over.
-            states = {job_id: state for job_id, state in remembered.items() if state.state not in ACTIVE} | states
+            states = {
+                job_id: state for job_id, state in remembered.items() if state.state not in ACTIVE_STATES
+            } | states
         return [states.get(job_id, SchedulerState("gone")) for job_id in job_ids]
 
     def explain_wait(self, submission: Submission, reason: str | None) -> tuple[str, str]:
@@ -194,7 +196,7 @@ def _test_only(job: Job) -> tuple[bool, str]:
     """Return whether Slurm would accept the resources of `job`, and what `sbatch --test-only` printed."""
     from launcher.launch.schedulers.slurm import sbatch
 
-    options = sbatch_options(job, Submission(RunDirectory.unused(job), 1))
+    options = sbatch_options(job, Submission(RunDirectory.with_unused_name(job), 1))
     return sbatch.test_only(BatchScript("#!/bin/bash", options, ["true"]))
 
 

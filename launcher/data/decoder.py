@@ -12,14 +12,14 @@ from PIL import Image, ImageOps
 Pixels = NDArray[np.uint8]  # An image is shaped (height, width, 3), in RGB order.
 MAX_PIXELS = 200_000_000
 # Pillow raises each of these errors for some kind of damaged file.
-UNREADABLE = (OSError, ValueError, SyntaxError, TypeError, Image.DecompressionBombError)
+DECODE_ERRORS = (OSError, ValueError, SyntaxError, TypeError, Image.DecompressionBombError)
 
 PPM_HEADER = re.compile(rb"P6\n(\d+) (\d+)\n255\n")
 SEQUENTIAL_FRAME_MARKERS, END_OF_IMAGE = (0xC0, 0xC1), b"\xff\xd9"
 JPEG_BLOCK_ROWS = 16
 
 
-class Encoded:
+class EncodedImage:
     """An encoded image whose width and height are read first, so that a crop can decide how much of it to decode.
 
     libjpeg-turbo decodes the JPEGs that it reads cleanly. Pillow decodes the rest: CMYK, other formats under a JPEG's
@@ -57,7 +57,7 @@ class Encoded:
                 pass
         return np.asarray(self._open_with_pillow().convert("RGB"))
 
-    def turned_to_fit(self, shape: tuple[int, ...]) -> Pixels:
+    def pixels_for_annotation(self, shape: tuple[int, ...]) -> Pixels:
         """Decode the image for an annotation, such as a mask, whose (height, width) is `shape`.
 
         If `shape` has the image's sides swapped, the annotator saw the image rotated, so its EXIF rotation is applied.

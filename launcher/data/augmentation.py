@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torchvision.transforms import InterpolationMode, v2
 
-from launcher.data.decode import Pixels
+from launcher.data.decoder import Pixels
 from launcher.spec.options.training import Augment
 
 # The principal components of ImageNet's colours (Krizhevsky et al. 2012), one to a column, scaled by their eigenvalues.

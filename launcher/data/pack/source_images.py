@@ -36,7 +36,7 @@ class SplitListing(NamedTuple):
     images: list[SourceImage]  # In the order that they would have if unpacked into class folders.
 
 
-def list_originals(source: Path, labels: Path | None, notice: Callable[[str], None]) -> dict[str, SplitListing]:
+def list_source_images(source: Path, labels: Path | None, notice: Callable[[str], None]) -> dict[str, SplitListing]:
     """List the train and val images under `source`, by split. A split without images is left out.
 
     A split is a folder of class folders, a flat folder of images or tars, or an ILSVRC tar. `labels` is the file that
@@ -50,7 +50,7 @@ def list_originals(source: Path, labels: Path | None, notice: Callable[[str], No
             if tar := next((name for name in tars if name[:-4] not in classes and "ILSVRC" not in name), None):
                 raise RequestError(f"{folder} has class folders, but {tar} is not unpacked. Unpack all, or none.")
             files = list_classes(folder, classes, str(folder), notice)
-            images = [SourceImage(files.relative(index), files.name(index)) for index in range(len(files))]
+            images = [SourceImage(files.relative_path(index), files.name(index)) for index in range(len(files))]
             listings[split] = SplitListing(classes, images)
             if labels and split == "val":
                 notice(f"{folder} has class folders, so {labels} is not used.")
