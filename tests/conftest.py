@@ -1,5 +1,6 @@
 import compileall
 import os
+import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,10 +9,11 @@ import pytest
 
 pytest.register_assert_rewrite("driving", "testbed", "chaos")
 
-from driving import ENV, PROJECT, TESTS  # noqa: E402
+from driving import ENV, PROJECT, TESTS, unavailable  # noqa: E402
 from torch_fork_server import running_server  # noqa: E402
 
 pytest_plugins = ["time_limits"]
+RELEASE = "510730d"  # the commit of version 1 of the four stored formats
 FORK_SERVER = pytest.StashKey[str | None]()
 
 
@@ -58,6 +60,17 @@ def samples():
     if not os.environ.get("SAMPLE_DATA"):
         pytest.skip("needs real samples: set SAMPLE_DATA (CONTRIBUTING.md says what it holds)")
     return Path(os.environ["SAMPLE_DATA"])
+
+
+@pytest.fixture(scope="session")
+def earlier(tmp_path_factory):
+    """The environment in which `python -m launcher` is an earlier release, taken from git's history."""
+    folder = tmp_path_factory.mktemp("release")
+    archive = subprocess.run(["git", "-C", PROJECT, "archive", RELEASE, "launcher"], capture_output=True)
+    if archive.returncode:
+        unavailable(f"needs a git clone that has commit {RELEASE}")
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return {"PYTHONPATH": f"{folder}:{TESTS}"}
 
 
 @pytest.fixture

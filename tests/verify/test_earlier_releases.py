@@ -1,37 +1,21 @@
 """What an earlier release stored opens and continues. That release is taken from the checkout's git history."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 from driving import (
-    PROJECT,
-    TESTS,
     largest_difference,
     launcher,
     records,
     script_job,
     status,
     submit,
-    unavailable,
     weights,
     why,
     write_job,
 )
 
 pytestmark = pytest.mark.verify
-RELEASE = "510730d"  # the commit of version 1 of the four stored formats
-
-
-@pytest.fixture(scope="module")
-def earlier(tmp_path_factory):
-    """The environment in which `python -m launcher` is the earlier release."""
-    folder = tmp_path_factory.mktemp("release")
-    archive = subprocess.run(["git", "-C", PROJECT, "archive", RELEASE, "launcher"], capture_output=True)
-    if archive.returncode:
-        unavailable(f"needs a git clone that has commit {RELEASE}")
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return {"PYTHONPATH": f"{folder}:{TESTS}"}
 
 
 def has_earlier_code(run):
