@@ -5,6 +5,7 @@ the rank's exit status and that record, because NFS can hide the file from the s
 """
 
 import json
+import re
 import signal
 from contextlib import suppress
 from dataclasses import asdict, dataclass
@@ -14,7 +15,8 @@ from launcher.runs import files
 from launcher.runs.directory import Attempt
 from launcher.runs.failures import old_releases
 
-MAX_MESSAGE_LENGTH = 500  # srun splits a line of over 1,024 bytes, and other ranks' lines can get in between.
+MAX_MESSAGE_BYTES = 500  # srun splits a line of over 1,024 bytes, and other ranks' lines can get in between.
+REPORT_START = re.compile(r'\{"rank": \d+, "host": "[^"]*", "status": \d+')
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,10 @@ class Failure:
     message: str  # for the user
     cause: Cause | None = None  # if it is None or `exception`, the log patterns may find a more exact one
     step: int | None = None  # the number of completed steps, for an unexpected exception in the trainer
+
+    @classmethod
+    def from_record(cls, record: files.Record | None) -> "Failure | None":
+        return cls(record["message"], record.get("cause"), record.get("step")) if record else None
 
     def __str__(self) -> str:
         return self.message if self.step is None else f"After step {self.step}: {self.message}"
@@ -42,7 +48,9 @@ class RankExit:
 
 def write_failure(attempt: Attempt, rank: int, failure: Failure) -> None:
     """Write the failure file of `rank`, with the message shortened so that rank.sh can relay it in one line."""
-    record = asdict(failure) | {"message": failure.message[:MAX_MESSAGE_LENGTH]}
+    record = asdict(failure) | {
+        "message": failure.message.encode(errors="replace")[:MAX_MESSAGE_BYTES].decode(errors="ignore")
+    }
     with suppress(OSError):  # The disk may be full, which the supervisor finds out by itself.
         attempt.failure_file(rank).write_text(json.dumps(record, ensure_ascii=False), "utf-8", errors="replace")
 
@@ -50,21 +58,27 @@ def write_failure(attempt: Attempt, rank: int, failure: Failure) -> None:
 def read_failure(attempt: Attempt, rank: int, log: list[str]) -> Failure | None:
     """Return the failure that `rank` recorded, if any. `log` is the end of its log, where older releases put it."""
     record = files.read_record(attempt.failure_file(rank)) or old_releases.failure_in(log[-1] if log else "")
-    return Failure(**record) if record else None
+    return Failure.from_record(record)
 
 
 def parse_rank_exit(line: str) -> RankExit | None:
     """Return the report in a line of the starter's output, or None unless rank.sh printed that line."""
-    try:
-        # The starter may put a label in front of the line. The parsing is not strict, because rank.sh does not escape
-        # the control characters of a log line.
-        record = json.loads(line[line.index('{"rank": ') :], strict=False)
-    except ValueError:
+    # The starter may put a label in front of the report. Either form of report may quote a log line of the other form.
+    start = REPORT_START.search(line)
+    if start and not old_releases.rank_exit_in(line[: start.start()]):
+        try:
+            # The parsing is not strict, because rank.sh does not escape the control characters of a log line.
+            record = json.JSONDecoder(strict=False).raw_decode(line, start.start())[0]
+        except ValueError:  # The starter has split a long line.
+            record = json.loads(start[0] + "}")
+    else:
         record = old_releases.rank_exit_in(line)
     if not record:
         return None
     status = record["status"]
-    failure = Failure(**record["failure"]) if record.get("failure") else None
+    failure = Failure.from_record(record.get("failure"))
     if 0 < status - 128 < signal.NSIG:  # A shell reports signal N as 128 + N.
         status = 128 - status
-    return RankExit(record["rank"], record["host"], status, str(failure or record["last_line"].strip()), failure)
+    return RankExit(
+        record["rank"], record["host"], status, str(failure or record.get("last_line", "").strip()), failure
+    )

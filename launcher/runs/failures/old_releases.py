@@ -15,7 +15,7 @@ CAUSE_PATTERNS = {
 
 def failure_in(last_line: str) -> Record | None:
     """Return the fields of a `Failure`, if the last line of a rank's log is one of the launcher's sentences."""
-    if match := re.match(r"After step (\d+): (.*)", last_line):
+    if match := re.match(r"After step (\d+): ([\w.]*(?:Error|Exception)\b.*)", last_line):
         return {"cause": "exception", "step": int(match[1]), "message": match[2].strip()}
     causes = (cause for cause, pattern in CAUSE_PATTERNS.items() if re.search(pattern, last_line))
     return next(({"cause": cause, "message": last_line.strip()} for cause in causes), None)

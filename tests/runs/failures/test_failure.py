@@ -88,3 +88,14 @@ def test_the_sentences_of_a_first_release_snapshot_are_still_read(attempt, statu
 @pytest.mark.parametrize("line", ["srun: error: node1: task 0: Killed", '{"rank": 1, "host": "cut off', ""])
 def test_the_starters_own_lines_are_no_report(line):
     assert parse_rank_exit(line) is None
+
+
+def test_a_users_own_output_is_not_taken_for_a_report():
+    json_line = '{"rank": 3, "host": "x", "status": 9, "loss": 0.5}'
+    for line in (json_line, "After step 100: loss 0.3"):
+        assert parse_rank_exit(f"rank 0 on node1 ended with status 1: {line}") == RankExit(0, "node1", 1, line)
+
+
+@pytest.mark.parametrize("end", ['"last_line": "cut o', '"last_line": ""}srun: error'])
+def test_a_report_that_the_starter_has_mangled_still_names_its_rank(end):
+    assert parse_rank_exit(f'{{"rank": 2, "host": "node1", "status": 7, {end}') == RankExit(2, "node1", 7, "")
