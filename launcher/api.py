@@ -9,7 +9,7 @@ from typing import Any
 from launcher.errors import RequestError
 from launcher.launch import control
 from launcher.launch.allocation import Machine
-from launcher.launch.placement import place
+from launcher.launch.placement import place_job
 from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.lookup import find_run
@@ -64,7 +64,7 @@ def submit(job: Job, *, run_dir: str | os.PathLike[str] | None = None, local: bo
     `run_dir` must be new or empty, and defaults to a new folder in the job's `runs_dir`. With `local`, the job runs on
     this machine whatever it asks for. Each change that had to be made to the job is reported as a Python warning.
     """
-    placed, notices = place(job, Machine.here(job), local)
+    placed, notices = place_job(job, Machine.here(job), local)
     submission = submit_new(placed, notices, None if run_dir is None else Path(run_dir))
     for event in submission.events():
         if event["event"] == "notice":

@@ -31,7 +31,7 @@ def _cluster_scheduler_name(job: Job) -> str:
     return next(installed, "slurm") if job.launch.executor == "auto" else job.launch.executor
 
 
-def place(job: Job, machine: Machine, local: bool, assume_installed: bool = False) -> tuple[Job, list[str]]:
+def place_job(job: Job, machine: Machine, local: bool, assume_installed: bool = False) -> tuple[Job, list[str]]:
     """Choose the scheduler for `job`. Return the job as it will run, and a notice for each change that was made.
 
     With `local` it runs on this machine whatever it asks for. With `assume_installed`, which is for `--dry-run`, a job

@@ -13,7 +13,7 @@ from launcher.launch.checks.preflight import check_run_directory, job_problems, 
 from launcher.launch.containers.images import fetch_before_queueing
 from launcher.launch.control import next_submission
 from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
-from launcher.launch.placement import place
+from launcher.launch.placement import place_job
 from launcher.launch.plan import Plan, make_plan
 from launcher.launch.schedulers import current_owner, scheduler_for, scheduler_named
 from launcher.launch.supervisor.attempt import attempt_commands
@@ -55,7 +55,7 @@ def submit_new(
     snapshot_from: RunDirectory | None = None,
     dependencies: Dependencies = NO_DEPENDENCIES,
 ) -> Submission:
-    """Check `job`, create its run directory and hand it to its scheduler. `job` and `notices` come from `place`.
+    """Check `job`, create its run directory and hand it to its scheduler. `job` and `notices` come from `place_job`.
 
     `purpose` is `train`, `eval` or `check`. With `snapshot_from`, the new run uses that run's snapshot of the code.
     """
@@ -94,7 +94,7 @@ def plan_resumption(
     stored, requested = run.job(), run.job(overrides)
     has_checkpoint = (run.checkpoints / "latest").exists()
     check_resumable(stored, requested, has_checkpoint)
-    job, notices = place(requested, Machine.here(requested), local=False)
+    job, notices = place_job(requested, Machine.here(requested), local=False)
     # A command's files are looked for in the snapshot, because the originals may have changed or gone.
     job_to_check = job if update_code else job.changed(workdir=str(Snapshot.from_run(run).start))
     notices += check_before_submit(
@@ -172,7 +172,7 @@ def claim_foreground_run(job: Job, run_dir: Path | None, notices: list[str]) -> 
         check_same_job(stored, job, run_dir)
         submission = next_submission(run)
         submission.claim(owner)
-        if requeued:  # the failures of a successor's predecessors still count towards `launch.max_restarts`
+        if requeued:  # the failures from before the requeue still count towards `launch.max_restarts`
             submission.record("submitted", executor=owner.scheduler_name, successor=True)
         # Only the changed keys are stored, because the run's snapshot may be of a release that lacks the newer keys.
         run.store_job(stored.with_changes_from(job), defaults=False)

@@ -27,8 +27,8 @@ class SweepMember:
     """One run of a sweep that has not been submitted yet."""
 
     settings: dict[str, str]  # this run's value of each swept key, as the user typed it
-    job: Job  # as `place` returned it
-    notices: list[str]  # what `place` changed
+    job: Job  # as `place_job` returned it
+    notices: list[str]  # what `place_job` changed
 
 
 def submit_sweep(

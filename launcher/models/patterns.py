@@ -47,7 +47,7 @@ def find_head(model: nn.Module, outputs: int, key: str) -> str:
     raise RequestError(f"{key}: the model has no linear or convolution layer with {outputs} outputs. Remove this key.")
 
 
-def heads_outside(backbone: str, model: nn.Module, outputs: int) -> list[str]:
+def find_heads_outside(backbone: str, model: nn.Module, outputs: int) -> list[str]:
     """Return the names of the 2D convolutions with a bias and `outputs` channels, outside the submodule `backbone`."""
     layers = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Conv2d))
     candidates = (name for name, layer in layers if layer.out_channels == outputs and layer.bias is not None)

@@ -63,7 +63,10 @@ def _claim_directory(job: Job, run_dir: Path | None) -> RunDirectory:
 
 
 def create_sweep(job: Job, folder: Path | None, settings: list[dict[str, str]], at_once: int | None) -> Sweep:
-    """Create a sweep's directory and its `sweep.json`, but not its runs. See `Sweep.write_metadata`."""
+    """Create a sweep's directory and its `sweep.json`, but not its runs.
+
+    `settings` has each run's swept values, and `at_once` limits how many runs may run together.
+    """
     while True:
         sweep = Sweep(planned_directory(job, folder).path)
         try:

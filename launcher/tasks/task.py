@@ -59,7 +59,7 @@ class Task(ABC):
     """The key of `Evaluator.result` that picks the best checkpoint. Higher must be better."""
     outputs: int
     """The number of output features or channels of the model's head, by which the trainer finds that layer."""
-    heads: Callable[[nn.Module], list[str]] | None = None
+    find_heads: Callable[[nn.Module], list[str]] | None = None
     """For a model with several heads, a function that names the layers that `model.new_head` starts afresh.
 
     By default the head is the last layer that has `outputs` outputs.
@@ -68,9 +68,9 @@ class Task(ABC):
     """Whether the model takes images of any height and width. If so, the exported model does too."""
 
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
-        self._job, self._device = job, device
+        self.job, self._device = job, device
         self._classes = facts.get("classes", [])
-        self._normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
+        self.normalize = Normalize(job.data.mean, job.data.std, job.train.channels_last, device)
 
     @staticmethod
     @abstractmethod
@@ -121,7 +121,7 @@ class Task(ABC):
 
     def example_input(self) -> torch.Tensor:
         """Return a batch of two inputs, as the model takes them, for tracing in export and compression."""
-        return torch.zeros(2, 3, self._job.data.image_size, self._job.data.image_size)
+        return torch.zeros(2, 3, self.job.data.image_size, self.job.data.image_size)
 
     def for_export(self, model: nn.Module) -> nn.Module:
         """Return the module to export: `model`, followed by whatever turns its raw outputs into predictions."""
@@ -129,11 +129,11 @@ class Task(ABC):
 
     def _augmentation(self) -> Callable[[Pixels, int], None] | None:
         """Return a function that augments an image in place, given a random key, or None if the job asks for none."""
-        if not self._job.augment.changes_pixels:
+        if not self.job.augment.changes_pixels:
             return None
         from launcher.data.augmentation import Augmentation  # torchvision takes a second to import
 
-        return Augmentation(self._job.augment, self._job.data.mean)
+        return Augmentation(self.job.augment, self.job.data.mean)
 
 
 def task_class(name: str) -> type[Task]:

@@ -27,7 +27,7 @@ from launcher.trainer.evaluation import evaluate
 from launcher.trainer.training import train
 
 
-def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
+def run_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
     """Run as a rank that the supervisor started, and exit with a status that tells it what to do next."""
     restart_stack_dump_timer(starting=True)
     backend = connect(job.backend, find_world(os.environ))
@@ -35,7 +35,7 @@ def be_supervised_rank(job: Job, attempt: Attempt) -> NoReturn:
     _exit(_train_or_evaluate(job, submission, attempt, backend)[0], backend)
 
 
-def be_unsupervised_rank(job: Job, open_run: Callable[[], Submission]) -> NoReturn:
+def run_unsupervised_rank(job: Job, open_run: Callable[[], Submission]) -> NoReturn:
     """Run as a rank that the user started directly, such as under a bare mpirun, and exit.
 
     With no supervisor, rank 0 records the run's events. It calls `open_run` to create or continue the run directory.

@@ -166,7 +166,7 @@ def build_rank_context(
             return
         tensors = stored.tensors if stored else task.pretrained_weights(model)
         tensors = tensors if quantized else rewrites.without_int8_ranges(tensors)
-        if stored_outputs := load_weights(model, tensors, job.model, task.outputs, reporter.notice, task.heads):
+        if stored_outputs := load_weights(model, tensors, job.model, task.outputs, reporter.notice, task.find_heads):
             sizes = f"{stored_outputs} outputs, but the data has {len(facts['classes'])} classes"
             if not is_training:
                 raise RequestError(f"The weights have {sizes}. Give data.classes a file of the model's classes.")

@@ -12,7 +12,7 @@ from launcher import RequestError, load_job
 from launcher.launch.allocation import Machine
 from launcher.launch.command import Command, supervisor_lines
 from launcher.launch.dependencies import NO_DEPENDENCIES
-from launcher.launch.placement import place
+from launcher.launch.placement import place_job
 from launcher.launch.plan import make_plan
 from launcher.launch.schedulers.slurm.sbatch import hidden_from_sbatch
 from launcher.launch.schedulers.slurm.scheduler import SlurmScheduler
@@ -84,7 +84,7 @@ def test_a_new_job_inherits_the_site_but_not_the_enclosing_job():
     ],
 )
 def test_a_job_is_fitted_to_the_gpus_of_this_machine(resources, gpus_here, ranks, gpus, no_slurm):
-    job, notices = place(job_with(f"resources={resources}"), Machine(gpus_here, 2), local=False)
+    job, notices = place_job(job_with(f"resources={resources}"), Machine(gpus_here, 2), local=False)
     assert (job.launch.executor, job.resources.ranks, job.resources.gpus_per_node) == ("local", ranks, gpus)
     assert bool(notices) == ("gpus" in resources)
 
@@ -93,13 +93,13 @@ def test_a_job_is_fitted_to_the_gpus_of_this_machine(resources, gpus_here, ranks
 def test_a_cluster_job_runs_here_only_when_asked_to(override, no_slurm):
     job, laptop = job_with(override, "setup=['module load x']"), Machine(0, 2)
     with pytest.raises(RequestError, match="--local"):
-        place(job, laptop, local=False)
-    fitted, _ = place(job, laptop, local=True)
+        place_job(job, laptop, local=False)
+    fitted, _ = place_job(job, laptop, local=True)
     assert (fitted.launch.executor, fitted.resources.nodes, fitted.setup) == ("local", 1, [])
 
 
 @pytest.mark.parametrize(("gres", "left"), [("gpu:2", {}), ("gpu:h100:2,scratch:10", {"gres": "scratch:10"})])
 def test_a_job_fitted_to_a_machine_without_gpus_loads_again(gres, left):
     job = job_with("resources.gpus_per_node=2", f"slurm.options.gres={gres}")
-    Path("stored.yaml").write_text(dump_job(place(job, Machine(0, 2), local=True)[0]))
+    Path("stored.yaml").write_text(dump_job(place_job(job, Machine(0, 2), local=True)[0]))
     assert load_job("stored.yaml").slurm.options == left

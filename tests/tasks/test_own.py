@@ -87,7 +87,7 @@ def test_mistakes_in_a_task_are_named():
         ("demo", "video.frames=8", "is for task: video"),
         ("yolov3-coco", "augment.mixup=0.2", "would do nothing for task: detection"),
         ("yolov3-coco", "data.image_size=300", "multiple of 32"),
-        ("yolov3-coco", "model.name=resnet50", "no detector"),
+        ("yolov3-coco", "model.name=resnet50", "not a detection model"),
         ("deblur", "data.ten_crop=true", "would do nothing"),
     ],
 )

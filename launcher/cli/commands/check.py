@@ -14,7 +14,7 @@ from launcher.launch.allocation import Machine
 from launcher.launch.checks.finding import Finding
 from launcher.launch.checks.node_probe import command_python_file, findings_from_answers, probe_job, read_answers
 from launcher.launch.checks.preflight import run_all_checks
-from launcher.launch.placement import place
+from launcher.launch.placement import place_job
 from launcher.launch.submit import submit_new
 from launcher.runs import files
 from launcher.runs.failures.explanation import explain
@@ -34,7 +34,7 @@ def check(
 ) -> None:
     """Find a job's mistakes before you queue it: resources, data, image, mounts and disk space."""
     given = load_job(job_file, overrides or [], site=site)
-    job, notices = place(given, Machine.here(given), local)
+    job, notices = place_job(given, Machine.here(given), local)
     findings = []
 
     def note(finding: Finding) -> None:

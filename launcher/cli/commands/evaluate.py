@@ -15,7 +15,7 @@ from launcher.cli.output.printing import say
 from launcher.errors import RequestError
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import can_write
-from launcher.launch.placement import place
+from launcher.launch.placement import place_job
 from launcher.launch.submit import submit_new
 from launcher.runs import checkpoints, files
 from launcher.runs.directory import EXIT_BAD_REQUEST, RunDirectory, Submission
@@ -38,7 +38,7 @@ def evaluate(
     job, source = _job_to_evaluate(target, overrides or [], checkpoint, site)
     if draw:
         job = _with_drawing(job, overrides or [], draw, submit)
-    job, notices = place(job.changed(name=f"{job.name}-eval", copy_to=None), Machine.here(job), local=not submit)
+    job, notices = place_job(job.changed(name=f"{job.name}-eval", copy_to=None), Machine.here(job), local=not submit)
     if submit:
         submission = submit_new(job, notices, None, "eval", source)
         return _print_score(submission, json) if json else report_submitted(submission, wait=False)

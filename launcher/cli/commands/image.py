@@ -31,7 +31,10 @@ def build(
     runtime: Annotated[Builder, Argument(case_sensitive=False, help="The runtime to build with.")] = Builder.apptainer,
     output: Annotated[
         str | None,
-        Option(metavar="IMAGE", help="The .sif file, sandbox FOLDER/ or image name to make. Default: launcher."),
+        Option(
+            metavar="IMAGE",
+            help="The .sif file, sandbox FOLDER/ or Docker tag to make. Default: launcher.sif, or launcher:latest.",
+        ),
     ] = None,
     base: Annotated[str | None, Option(metavar="IMAGE", help="Start from IMAGE, and keep its torch if any.")] = None,
     cpu: Annotated[bool, Option("--cpu", help="Build an image for CPUs only, without CUDA.")] = False,

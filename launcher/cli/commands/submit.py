@@ -13,7 +13,7 @@ from launcher.launch import control
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import job_problems
 from launcher.launch.dependencies import Dependencies
-from launcher.launch.placement import place
+from launcher.launch.placement import place_job
 from launcher.launch.submit import render_dry_run, submit_new
 from launcher.launch.sweeps import SweepMember, render_sweep_dry_run, submit_sweep
 from launcher.runs.directory import Submission
@@ -49,7 +49,7 @@ def submit(
         if (gpu_request := repr((job.resources.gpus_per_node, job.env.get("CUDA_VISIBLE_DEVICES")))) not in machines:
             machines[gpu_request] = Machine.here(job)
         machine = machines[gpu_request]
-        members.append(SweepMember(settings, *place(job, machine, local or smoke, assume_installed=dry_run)))
+        members.append(SweepMember(settings, *place_job(job, machine, local or smoke, assume_installed=dry_run)))
     job, notices = members[0].job, members[0].notices
     dependencies = Dependencies.find([] if smoke else after or [])
     if smoke:

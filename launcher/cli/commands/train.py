@@ -21,10 +21,10 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
     if "LAUNCHER_ATTEMPT" not in os.environ:  # otherwise a supervisor has set the job's variables
         os.environ.update(job.env)  # torch reads some of them when it is imported
     gc.disable()  # collecting during torch's imports slows every restart; the rank enables it again once it is set up
-    from launcher.trainer.rank import be_supervised_rank, be_unsupervised_rank
+    from launcher.trainer.rank import run_supervised_rank, run_unsupervised_rank
 
     if run_dir and Path(os.environ.get("LAUNCHER_RUN_DIR", "/")) == run_dir:
-        be_supervised_rank(job, Attempt(RunDirectory.open(run_dir), int(os.environ["LAUNCHER_ATTEMPT"])))
+        run_supervised_rank(job, Attempt(RunDirectory.open(run_dir), int(os.environ["LAUNCHER_ATTEMPT"])))
 
     def open_run() -> Submission:
         # Only the data is checked: the ranks are already running, so the job's starter and container do not matter.
@@ -32,4 +32,4 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
         raise_if_problems(data_problems(job, fresh=not has_checkpoint))
         return claim_foreground_run(job, run_dir, [])
 
-    be_unsupervised_rank(job, open_run)
+    run_unsupervised_rank(job, open_run)

@@ -14,7 +14,7 @@ from launcher.runs.state import Status
 from launcher.runs.sweep import Sweep
 from launcher.spec.parse.units import format_roughly
 
-LINE_WIDTH = 120
+LINE_WIDTH, LABEL_WIDTH = 120, 9
 
 
 def say(message: str) -> None:
@@ -74,17 +74,26 @@ def format_table(rows: Sequence[dict[str, str]]) -> str:
 def explanation_lines(why: Explanation) -> list[str]:
     """Return an explanation as labelled lines (cause, what, log, earlier, advice) that fit on one screen."""
 
-    def field(name: str, text: str) -> list[str]:
+    indent = " " * LABEL_WIDTH
+
+    def labelled(label: str, text: str) -> list[str]:
+        """Return `text` wrapped into at most four lines, with `label` in a column to its left."""
         options: dict[str, Any] = {"break_long_words": False, "break_on_hyphens": False, "max_lines": 4}
-        return textwrap.wrap(text, LINE_WIDTH, initial_indent=f"{name:9}", subsequent_indent=" " * 9, **options)
+        return textwrap.wrap(
+            text, LINE_WIDTH, initial_indent=label.ljust(LABEL_WIDTH), subsequent_indent=indent, **options
+        )
 
     culprit = {"rank": why.rank, "node": why.node, "attempt": why.attempt}
     place = [f"{name} {value}" for name, value in culprit.items() if value is not None]
-    quoted = [f"{'':9}| {line[: LINE_WIDTH + 40]}" for line in why.lines]
+    quoted = [f"{indent}| {line[: LINE_WIDTH + 40]}" for line in why.lines]
     return [
-        *field("cause", why.cause + (f" ({', '.join(place)})" if place else "")),
-        *field("what", why.summary),
-        *([*field("log", short_path(why.log)), *quoted] if why.log and quoted else []),
-        *(line for earlier in why.earlier for line in field("earlier", textwrap.shorten(earlier, LINE_WIDTH - 9))),
-        *field("advice", why.advice),
+        *labelled("cause", why.cause + (f" ({', '.join(place)})" if place else "")),
+        *labelled("what", why.summary),
+        *([*labelled("log", short_path(why.log)), *quoted] if why.log and quoted else []),
+        *(
+            line
+            for earlier in why.earlier
+            for line in labelled("earlier", textwrap.shorten(earlier, LINE_WIDTH - LABEL_WIDTH))
+        ),
+        *labelled("advice", why.advice),
     ]

@@ -33,7 +33,7 @@ LOW_FREE_BYTES = 2**30  # with less free disk space the user is warned
 
 
 def run_all_checks(job: Job, run_dir: Path | None) -> Iterator[Finding]:
-    """Yield the findings of `launcher check` for a job that `place` returned. This pulls the job's image."""
+    """Yield the findings of `launcher check` for a job that `place_job` returned. This pulls the job's image."""
     yield from scheduler_for(job).check(job)
     caveat = ", as far as can be seen before setup" if job.setup_lines else ""
     yield from _as_findings("code", _program_problems(job), f"{job.workdir}{caveat}")
@@ -139,7 +139,7 @@ def raise_if_problems(problems: Iterable[str]) -> None:
 def _runtime_problems(job: Job) -> Iterator[str]:
     """Yield a message if the job's container runtime is not installed."""
     if (runtime := job.container.runtime) and not job.setup_lines and not runtime_named(runtime).is_installed():
-        yield f"container.runtime: {runtime} is not installed here. If the nodes have it, or a module, say so in setup."
+        yield f"container.runtime: {runtime} is not installed here. If only the nodes have it, load it in setup."
 
 
 def _mount_problems(job: Job) -> Iterator[str]:

@@ -18,7 +18,7 @@ from launcher.spec.job import Job
 
 
 def fetch_before_queueing(job: Job) -> bool:
-    """Fetch the job's image on this host if that is possible and of use to the nodes. Return whether it was.
+    """Fetch the job's image on this host, unless each node needs its own copy. Return whether it was fetched.
 
     A login node usually has the internet access that compute nodes lack, and its time is not charged.
     """
@@ -38,7 +38,11 @@ def fetch_in_allocation(job: Job, allocation: Allocation, scripts: Path) -> None
     if not (job.container.runtime and job.container.image):
         return
     runtime, image = runtime_named(job.container.runtime), job.container.image
-    if allocation.job_id and (command := runtime.node_fetch_command(image, scripts)):
+    if (
+        allocation.job_id
+        and not allocation.is_this_host_alone
+        and (command := runtime.node_fetch_command(image, scripts))
+    ):
         if scheduler_for(job).run_on_nodes(allocation.hosts, command) != dict.fromkeys(allocation.hosts, 0):
             advice = f"Check that {runtime.name} is running there, and that the image is in a registry."
             raise RequestError(f"A node could not get {image}. {advice}")

@@ -15,7 +15,7 @@ def scheduler_named(name: str) -> Scheduler:
 
 
 def scheduler_for(job: Job) -> Scheduler:
-    """Return the scheduler of a job that has been through `place`, which resolves `launch.executor: auto`."""
+    """Return the scheduler of a job that has been through `place_job`, which resolves `launch.executor: auto`."""
     return scheduler_named(job.launch.executor)
 
 

@@ -29,8 +29,8 @@ class Compress(Section):
     """How many of `train.epochs` `csgd` uses for pruning, or `aofp` may use. The remaining epochs fine-tune the pruned
     model. Default: two thirds of `train.epochs`."""
     strength: Annotated[PositiveFloat | None, none_for("auto")] = None
-    """The strength ε with which `csgd` pulls each filter towards the mean of its cluster. Default: `auto`, the smallest
-    strength that merges the clusters within `compress.epochs`."""
+    """How strongly Centripetal SGD (`csgd`) pulls each filter towards the mean of the filters that it will be merged
+    with. Default: `auto`, the smallest strength that merges those filters within `compress.epochs`."""
     tolerance: PositiveFloat = 1e-3
     """The limit on the relative distance within `csgd`'s clusters, and on the change in any output of the model, when
     the duplicate filters are removed. Above the limit, the run saves and fails."""

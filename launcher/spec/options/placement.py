@@ -8,7 +8,7 @@ from launcher.spec.options.fields import AnyCase, Count, DropNulls, Line, Second
 from launcher.spec.parse import units
 
 DEFAULT_CPUS_PER_GPU_RANK = 4
-# The choices of `launch.executor`. They are given by name so that only the one in use is imported.
+# The choices of `launch.executor`. They are given by name, because `spec` may not import `launch`.
 SCHEDULERS = {
     "local": "launcher.launch.schedulers.local:LocalScheduler",
     "slurm": "launcher.launch.schedulers.slurm.scheduler:SlurmScheduler",

@@ -68,7 +68,7 @@ class DetectionSpec(TaskSpec):
     def conflicts(self, job: "Job") -> Iterator[Conflict]:
         if ":" not in job.model.name and job.model.name.lower() not in YOLO_NAMES:
             remedy = f"{suggest(job.model.name, YOLO_NAMES)} To use a timm model as the backbone, set model.args.body."
-            yield "model.name", f"is no detector. {remedy}"
+            yield "model.name", f"is not a detection model. {remedy}"
         for name in ("image_size", "train_size", "grow_from", "train_sizes"):
             sides = getattr(job.data, name) or []
             if any(side % STRIDE for side in (sides if isinstance(sides, list) else [sides])):

@@ -18,7 +18,7 @@ class SegmentationOptions(Section):
 
     num_classes: Annotated[int, Field(ge=2, le=256)] | None = None
     """The number of classes, whose labels in the masks run from 0 to `num_classes` - 1. Default: the number of names in
-    `data.classes`, or else the number that the training masks imply."""
+    `data.classes`, or else one more than the highest label in the training masks that is not ignored."""
     ignore: Annotated[list[NonNegativeInt], OneOrMany] = [255]
     """The labels in the masks whose pixels count in neither the loss nor the scores."""
     zoom: Range = [0.5, 2.0]

@@ -52,12 +52,12 @@ class VideoSpec(ClassificationSpec):
             yield "compress.method", "is qat, which has no int8 form of 3D convolutions. Prune a video model instead."
 
     def cache_folders(self, job: "Job") -> list[Path]:
-        return [index_folder(job)]
+        return [video_index_folder(job)]
 
     def check_layout(self, job: "Job", root: Path, splits: tuple[str, ...]) -> Iterator[str]:
         return check_class_folders(root, splits, "Put each video in its class's folder.")
 
 
-def index_folder(job: "Job") -> Path:
+def video_index_folder(job: "Job") -> Path:
     """Return the folder in which the lengths of the videos are cached."""
     return Path(job.task_options.index_dir or Path(job.runs_dir, ".video-index"))

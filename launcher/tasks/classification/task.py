@@ -55,31 +55,31 @@ class Classification(Task):
         return {"classes": classes}, {split: list_classes(root / split, classes, listed_in, notice) for split in splits}
 
     def dataset(self, split: str, source: Any) -> Dataset:
-        data = self._job.data
+        data = self.job.data
         if split == "val":
             return ValidationImages(source, data.short_side, TEN_CROP_VIEWS if data.ten_crop else 1)
         decode_on_device = data.decode == "gpu" and self._device.type == "cuda"
         return TrainingImages(source, data.max_unreadable, decode_on_device, self._augmentation())
 
     def model(self) -> nn.Module:
-        return build_model(self._job.model.name, self.outputs, self._job.model.args, self.model_family)
+        return build_model(self.job.model.name, self.outputs, self.job.model.args, self.model_family)
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        return published_weights(self._job.model.name, self._job.model.args, self.model_family)
+        return published_weights(self.job.model.name, self.job.model.args, self.model_family)
 
     def hooks(self, steps_per_epoch: int) -> dict[str, Hook]:
         """Return the hook that draws each step's Mixup or CutMix, if the job uses either."""
-        augment = self._job.augment
-        self._mixing.end_step = (self._job.train.epochs - augment.mix_off_epochs) * steps_per_epoch
+        augment = self.job.augment
+        self._mixing.end_step = (self.job.train.epochs - augment.mix_off_epochs) * steps_per_epoch
         return {"mixing": self._mixing} if augment.mixup or augment.cutmix else {}
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         """Return the cross-entropy of the model's main head plus a fraction of that of any auxiliary heads."""
-        images, share = self._mixing(self._normalize(batch["image"]))
+        images, share = self._mixing(self.normalize(batch["image"]))
         labels = batch["label"]
 
         def head_loss(logits: torch.Tensor) -> torch.Tensor:
-            entropy = partial(functional.cross_entropy, logits.float(), label_smoothing=self._job.train.label_smoothing)
+            entropy = partial(functional.cross_entropy, logits.float(), label_smoothing=self.job.train.label_smoothing)
             # A mixed image is `share` of itself, and the rest is the previous image of the batch.
             return entropy(labels) if share == 1 else torch.lerp(entropy(labels.roll(1)), entropy(labels), share)
 
@@ -88,8 +88,8 @@ class Classification(Task):
         return sum((AUXILIARY_WEIGHT * loss for loss in auxiliary), main)
 
     def evaluator(self, dataset: Any, writer: PredictionWriter) -> AccuracyEvaluator:
-        name, ten_crop = dataset.source.name, self._job.data.ten_crop
-        return AccuracyEvaluator(self._normalize, self._device, self._classes, name, writer, dataset.views, ten_crop)
+        name, ten_crop = dataset.source.name, self.job.data.ten_crop
+        return AccuracyEvaluator(self.normalize, self._device, self._classes, name, writer, dataset.views, ten_crop)
 
 
 def find_classes(data: Data, known: DataFacts | None, pack: Pack | None = None) -> tuple[list[str], str]:

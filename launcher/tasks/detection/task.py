@@ -12,7 +12,7 @@ from launcher.data import generated_scenes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import build_model, explain_download_errors
-from launcher.models.patterns import heads_outside
+from launcher.models.patterns import find_heads_outside
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -32,7 +32,7 @@ class Detection(Task):
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs = yolo.ANCHORS_PER_CELL * (yolo.BOX_LOGITS + len(self._classes))
-        self.heads = partial(heads_outside, "body", outputs=self.outputs)
+        self.find_heads = partial(find_heads_outside, "body", outputs=self.outputs)
         options, name = job.task_options, job.model.name.lower()
         giou = options.box_loss == "giou" if options.box_loss else name == "yolov4"
         self._loss = YoloLoss(Anchors(name, options).to(device), giou, options.ignore_iou, job.train.label_smoothing)
@@ -56,33 +56,33 @@ class Detection(Task):
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
-        data = self._job.data
+        data = self.job.data
         if split == "val":
             return ValidationBoxes(source, data.mean)
-        return TrainingBoxes(source, self._job.task_options, data.mean, data.max_unreadable, self._augmentation())
+        return TrainingBoxes(source, self.job.task_options, data.mean, data.max_unreadable, self._augmentation())
 
     def model(self) -> nn.Module:
-        return build_model(self._job.model.name, len(self._classes), self._job.model.args, "detector")
+        return build_model(self.job.model.name, len(self._classes), self.job.model.args, "detector")
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """Return the state dict of `model` with ImageNet weights for its body. The neck and heads keep their values."""
-        name, args = self._job.model.name, self._job.model.args
+        name, args = self.job.model.name, self.job.model.args
         body = args.get("body") or yolo.DEFAULT_BODIES.get(name.lower())
         with explain_download_errors(name if ":" in name else str(body)):
             published = yolo.build_body(str(body), args.get("width", 1), args.get("depth", 1), pretrained=True)
         return model.state_dict() | published.state_dict(prefix="body.")
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
-        side, maps = batch["image"].shape[1], model(self._normalize(batch["image"]))
+        side, maps = batch["image"].shape[1], model(self.normalize(batch["image"]))
         return self._loss(self._loss.anchors.flatten_maps(maps, side), batch["boxes"], side).mean()
 
     def evaluator(self, dataset: Any, writer: PredictionWriter) -> CocoEvaluator:
-        loss, options = replace(self._loss, label_smoothing=0), self._job.task_options
-        return CocoEvaluator(dataset.source, self._classes, loss, options, self._normalize, writer)
+        loss, options = replace(self._loss, label_smoothing=0), self.job.task_options
+        return CocoEvaluator(dataset.source, self._classes, loss, options, self.normalize, writer)
 
     def for_export(self, model: nn.Module) -> nn.Module:
         """Wrap `model` for export, so that it returns boxes and class scores and not raw maps."""
-        return Detector(model, Anchors(self._job.model.name, self._job.task_options), self._job.data.image_size)
+        return Detector(model, Anchors(self.job.model.name, self.job.task_options), self.job.data.image_size)
 
 
 def _generated_images(split: str) -> coco.CocoImages:

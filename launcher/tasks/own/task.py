@@ -52,17 +52,17 @@ class OwnTask(Task):
 
     def dataset(self, split: str, source: Any) -> Dataset:
         # Both splits get the same seed, because they may be the two parts of one random split.
-        seed_generators(self._job.train.seed)
+        seed_generators(self.job.train.seed)
         samples = self._user_task.dataset(split)
         if not hasattr(samples, "__len__") or not len(samples):
-            raise RequestError(f"task: {self._job.task}'s {split} dataset is empty or has no length. Check the data.")
+            raise RequestError(f"task: {self.job.task}'s {split} dataset is empty or has no length. Check the data.")
         return OwnSamples(samples, getattr(self._user_task, "val_batch_size", None))
 
     def model(self) -> nn.Module:
         return self._user_task.model()
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
-        raise RequestError(f"model.weights: {self._job.task} has no published weights. Give a file or a run.")
+        raise RequestError(f"model.weights: {self.job.task} has no published weights. Give a file or a run.")
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
         return self._user_task.loss(model, to_user_batch(batch))
@@ -82,7 +82,7 @@ class OwnTask(Task):
                 self.model().eval()(images)
         except (RuntimeError, TypeError, ValueError, AssertionError):
             raise RequestError(
-                f"task: the model of {self._job.task} does not take images of shape {list(images.shape)}. "
+                f"task: the model of {self.job.task} does not take images of shape {list(images.shape)}. "
                 "Give the task a method example_input, which returns a batch of two inputs for the model."
             ) from None
         return images

@@ -12,7 +12,7 @@ from launcher.data.generated_scenes import SHAPES, SIZES, GeneratedScenes
 from launcher.data.loader import Dataset
 from launcher.errors import RequestError
 from launcher.models.build import build_model, published_weights
-from launcher.models.patterns import heads_outside
+from launcher.models.patterns import find_heads_outside
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.runtime.learner import Batch
 from launcher.spec.job import Job
@@ -36,7 +36,7 @@ class Segmentation(Task):
     def __init__(self, job: Job, facts: DataFacts, device: torch.device) -> None:
         super().__init__(job, facts, device)
         self.outputs = len(self._classes)
-        self.heads = partial(heads_outside, "backbone", outputs=self.outputs)
+        self.find_heads = partial(find_heads_outside, "backbone", outputs=self.outputs)
 
     @staticmethod
     def scan_data(
@@ -52,18 +52,18 @@ class Segmentation(Task):
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
-        data, options = self._job.data, self._job.task_options
+        data, options = self.job.data, self.job.task_options
         label_map = LabelMap(self.outputs, options.ignore)
         if split == "val":
             return ValidationMasks(source, label_map, data.val_resize)
         return TrainingMasks(source, label_map, options, data, self._augmentation())
 
     def model(self) -> nn.Module:
-        return build_model(self._job.model.name, self.outputs, self._job.model.args, MODEL_FAMILY)
+        return build_model(self.job.model.name, self.outputs, self.job.model.args, MODEL_FAMILY)
 
     def pretrained_weights(self, model: nn.Module) -> dict[str, torch.Tensor]:
         """Return torchvision's weights, without those of the auxiliary head if `model` has no such head."""
-        published, model_state = published_weights(self._job.model.name, {}, MODEL_FAMILY), model.state_dict()
+        published, model_state = published_weights(self.job.model.name, {}, MODEL_FAMILY), model.state_dict()
         return {name: tensor for name, tensor in published.items() if name in model_state}
 
     def loss(self, model: nn.Module, batch: Batch) -> torch.Tensor:
@@ -71,17 +71,17 @@ class Segmentation(Task):
 
         Each image thus weighs the same, so the loss does not depend on how a batch is divided among ranks and passes.
         """
-        mask, output = batch["mask"].long(), model(self._normalize(batch["image"]))
+        mask, output = batch["mask"].long(), model(self.normalize(batch["image"]))
         labelled_pixels = (mask != IGNORED).sum((1, 2)).clamp(min=1)
         cross_entropy = partial(functional.cross_entropy, ignore_index=IGNORED, reduction="none")
-        smoothing, losses = self._job.train.label_smoothing, []
+        smoothing, losses = self.job.train.label_smoothing, []
         for name, logits in (output if isinstance(output, dict) else {"out": output}).items():
             by_pixel = cross_entropy(resize_maps(logits.float(), mask.shape[1:]), mask, label_smoothing=smoothing)
             losses.append(LOSS_WEIGHTS.get(name, LOSS_WEIGHTS["aux"]) * (by_pixel.sum((1, 2)) / labelled_pixels).mean())
         return torch.stack(losses).sum()
 
     def evaluator(self, dataset: Any, writer: PredictionWriter) -> IouEvaluator:
-        return IouEvaluator(dataset.source, self._classes, self._job, self._normalize, writer, self._device)
+        return IouEvaluator(dataset.source, self._classes, self.job, self.normalize, writer, self._device)
 
     def for_export(self, model: nn.Module) -> nn.Module:
         """Wrap `model` for export, so that it returns one tensor of logits with the input's height and width."""

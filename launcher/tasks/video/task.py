@@ -12,7 +12,7 @@ from launcher.errors import RequestError
 from launcher.runtime.distributed.parallel_map import ParallelMap
 from launcher.spec.job import Job
 from launcher.spec.options.training import GENERATED
-from launcher.spec.tasks.video import index_folder
+from launcher.spec.tasks.video import video_index_folder
 from launcher.tasks.classification.accuracy import AccuracyEvaluator
 from launcher.tasks.classification.task import Classification, find_classes
 from launcher.tasks.prediction_writer import PredictionWriter
@@ -37,19 +37,19 @@ class VideoClassification(Classification):
         for split in splits:
             folder = Path(str(job.data.root), split)
             files = list_classes(folder, classes, listed_in, notice, "video")
-            sources[split] = index_videos(files, folder, index_folder(job), notice, parallel_map)
+            sources[split] = index_videos(files, folder, video_index_folder(job), notice, parallel_map)
         _check_videos(list(sources.values()), job, notice)
         return {"classes": classes}, sources
 
     def dataset(self, split: str, source: Any) -> Dataset:
         if split == "val":
-            return ValidationClips(source, self._job.task_options, self._job.data)
-        clips = TrainingClips(source, self._job.task_options, self._job.data)
+            return ValidationClips(source, self.job.task_options, self.job.data)
+        clips = TrainingClips(source, self.job.task_options, self.job.data)
         clips.augment = self._augmentation()
         return clips
 
     def example_input(self) -> torch.Tensor:
-        return torch.zeros(2, 3, self._job.task_options.frames, self._job.data.image_size, self._job.data.image_size)
+        return torch.zeros(2, 3, self.job.task_options.frames, self.job.data.image_size, self.job.data.image_size)
 
     def evaluator(self, dataset: Any, writer: PredictionWriter) -> AccuracyEvaluator:
         """Return an evaluator that scores each video by the mean of its clips, and also each clip alone."""

@@ -5,7 +5,7 @@ from launcher.runtime.checkpoint.format import Checkpoint
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.stop_request import StopRequest
 from launcher.trainer.phases.compression import FineTuning
-from launcher.trainer.phases.phase import Phase, PlainTraining
+from launcher.trainer.phases.phase import Phase
 from launcher.trainer.phases.pruning import Pruning
 from launcher.trainer.phases.quantizing import Quantizing
 from launcher.trainer.rank_context import RankContext
@@ -17,4 +17,4 @@ def start_phase(rank: RankContext, sampler: TrainSampler, restored: Checkpoint |
         return Pruning(rank, sampler, restored, stop)
     if rank.job.compress.method == "qat":
         return Quantizing(rank, restored, stop)
-    return FineTuning(rank, restored, stop) if rank.job.compress.method else PlainTraining(rank)
+    return FineTuning(rank, restored, stop) if rank.job.compress.method else Phase(rank)

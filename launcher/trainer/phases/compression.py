@@ -120,9 +120,8 @@ def _measure_costs(builder: ModelBuilder, model: nn.Module, batch: int | None) -
     batch = batch or max(1, min(MAX_TIMED_BATCH, int(TIMED_BATCH_MS / latency)))
     return {
         "parameters": sum(weight.numel() for weight in float_model.parameters()),
-        "flops": count_flops(
-            float_model, example
-        ),  # torch cannot count an int8 model's operations, which are the same.
+        # torch cannot count an int8 model's operations, which are the same as the float model's.
+        "flops": count_flops(float_model, example),
         "bytes": len(content),
         "latency_ms": latency,
         "batched_ms": median_latency_ms(exported, example, batch) / batch,

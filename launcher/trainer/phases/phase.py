@@ -40,7 +40,3 @@ class Phase:
     def needs_finishing(self) -> bool:
         """Return whether `finish` has work that no earlier attempt has done."""
         return False
-
-
-class PlainTraining(Phase):
-    """The only phase of a run that neither prunes nor quantizes."""

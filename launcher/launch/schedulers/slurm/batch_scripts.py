@@ -68,7 +68,7 @@ def sbatch_options(job: Job, submission: Submission) -> Options:
     gpus = f"{resources.gpu_type or ''}:{resources.gpus_per_node}".lstrip(":") if wants_gpus else None
     if gpus and job.slurm.gpu_flag == "gres":
         extra["gres"], gpus = ",".join(filter(None, [f"gpu:{gpus}", extra.get("gres")])), None
-    # Slurm keeps the values of these itself, outside the script.
+    # The variables of `pass_env` are only named. Slurm takes their values from the environment of sbatch.
     if job.pass_env and (exported := extra.get("export", "ALL")).upper() != "ALL":
         extra["export"] = ",".join([*([] if exported.upper() in ("NONE", "NIL") else [exported]), *job.pass_env])
     elif job.pass_env:

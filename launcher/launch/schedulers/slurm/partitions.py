@@ -17,7 +17,7 @@ REMEDIES = {
     "gres": "Check resources.gpu_type against `sinfo -o %G`. Some clusters need slurm.gpu_flag: gres.",
     "unrecognized option|invalid feature": "Correct slurm.options.",
     "partition": "Set slurm.partition to one that `sinfo` lists and that you may use.",
-    "unable to contact|configuration source": "Slurm does not answer. If this is no cluster, submit with --local.",
+    "unable to contact|configuration source": "Slurm does not answer. Outside a cluster, submit with --local.",
 }
 
 
@@ -97,5 +97,5 @@ def _unmet_requests(job: Job, name: str, cluster: Sequence[NodeGroup]) -> Iterat
 
 def remedy_for(refusal: str) -> str:
     """Return advice for the message with which sbatch refused a job."""
-    general = "Compare `resources` and `slurm` with `sinfo`. If this is no cluster, submit with --local."
+    general = "Compare `resources` and `slurm` with `sinfo`. If this machine is not on a cluster, submit with --local."
     return next((remedy for words, remedy in REMEDIES.items() if re.search(words, refusal, re.I)), general)

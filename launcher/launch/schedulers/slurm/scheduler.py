@@ -174,7 +174,7 @@ class SlurmScheduler(Scheduler):
         call_with_retries("scontrol", "requeue", job_id)  # Slurm refuses if it has requeued the job itself
         if after_lost_node:
             # If Slurm now sets that node down, it starts the job again as soon as this process has gone. Within
-            # the second of the requeue, the nodes take the new credential for the revoked one, and the job fails.
+            # the second of the requeue, the nodes mistake the new credential for the revoked one, and the job fails.
             time.sleep(2)
 
     def excluding_node(self, job: Job, node: str) -> Job | None:
