@@ -38,12 +38,10 @@ def fetch_in_allocation(job: Job, allocation: Allocation, scripts: Path) -> None
     if not (job.container.runtime and job.container.image):
         return
     runtime, image = runtime_named(job.container.runtime), job.container.image
-    if (
-        allocation.job_id
-        and not allocation.is_this_host_alone
-        and (command := runtime.node_fetch_command(image, scripts))
-    ):
-        if scheduler_for(job).run_on_nodes(allocation.hosts, command) != dict.fromkeys(allocation.hosts, 0):
+    command = runtime.node_fetch_command(image, scripts) if allocation.job_id else None
+    statuses = scheduler_for(job).run_on_nodes(allocation.hosts, command) if command else None
+    if statuses or (command and allocation.nodes > 1):
+        if statuses != dict.fromkeys(allocation.hosts, 0):
             advice = f"Check that {runtime.name} is running there, and that the image is in a registry."
             raise RequestError(f"A node could not get {image}. {advice}")
     elif runtime.is_installed():
