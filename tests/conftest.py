@@ -9,6 +9,7 @@ import pytest
 
 pytest.register_assert_rewrite("driving", "testbed", "chaos")
 
+import testbed  # noqa: E402
 from driving import ENV, PROJECT, TESTS, unavailable  # noqa: E402
 from torch_fork_server import running_server  # noqa: E402
 
@@ -22,6 +23,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # The tests run as root, and use git in folders that they have handed to a user of the testbed.
+    os.environ.update(GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="safe.directory", GIT_CONFIG_VALUE_0="*")
     if hasattr(config, "workerinput"):  # The workers of pytest-xdist share the main process's server.
         config.stash[FORK_SERVER] = config.workerinput["fork_server"]
         return
@@ -49,9 +52,15 @@ def pytest_runtest_setup(item):
         os.environ["TORCH_FORK_SERVER"] = item.config.stash[FORK_SERVER]
 
 
+@pytest.fixture(autouse=True, scope="session")
+def _share_temporary_folders(tmp_path_factory):
+    testbed.temporary_root = tmp_path_factory.getbasetemp()
+
+
 @pytest.fixture(autouse=True)
 def _work_in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(testbed, "test_folder", tmp_path)
 
 
 @pytest.fixture(scope="session")

@@ -10,55 +10,101 @@ from pathlib import Path
 
 from driving import ENV, PROJECT, eventually, launcher, require, status, unavailable
 
+SCRIPT = PROJECT / "tools/testbed.sh"
+RESEARCHER_ID = 61001
+# conftest.py sets these to the folder of all the tests' temporary folders, and to the running test's own.
+temporary_root: Path | None = None
+test_folder: Path | None = None
+
+
+def give_to_researcher(folder):
+    """Make the researcher own what the tests, which run as root, have written in the folder."""
+    # A file with several links may have its other name outside the folder.
+    roots_own = ["-xdev", "-uid", "0", "(", "-type", "d", "-o", "-links", "1", ")"]
+    chown = ["chown", "--no-dereference", f"{RESEARCHER_ID}:{RESEARCHER_ID}"]
+    subprocess.run(["find", folder, *roots_own, "-exec", *chown, "{}", "+"], capture_output=True)  # Files may vanish.
+
 
 class Cluster:
-    """A testbed, used from its head node."""
+    """A testbed. Commands run on its head node as `researcher`, unless they name another host or user."""
 
     def __init__(self, folder):
         self.folder = folder
-        self.head = [folder / "on", "head"]
 
-    def on(self, host):
-        """Return the prefix that runs a command on the host."""
-        return [self.folder / "on", host]
+    @property
+    def head(self):
+        return self.on("head")
 
-    def shell(self, *argv, host="head", env=None):
+    def on(self, host, user="researcher"):
+        """Return the prefix that runs a command on the host, and hand the test's files to the researcher."""
+        if user != "root" and test_folder:
+            give_to_researcher(test_folder)
+            test_folder.chmod(0o777)  # The colleague's jobs write here too.
+        return [self.folder / "on", f"{user}@{host}"]
+
+    def home(self, user="researcher"):
+        return self.folder / "home" / user
+
+    def shell(self, *argv, host="head", user="researcher", env=None):
         done = subprocess.run(
-            [*self.on(host), *map(str, argv)], capture_output=True, text=True, env=os.environ | ENV | (env or {})
+            [*self.on(host, user), *map(str, argv)], capture_output=True, text=True, env=os.environ | ENV | (env or {})
         )
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout.strip()
 
     def start(self, *argv, host, log):
-        """Start a daemon, which ends with its host."""
+        """Start a daemon as root, which ends with its host."""
         with (self.folder / log).open("w") as output:
-            subprocess.run([*self.on(host), "setsid", "-f", *argv], stdout=output, stderr=output, check=True)
+            subprocess.run([*self.on(host, "root"), "setsid", "-f", *argv], stdout=output, stderr=output, check=True)
 
     def cut(self, host):
         """Kill the host at once, as a power cut would."""
-        subprocess.run([PROJECT / "tools/testbed.sh", "cut", self.folder, host], check=True)
+        subprocess.run([SCRIPT, "cut", self.folder, host], check=True)
+
+    def stop_controller(self):
+        self._controller("stop")
+
+    def start_controller(self, lose_state=False):
+        """Return once the controller answers and the nodes are up. With `lose_state`, job ids start at 1 again."""
+        self._controller("reset" if lose_state else "start")
+
+    @contextmanager
+    def frozen_controller(self):
+        """Inside the block, requests to the controller time out. It may still carry them out afterwards."""
+        self._controller("freeze")
+        try:
+            yield
+        finally:
+            self._controller("thaw")
+
+    def _controller(self, action):
+        subprocess.run([SCRIPT, "controller", self.folder, action], check=True)
 
     def start_engines(self, host):
-        """Set up Docker and Podman on the host, with image stores that no other host shares."""
-        require("dockerd", "docker", "podman", "runc")
+        """Set up Docker and rootless Podman on the host, with image stores that no other host shares."""
+        require("dockerd", "docker", "podman", "runc", "newuidmap")
         (state := self.folder / f"{host}-engines").mkdir()
-        self.shell("mount", "--bind", "--mkdir", state, "/var/lib/containers", host=host)
-        (self.folder / "containers.conf").write_text('[engine]\nruntime = "runc"\n')  # crun needs cgroups v2
-        self.shell(
-            "mount", "--bind", self.folder / "containers.conf", "/usr/share/containers/containers.conf", host=host
-        )
+        (podman := state / "podman").mkdir()
+        store = self.home() / ".local/share/containers"
+        settings = self.home() / ".config/containers/containers.conf"
+        for folder in (store, settings.parent):
+            folder.mkdir(parents=True, exist_ok=True)
+        settings.write_text('[engine]\nruntime = "runc"\n')  # crun needs cgroups v2
+        for folder in (podman, self.home()):
+            give_to_researcher(folder)
+        self.shell("mount", "--bind", podman, store, host=host, user="root")
         flags = ["--bridge=none", "--iptables=false", "--insecure-registry=head:5000", f"--data-root={state}/docker"]
         self.start("dockerd", *flags, host=host, log=f"{host}-dockerd.log")
         eventually(lambda: subprocess.run([*self.on(host), "docker", "info"], capture_output=True).returncode == 0)
 
-    def launcher(self, *arguments, inside=(), host="head", **options):
-        return launcher(*arguments, before=[*self.on(host), *inside], **options)
+    def launcher(self, *arguments, inside=(), host="head", user="researcher", **options):
+        return launcher(*arguments, before=[*self.on(host, user), *inside], **options)
 
     def submit(self, *arguments, **options):
         return Path(self.launcher("submit", *arguments, **options).stdout.strip())
 
-    def status(self, run):
-        return status(run, before=self.head)
+    def status(self, run, user="researcher"):
+        return status(run, before=self.on("head", user))
 
     def sbatch(self, template, *arguments):
         """Submit a shipped sbatch template unchanged, wait for the job, and return the run directory."""
@@ -75,15 +121,33 @@ class Cluster:
         return self.shell("squeue", "-h", "-t", "all", "-j", self.status(run)["job_id"], "-o", "%T")
 
 
+def folders_that_users_need():
+    """Return the folders that may lie inside root's private ones."""
+    programs = filter(None, map(shutil.which, ("apptainer", "uv")))
+    prefixes = [Path(program).resolve().parents[1] for program in programs]
+    folders = [sys.prefix, sys.base_prefix, PROJECT, temporary_root, os.environ.get("SAMPLE_DATA"), *prefixes]
+    return [str(folder) for folder in folders if folder and str(folder) not in ("/usr", "/usr/local")]
+
+
 @contextmanager
-def running_testbed(accounting, nodes=2):
+def running_testbed(accounting=False, nodes=2, settings=None):
+    """Start a testbed. Each key and value in `settings` is a line of slurm.conf, and replaces a line of that key."""
     require("slurmctld", "slurmd", "munged", "ip", *(("slurmdbd", "mariadbd") if accounting else ()))
+    if not Path("/etc/lmod").exists():
+        unavailable("needs lmod: .ci/run lists the packages")
     if os.geteuid() != 0 or subprocess.run(["unshare", "--net", "--pid", "--fork", "true"]).returncode:
         unavailable("the Slurm testbed needs root, to make network namespaces")
-    folder, script = Path(tempfile.mkdtemp(prefix="testbed-")), PROJECT / "tools/testbed.sh"
+    if temporary_root:
+        temporary_root.chmod(0o755)
+    variables = {
+        "ACCT": str(int(accounting)),
+        "SETTINGS": "\n".join(f"{key}={value}" for key, value in (settings or {}).items()),
+        "SHARE": ":".join(folders_that_users_need()),
+    }
+    folder = Path(tempfile.mkdtemp(prefix="testbed-"))
     try:
-        subprocess.run([script, "up", folder, str(nodes)], env=os.environ | {"ACCT": str(int(accounting))}, check=True)
+        subprocess.run([SCRIPT, "up", folder, str(nodes)], env=os.environ | variables, check=True)
         yield Cluster(folder)
     finally:
-        subprocess.run([script, "down", folder])
+        subprocess.run([SCRIPT, "down", folder])
         shutil.rmtree(folder, ignore_errors=True)

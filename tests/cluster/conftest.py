@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from driving import TESTS, largest_difference, require, submit, weights, write_job
 from root_files import as_tar, debian
-from testbed import running_testbed
+from testbed import give_to_researcher, running_testbed
 
 
 @pytest.fixture(scope="session")
@@ -18,7 +18,9 @@ def shared_cluster():
 @pytest.fixture
 def cluster(shared_cluster):
     yield shared_cluster
-    shared_cluster.shell("scancel", "--user=root")
+    shared_cluster.start_controller()
+    if jobs := shared_cluster.shell("squeue", "--noheader", "--format=%F", user="root").split():
+        subprocess.run([*shared_cluster.on("head", "root"), "scancel", *jobs])  # A job may have ended meanwhile.
 
 
 @pytest.fixture
@@ -46,7 +48,9 @@ def ten_steps(tmp_path_factory):
     job = write_job(
         folder / "job.yaml", model={"name": "tiny_models:stateful"}, train=train, workdir=".", runs_dir="runs"
     )
-    return TenSteps(job, submit(job, "resources.ranks_per_node=2"))
+    reference = submit(job, "resources.ranks_per_node=2")
+    give_to_researcher(folder)
+    return TenSteps(job, reference)
 
 
 @pytest.fixture(scope="session")

@@ -1,5 +1,4 @@
 import json
-import os
 from pathlib import Path
 
 import pytest
@@ -16,6 +15,7 @@ from driving import (
     why,
 )
 from task_jobs import JOBS, job_of
+from testbed import RESEARCHER_ID
 
 TWO_NODES = "resources.nodes=2"
 TEXT = "a,b 'c' \"d\" $HOME `id` $(id) \\n\n é=1 "
@@ -75,7 +75,7 @@ def test_a_plain_script_runs_in_an_image_with_none_of_our_packages(runtime, wher
     first, second = (json.loads(log.read_text().splitlines()[-1]) for log in sorted((run / "logs").iterdir()))
     assert first | {"heard": None} == second and first["heard"] == "rank 1"
     assert (first["found"], first["env"], first["files"]) == ([], [TEXT, "1", "job"], ["linked", "mounted", False])
-    assert first["shm"] > 64 and (run / "from-1").stat().st_uid == os.getuid()
+    assert first["shm"] > 64 and (run / "from-1").stat().st_uid == RESEARCHER_ID
 
 
 @pytest.mark.parametrize("runtime", ["apptainer", "docker"])

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from driving import PROJECT, eventually, metrics, records, script_job, why, write_job
+from testbed import running_testbed
 
 
 def checked(cluster, job, *arguments, status=0):
@@ -20,25 +21,21 @@ def test_check_and_submit_refuse_what_would_never_start(cluster):
     job = script_job("")
     assert "would start by" in said(checked(cluster, job), "ok")
     assert "4 GPUs at most" in said(checked(cluster, job, "resources.gpus_per_node=8", status=2), "error")
-    cluster.shell("scontrol", "create", "PartitionName=short", "Nodes=node1", "MaxTime=10")
+    cluster.shell("scontrol", "create", "PartitionName=small", "Nodes=n1", "MaxTime=10", user="root")
     try:
         # sbatch itself would queue this one.
-        too_much = ["slurm.partition=short", "resources.time=1h", "resources.nodes=2"]
+        too_much = ["slurm.partition=small", "resources.time=1h", "resources.nodes=2"]
         told = cluster.launcher("submit", job, *too_much, status=2).stderr
     finally:
-        cluster.shell("scontrol", "delete", "PartitionName=short")
-    assert "short allows 10m" in told and "1 at most" in told and not Path("runs").exists()
+        cluster.shell("scontrol", "delete", "PartitionName=small", user="root")
+    assert "small allows 10m" in told and "1 at most" in told and not Path("runs").exists()
 
 
-def test_an_account_is_checked_where_slurm_enforces_them(cluster_with_sacct):
-    cluster = cluster_with_sacct
-    with (cluster.folder / "slurm.conf").open("a") as config:
-        config.write("AccountingStorageEnforce=associations\n")
-    cluster.shell("sh", "-c", "pkill slurmctld; while pgrep slurmctld; do sleep 0.2; done; slurmctld")
-    eventually(lambda: subprocess.run([*cluster.head, "sinfo"], capture_output=True).returncode == 0)
-    assert "Set slurm.account" in said(checked(cluster, script_job(""), "slurm.account=nobody", status=2), "error")
-    cluster.launcher("init", ".")
-    assert 'account: "root"' in Path("sites/testbed.yaml").read_text()
+def test_an_account_is_checked_where_slurm_enforces_them():
+    with running_testbed(accounting=True, settings={"AccountingStorageEnforce": "associations"}) as cluster:
+        assert "Set slurm.account" in said(checked(cluster, script_job(""), "slurm.account=nobody", status=2), "error")
+        cluster.launcher("init", ".")
+    assert 'account: "lab"' in Path("sites/testbed.yaml").read_text()
 
 
 def test_on_the_cluster_every_node_is_tested_inside_the_image(cluster, inside, photos):
@@ -58,11 +55,11 @@ def test_on_the_cluster_a_node_without_the_data_or_gpus_and_nccl_on_sockets_are_
     Path("chatty.py").write_text("print('node1:7:7 [0] NCCL INFO Using network Socket')")
     resources = {"nodes": 2, "gpus_per_node": 1}
     job = write_job("job.yaml", data={"root": str(photos)}, model={"name": "chatty:model"}, resources=resources)
-    cluster.shell("mount", "-t", "tmpfs", "tmpfs", photos, host="node2")
+    cluster.shell("mount", "-t", "tmpfs", "tmpfs", photos, host="node2", user="root")
     try:
         found = checked(cluster, job, "--on-cluster", status=2)
     finally:
-        cluster.shell("umount", photos, host="node2")
+        cluster.shell("umount", photos, host="node2", user="root")
     assert "data: on node2: " in said(found, "error") and "sees 0 GPUs of 1" in said(found, "error")
     assert "fell back to TCP sockets" in said(found, "warning")
 

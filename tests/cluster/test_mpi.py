@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from driving import eventually, launcher, processes_of, require, require_horovod, script_job, status
 
-OPEN_MPI = ["mpirun.openmpi", "--allow-run-as-root", "--oversubscribe", "-np", "2"]
+OPEN_MPI = ["mpirun.openmpi", "--oversubscribe", "-np", "2"]
 MPICH = ["mpirun.mpich", "-np", "2"]
 TORCHRUN = [
     sys.executable,

@@ -1,11 +1,9 @@
 """What a cluster does to a job, done by real Slurm."""
 
-import subprocess
 from pathlib import Path
 
 import pytest
 from driving import (
-    PROJECT,
     eventually,
     largest_difference,
     metrics,
@@ -17,7 +15,7 @@ from driving import (
     weights,
     write_job,
 )
-from testbed import running_testbed
+from testbed import give_to_researcher, running_testbed
 
 PACED = {
     "model": {"name": "faults:paced"},
@@ -28,7 +26,10 @@ PACED = {
 @pytest.fixture(scope="module")
 def job(tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
-    return write_job(folder / "job.yaml", workdir=".", runs_dir="runs", optimizer={"lr": 0.01}, **PACED)
+    job = write_job(folder / "job.yaml", workdir=".", runs_dir="runs", optimizer={"lr": 0.01}, **PACED)
+    (folder / "runs").mkdir()
+    give_to_researcher(folder)
+    return job
 
 
 @pytest.fixture(scope="module")
@@ -55,11 +56,12 @@ def completes(cluster, run):
 
 
 def preempt(cluster, job_id):
-    cluster.shell("sbatch", "--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
+    urgent = ["--partition=urgent", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true"]
+    cluster.shell("sbatch", *urgent, user="colleague")
 
 
 def reach_time_limit(cluster, job_id):
-    cluster.shell("scontrol", "update", f"JobId={job_id}", "EndTime=now+1")
+    cluster.shell("scontrol", "update", f"JobId={job_id}", "EndTime=now+1", user="root")
 
 
 def warn_of_time_limit(cluster, job_id):
@@ -95,7 +97,7 @@ def test_a_run_that_slurm_stops_is_requeued_and_repeats_no_step(how, blow, clust
 def test_a_run_survives_a_nodes_plug_being_pulled(job, unbroken):
     with running_testbed(accounting=False, nodes=3) as cluster:
         run = slowly_training(cluster, job, "checkpoint.every_steps=2")
-        subprocess.run([PROJECT / "tools/testbed.sh", "cut", cluster.folder, "node2"], check=True)
+        cluster.cut("node2")
         completes(cluster, run)
     assert events(run, "training")[-1]["step"] > 0
     assert largest_difference(weights(run), weights(unbroken)) == 0
@@ -106,10 +108,8 @@ def test_a_crash_restarts_in_the_allocation_and_a_node_that_keeps_failing_is_exc
     done = cluster.launcher("submit", job, "--wait")
     started = events(Path(done.stdout.strip()), "attempt_started")
     assert [event["host"] for event in started] == ["node1", "node1", "node1", "node2"]
-    assert len({event["job_id"] for event in started[:3]}) == 1 and "excludes node1" in done.stderr
-    assert (
-        "would not fit without node1" in cluster.launcher("submit", job, "resources.nodes=2", "--wait", status=1).stderr
-    )
+    assert len({event["job_id"] for event in started[:3]}) == 1 and "excludes n1" in done.stderr
+    assert "would not fit without n1" in cluster.launcher("submit", job, "resources.nodes=2", "--wait", status=1).stderr
 
 
 WATCHES_THE_FILE = """
@@ -147,7 +147,7 @@ def test_a_job_that_is_cancelled_while_it_saves_for_its_time_limit_is_not_requeu
 
 def test_a_full_disk_loses_no_checkpoint(cluster, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    cluster.shell("mount", "-t", "tmpfs", "-o", "size=12M", "tmpfs", disk)
+    cluster.shell("mount", "-t", "tmpfs", "-o", "size=12M", "tmpfs", disk, user="root")
     options = [
         "model.args.width=256",
         "checkpoint.every_steps=1",
@@ -158,6 +158,6 @@ def test_a_full_disk_loses_no_checkpoint(cluster, tmp_path):
     ]
     told = cluster.launcher("submit", write_job("job.yaml"), *options, "--local", "--wait", status=1).stderr
     assert "No space left" in told and "Free some space" in told
-    cluster.shell("mount", "-o", "remount,size=40M", disk)
+    cluster.shell("mount", "-o", "remount,size=40M", disk, user="root")
     assert "Continuing from step 2." in cluster.launcher("resume", disk / "run", "--wait").stderr
-    cluster.shell("umount", "--lazy", disk)
+    cluster.shell("umount", "--lazy", disk, user="root")

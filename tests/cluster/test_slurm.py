@@ -97,7 +97,7 @@ dist.all_reduce(total := torch.tensor(int(os.environ["SLURM_JOB_ID"])))
 print(total.item())
 dist.destroy_process_group()
 """
-    job = script_job(source, resources={"ranks_per_node": 2}, slurm={"options": {"nodelist": "node1"}})
+    job = script_job(source, resources={"ranks_per_node": 2}, slurm={"options": {"nodelist": "n1"}})
     for run in [cluster.submit(job), cluster.submit(job)]:
         eventually(lambda run=run: cluster.status(run)["state"] == "completed")
         assert reports(run) == [2 * int(cluster.status(run)["job_id"])] * 2
@@ -117,7 +117,7 @@ sys.exit(3)
 
 def test_a_job_that_slurm_refuses_leaves_no_run(cluster):
     told = cluster.launcher("submit", script_job(""), "slurm.partition=nowhere", status=2).stderr
-    assert "there is no nowhere. Choose from: main, urgent" in told and not Path("runs").exists()
+    assert "there is no nowhere. Choose from: main, short, urgent" in told and not Path("runs").exists()
     told = cluster.launcher("submit", script_job(""), "slurm.options.colour=red", status=2).stderr
     assert told.count("unrecognized option") == 1 and not list(Path("runs").iterdir())
 

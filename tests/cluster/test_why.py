@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from driving import eventually, processes_of, script_job, submit, why
-from testbed import running_testbed
+from testbed import give_to_researcher, running_testbed
 
 SCRIPT = """
 import launcher, signal, torch, torch.distributed as dist
@@ -53,12 +53,12 @@ def test_a_disk_too_full_for_the_error_itself(cluster):
 
 
 def test_a_full_dev_shm_is_not_taken_for_a_full_disk(cluster):
-    cluster.shell("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "/dev/shm", host="node2")
+    cluster.shell("mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", "/dev/shm", host="node2", user="root")
     try:
         load = "list(torch.utils.data.DataLoader(torch.ones(4, 2**20), num_workers=1))"
         found = failure(cluster, script_job(SCRIPT.format(load)))
     finally:
-        cluster.shell("umount", "--lazy", "/dev/shm", host="node2")
+        cluster.shell("umount", "--lazy", "/dev/shm", host="node2", user="root")
     assert (found["cause"], found["rank"]) == ("shared_memory", 1)
 
 
@@ -71,6 +71,7 @@ def small_group(tmp_path):
     if subprocess.run(["sh", "-c", f'mkdir "$0" && echo 50M > "$0/memory.{limit}"', group]).returncode:
         subprocess.run(["rmdir", group])
         pytest.skip("needs a control group whose memory can be limited")
+    give_to_researcher(group)
     yield group
     eventually(lambda: subprocess.run(["rmdir", group]).returncode == 0)
 
@@ -107,7 +108,7 @@ def outcome(cluster, run):
 
 def test_a_time_limit(cluster):
     run, job_id = started_sleeper(cluster)
-    cluster.shell("scontrol", "update", f"JobId={job_id}", "EndTime=now+1")
+    cluster.shell("scontrol", "update", f"JobId={job_id}", "EndTime=now+1", user="root")
     assert outcome(cluster, run) == ("failed", "time_limit")
 
 
