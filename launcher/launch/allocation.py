@@ -43,6 +43,7 @@ class Allocation:
     gpus_per_node: int
     cpus_per_node: int
     this_host: str | None = None  # the scheduler's name for the node that the supervisor runs on
+    master_address: str | None = None  # the network's name for the first node, which the scheduler's name need not be
 
     @property
     def nodes(self) -> int:

@@ -59,7 +59,7 @@ def _launcher_variables(job: Job, allocation: Allocation, attempt: Attempt, port
     """Return the variables that are the same for all ranks: torchrun's, and LAUNCHER_*. rank.sh adds the others."""
     resources, stage = job.resources, job.data.stage_folder(os.environ)
     return ({"LAUNCHER_STAGE": stage} if stage and job.container.runtime else {}) | {
-        "MASTER_ADDR": allocation.hosts[0],
+        "MASTER_ADDR": allocation.master_address or allocation.hosts[0],
         "MASTER_PORT": str(port),
         "WORLD_SIZE": str(resources.ranks),
         "LOCAL_WORLD_SIZE": str(resources.local_ranks),

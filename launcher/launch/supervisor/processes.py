@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from launcher.launch.command import Command
+from launcher.launch.environment import with_noted_changes
 from launcher.launch.supervisor import reaper
 
 # Prefixes of variables that belong to an enclosing srun or torchrun. For example, its binding names other CPUs.
@@ -42,7 +43,7 @@ def run_commands(commands: list[Command], output: Path, tag: str) -> Iterator[li
                     command.argv,
                     executable=shutil.which(command.argv[0]),  # from this process's PATH, not from the ranks' PATH
                     cwd=command.cwd,
-                    env=inherited | command.env | {reaper.TAG_VARIABLE: tag},
+                    env=with_noted_changes(inherited, command.env) | {reaper.TAG_VARIABLE: tag},
                     stdin=subprocess.DEVNULL,
                     stdout=log,
                     stderr=log,

@@ -100,7 +100,7 @@ class Supervisor:
             saved=checkpoints.last_modified_ns(attempt.run) > saved_before,
             lost=lost or failed,
             interruption=None if failed and not self.submission.cancel_file.exists() else self._interruption(result),
-            terminated=signal.SIGTERM in self.signals,
+            terminated=result.terminated or signal.SIGTERM in self.signals,
         )
         result = finder.examine(result)
         self._record("attempt_ended", attempt=attempt.number, **asdict(result))

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from dataclasses import replace
 
 from launcher.runs import files
 from launcher.runs.directory import EXIT_STOPPED, Attempt
@@ -52,17 +53,22 @@ def watch_ranks(
     attempt: Attempt,
     must_end: Callable[[], bool],
     time_limit_is_near: Callable[[], bool],
+    is_abandoned: Callable[[], bool] = lambda: False,
 ) -> AttemptResult:
     """Wait until the `running` starter commands end, a rank fails or the ranks hang, and return the result.
 
     `must_end` returns whether the run is cancelled or the scheduler is ending its job. When either callback is true,
     or a rank has exited to be continued, this function creates the stop file, which tells the ranks to save and exit.
+    `is_abandoned` returns whether the run directory has been deleted or moved. This function then returns at once and
+    writes nothing, because the path may now belong to another run.
     """
     output, hang_detector = files.Tail(attempt.starter_log), HangDetector(job, attempt)
     exits: list[AttemptResult] = []
     stopping = trainer_has_stopped = False
     began, next_check, give_up_at = time.monotonic(), 0.0, float("inf")
     while True:
+        if is_abandoned():
+            return AttemptResult(-signal.SIGTERM)
         statuses = [process.poll() for process in running]
         exits += _reported_exits(output.new_lines())
         failures = [result for result in exits if result.status != EXIT_STOPPED]
@@ -72,7 +78,7 @@ def watch_ranks(
         if None not in statuses or len(exits) == job.resources.ranks or (failures and not stopping):
             # A killed rank is blamed first, because its peers then exit too, with an ordinary error or by SIGTERM.
             killed = [result for result in failures if result.status < 0 and result.status != -signal.SIGTERM]
-            return (killed or failures or exits or [AttemptResult(0)])[0]
+            return replace((killed or failures or exits or [AttemptResult(0)])[0], told_to_stop=stopping)
         if (now := time.monotonic()) >= next_check:
             next_check = now + 0.2
             is_ending = bool(exits) or must_end()
@@ -86,12 +92,12 @@ def watch_ranks(
             # After the scheduler's SIGTERM, mpirun may pass on neither the ranks' reports nor their exits. So the
             # trainer's own word in the progress file also ends the wait, one check later.
             if trainer_has_stopped:
-                return AttemptResult(EXIT_STOPPED)
+                return AttemptResult(EXIT_STOPPED, told_to_stop=True)
             trainer_has_stopped = stopping and not job.command and "stopped" in files.read_record(attempt.progress_file)
             if hang_detector.is_hung():
-                return AttemptResult(-signal.SIGTERM, hung=True)
+                return AttemptResult(-signal.SIGTERM, hung=True, told_to_stop=stopping)
         if now > give_up_at:
-            return (failures or [AttemptResult(-signal.SIGTERM)])[0]
+            return replace((failures or [AttemptResult(-signal.SIGTERM)])[0], told_to_stop=True)
         # Polling slows down: each round opens a shared file, and a run that has lasted a minute may last for days.
         time.sleep(min(0.2, 0.02 + (now - began) / 300))
 

@@ -41,7 +41,8 @@ class AttemptResult:
     hung: bool = False  # whether the ranks made no progress for launch.hang_timeout
     lost: Sequence[str] = ()  # the nodes that no longer answer
     interruption: Interruption | None = None  # why the user or the scheduler ended the attempt, if either did
-    terminated: bool = False  # whether the supervisor received SIGTERM
+    terminated: bool = False  # whether the supervisor or a rank was sent SIGTERM from outside
+    told_to_stop: bool = False  # whether the stop file had been created before the ranks ended
     sign: Cause | None = None  # the cause that the rank's failure record or its log points to
     lines: Sequence[str] = ()  # the few lines of the log that show that cause
 

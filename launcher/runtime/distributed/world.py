@@ -2,11 +2,14 @@
 
 import os
 import re
+import socket
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 
 from launcher.cpus import cpu_quotas, usable_cpus
 from launcher.errors import RequestError
+from launcher.rendezvous import node_address
 
 MASTER_PORTS = range(20000, 32000)
 
@@ -59,12 +62,23 @@ def find_world(env: Mapping[str, str]) -> World:
         local_size = [int(tasks) for tasks, nodes in counts for _ in range(int(nodes or 1))][node]
         job, step = integers("SLURM_JOB_ID", "SLURM_STEP_ID")
         # The port depends on the job and the step, so that steps which share a node are unlikely to collide.
-        default_master = (first_host(env["SLURM_STEP_NODELIST"]), MASTER_PORTS[(job * 101 + step) % len(MASTER_PORTS)])
-        return World(rank, size, local_rank, local_size, master or default_master)
+        port = MASTER_PORTS[(job * 101 + step) % len(MASTER_PORTS)]
+        return World(rank, size, local_rank, local_size, master or (_first_address_of_step(env), port))
     else:
         return World()
     rank, size, local_rank, local_size = integers(*names)
     return World(rank, size, local_rank, local_size, master)
+
+
+def _first_address_of_step(env: Mapping[str, str]) -> str:
+    """Return the address of the first node of the srun step whose variables are `env`."""
+    node = first_host(env["SLURM_STEP_NODELIST"])
+    # Where nodes go by their host names, thousands of ranks need not all ask the controller.
+    if env.get("SLURMD_NODENAME") == socket.gethostname().partition(".")[0]:
+        with suppress(OSError):
+            socket.getaddrinfo(node, None)
+            return node
+    return node_address(node)
 
 
 def first_host(host_list: str) -> str:

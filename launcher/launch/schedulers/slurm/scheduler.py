@@ -25,6 +25,7 @@ from launcher.launch.schedulers.slurm.commands import (
     rows,
 )
 from launcher.launch.schedulers.slurm.partitions import partition_problems, read_partitions, remedy_for
+from launcher.rendezvous import node_address
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.failures.diagnosis import Interruption
 from launcher.runs.owner import Owner
@@ -160,7 +161,7 @@ class SlurmScheduler(Scheduler):
         cpus = min(map(int, re.findall(r"(?:^|,)(\d+)", os.environ["SLURM_JOB_CPUS_PER_NODE"])))  # like 72(x2),36
         # The shell of an salloc is not on a node and is not told about GPUs, so there the job's own count is used.
         gpus = int(os.environ.get("SLURM_GPUS_ON_NODE", 0 if this_host else job.resources.gpus_per_node))
-        return Allocation(current.job_id if current else None, hosts, gpus, cpus, this_host)
+        return Allocation(current.job_id if current else None, hosts, gpus, cpus, this_host, node_address(hosts[0]))
 
     def failed_nodes(self, starter_log: list[str]) -> list[str]:
         host_lists = re.findall(r"srun: error: Node failure on (\S+)", "\n".join(starter_log))
