@@ -41,13 +41,13 @@ def test_an_account_is_checked_where_slurm_enforces_them():
 def test_on_the_cluster_every_node_is_tested_inside_the_image(cluster, inside, photos):
     job = write_job("job.yaml", data={"root": str(photos)}, resources={"nodes": 2})
     fine = said(checked(cluster, job, *inside("apptainer", trainer=True), "--on-cluster"), "ok")
-    assert re.search(r"imports: Python .*torch .* on node1, node2\ndata: readable on node1, node2", fine)
+    assert re.search(r"imports: Python .*torch .* on n1, n2\ndata: readable on n1, n2", fine)
     assert float(re.search(r"([\d.]+) GB/s of bus bandwidth between 2 CPU ranks", fine)[1]) > 0
 
     script = script_job("import helper", path="own.yaml")
     Path("helper.py").write_text("import yaml\nopen('was-run', 'w')")
     errors = said(checked(cluster, script, *inside("apptainer"), "--on-cluster", status=2), "error")
-    assert "imports: on node1: ModuleNotFoundError: No module named 'yaml'" in errors and not Path("was-run").exists()
+    assert "imports: on n1: ModuleNotFoundError: No module named 'yaml'" in errors and not Path("was-run").exists()
 
 
 def test_on_the_cluster_a_node_without_the_data_or_gpus_and_nccl_on_sockets_are_named(cluster, photos):
@@ -60,7 +60,7 @@ def test_on_the_cluster_a_node_without_the_data_or_gpus_and_nccl_on_sockets_are_
         found = checked(cluster, job, "--on-cluster", status=2)
     finally:
         cluster.shell("umount", photos, host="node2", user="root")
-    assert "data: on node2: " in said(found, "error") and "sees 0 GPUs of 1" in said(found, "error")
+    assert "data: on n2: " in said(found, "error") and "sees 0 GPUs of 1" in said(found, "error")
     assert "fell back to TCP sockets" in said(found, "warning")
 
 

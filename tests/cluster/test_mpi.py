@@ -95,7 +95,7 @@ sys.exit(5)
     job = script_job(source, resources={"nodes": 2, "ranks_per_node": 2}, env={"TEXT": "a,b 'c' $d"})
     options = [f"command={json.dumps(['python', 'script.py', *words])}", *[mpich_first] * (mpi == "MPICH")]
     told = cluster.launcher("submit", job, "launch.via=mpirun", *options, "--wait", "--run-dir", "run", status=1).stderr
-    assert "rank 3 on node2 exited with status 5" in told
+    assert "rank 3 on n2 exited with status 5" in told
     seen = [json.loads(Path(f"seen{rank}").read_text()) for rank in range(4)]
     assert seen == [[node, local, "a,b 'c' $d", *words] for node in ("node1", "node2") for local in "01"]
     eventually(lambda: not processes_of(tmp_path / "run"), 30)

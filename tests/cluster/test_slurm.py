@@ -110,7 +110,7 @@ time.sleep(600 if os.environ["RANK"] == "0" else 1)
 sys.exit(3)
 """
     told = cluster.launcher("submit", script_job(source, **TWO_NODES), "--wait", "--run-dir", "run", status=1).stderr
-    assert "rank 1 on node2 exited with status 3" in told
+    assert "rank 1 on n2 exited with status 3" in told
     eventually(lambda: cluster.job_state("run") == "FAILED")
     eventually(lambda: not processes_of(tmp_path / "run"), 20)
 

@@ -39,7 +39,7 @@ def failure(cluster, job, *overrides):
 def test_why_names_the_cause_and_the_rank(cause, cluster):
     fault, evidence = FAULTS[cause]
     found = failure(cluster, script_job(SCRIPT.format(fault)), "launch.hang_timeout=3s")
-    assert (found["cause"], found["rank"], found["node"]) == (cause, 1, "node2") and evidence in found["evidence"]
+    assert (found["cause"], found["rank"], found["node"]) == (cause, 1, "n2") and evidence in found["evidence"]
 
 
 def test_a_disk_too_full_for_the_error_itself(cluster):
@@ -84,7 +84,7 @@ def test_the_kernels_kill_for_lack_of_memory_is_told_from_another(cluster, small
     Path("prolog").chmod(0o755)
     job = script_job(source, setup=[f"export SLURM_TASK_PROLOG={Path('prolog').absolute()}"])
     found = failure(cluster, job)
-    assert (found["cause"], found["rank"], found["node"]) == ("host_out_of_memory", 1, "node2")
+    assert (found["cause"], found["rank"], found["node"]) == ("host_out_of_memory", 1, "n2")
 
 
 def test_a_failing_setup_line_and_a_missing_program(cluster):
@@ -132,7 +132,7 @@ def test_a_lost_node():
         cluster.cut("node2")
         eventually(lambda: cluster.status(run)["state"] == "failed")
         found = why(run, before=cluster.head)
-        assert (found["cause"], found["rank"], found["node"]) == ("lost_node", 1, "node2")
+        assert (found["cause"], found["rank"], found["node"]) == ("lost_node", 1, "n2")
 
 
 def test_why_a_job_is_pending(cluster):
