@@ -24,6 +24,10 @@ class RequestError(LauncherError):
     """The user's job or command is wrong. Each line of the message says where, what, and what to do."""
 
 
+class DamagedError(RequestError):
+    """A stored file that is needed cannot be used. The message names the file, and says what to do."""
+
+
 class UnrecoverableError(LauncherError):
     """The run cannot go on, and a restart would fail in the same way. The message says what to change."""
 

@@ -8,7 +8,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from launcher.errors import RequestError
-from launcher.runs.lookup import runs_folders, runs_in
+from launcher.runs.lookup import entries_in, runs_folders
 from launcher.spec.job import Job
 from launcher.spec.parse.keys import DOTTED_KEYS, SECTIONS
 from launcher.spec.sites import site_files
@@ -17,7 +17,7 @@ from launcher.spec.sites import site_files
 def _run_names(incomplete: str) -> list[str]:
     """Return the job names and folder names of runs that start with `incomplete`, for shell completion."""
     folders = runs_folders()
-    names = [run.metadata().get("name", "") for run in runs_in(*folders)]
+    names = [about["name"] for about in entries_in(folders, left_out=[]).values()]
     names += [entry.name for folder in folders for entry in folder.glob("[!.]*")]
     return [name for name in dict.fromkeys(names) if name.startswith(incomplete)]
 

@@ -3,10 +3,11 @@
 import time
 from collections.abc import Iterator, Sequence
 
-from launcher.errors import RequestError
+from launcher.errors import DamagedError, RequestError
 from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
+from launcher.runs.records import noting_damage
 from launcher.runs.state import ACTIVE_STATES, SchedulerState, Status, is_settled, last_state_event, status_of
 
 
@@ -23,12 +24,22 @@ def scheduler_states(owners: Sequence[Owner]) -> list[SchedulerState]:
     return [states[owner] for owner in owners]
 
 
-def statuses(runs: Sequence[RunDirectory]) -> list[Status]:
-    """Return the status of each run. Schedulers are asked only about runs whose events leave their state open."""
-    submissions = [run.last_submission() for run in runs]
-    unsettled = [submission for submission in submissions if not is_settled(submission.state_events())]
-    states = dict(zip(unsettled, scheduler_states([submission.owner() for submission in unsettled]), strict=True))
-    return [status_of(submission, states.get(submission, SchedulerState("unknown"))) for submission in submissions]
+def statuses(runs: Sequence[RunDirectory], left_out: list[DamagedError] | None = None) -> list[Status]:
+    """Return the status of each run. Schedulers are asked only about runs whose events leave their state open.
+
+    A damaged run raises DamagedError. With `left_out`, that error is added to the list, and the run gets no status.
+    """
+    submissions, unsettled, found = [], {}, []
+    for run in runs:
+        with noting_damage(left_out):
+            if not is_settled((submission := run.last_submission()).state_events()):
+                unsettled[submission] = submission.owner()
+            submissions.append(submission)
+    states = dict(zip(unsettled, scheduler_states(list(unsettled.values())), strict=True))
+    for submission in submissions:
+        with noting_damage(left_out):
+            found.append(status_of(submission, states.get(submission, SchedulerState("unknown"))))
+    return found
 
 
 def status(run: RunDirectory) -> Status:

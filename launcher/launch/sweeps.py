@@ -84,10 +84,8 @@ def retry_sweep(
 
 def cancel_sweep(sweep: Sweep) -> None:
     """Cancel the sweep's active runs. Pending runs go first, or each would start when the run before it ends."""
-    runs = sweep.runs()
-    active = {
-        run: status for run, status in zip(runs, control.statuses(runs), strict=True) if status.state in ACTIVE_STATES
-    }
+    statuses = control.statuses(sweep.runs(), left_out=[])  # A damaged run must not keep the others running.
+    active = {RunDirectory(Path(status.path)): status for status in statuses if status.state in ACTIVE_STATES}
     for run in active:
         run.last_submission().cancel_file.touch()
     pending = [run for run, status in active.items() if status.state == "pending"]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import RequestError
-from launcher.runs import files
+from launcher.errors import DamagedError, RequestError
+from launcher.runs import files, records
 from launcher.runs.files import Record
 from launcher.runs.owner import Owner
 from launcher.spec.job import Job
@@ -35,7 +35,7 @@ class RunDirectory:
         """Return the run at `path`, after checking that it exists and that this release can read its format."""
         if not (run := cls(path.resolve())).exists():
             raise RequestError(f"{path} is not a run directory: it has no run.json. Give the path that submit printed.")
-        files.check_format(run.path / "run.json", FORMAT)
+        run.metadata()
         return run
 
     @classmethod
@@ -47,11 +47,11 @@ class RunDirectory:
         return cls(next(path for name in names if not (path := Path(job.runs_dir, name).resolve()).exists()))
 
     def exists(self) -> bool:
-        return (self.path / "run.json").is_file()
+        return files.may_exist(self.path / "run.json")
 
     def metadata(self) -> Record:
         """Return the contents of `run.json`: the run's `format`, `name`, `purpose` and the time it was `created`."""
-        return files.read_record(self.path / "run.json")
+        return records.read(self.path / "run.json", records.RUN, version=FORMAT)
 
     def claim(self) -> None:
         """Create the run's empty folders. If several processes try, all but one get FileExistsError."""
@@ -118,8 +118,9 @@ class RunDirectory:
         files.replace_file(self.job_file, dump_job(job, defaults).encode())
 
     def _highest_number(self, folder: str) -> int:
-        numbers = (int(entry.name) for entry in (self.path / folder).glob("*") if entry.name.isdecimal())
-        return max(numbers, default=0)
+        with suppress(FileNotFoundError):
+            return max((int(path.name) for path in (self.path / folder).iterdir() if path.name.isdecimal()), default=0)
+        return 0
 
     def last_submission(self) -> "Submission":
         """Return the newest submission, or a submission numbered 0 if there is none."""
@@ -129,9 +130,19 @@ class RunDirectory:
         """Return the newest attempt, or an attempt numbered 0 if there is none."""
         return Attempt(self, self._highest_number("attempts"))
 
-    def job_ids(self) -> list[str]:
-        """Return the scheduler's job ids of all the run's submissions, oldest first."""
-        owners = (Submission(self, number + 1).owner() for number in range(self.last_submission().number))
+    def require_events(self) -> None:
+        """Raise DamagedError if the run has had an attempt, but its `events.jsonl` has lost all its events."""
+        if self.last_attempt().path.exists() and self.events.exists() and not any(records.read_events(self.events)):
+            remedy = "Restore it from a backup, or delete it to go on without it."
+            raise DamagedError(f"{self.events} is damaged: it holds no event. {remedy}")
+
+    def job_ids(self, left_out: list[DamagedError] | None = None) -> list[str]:
+        """Return the job ids of all the run's submissions, oldest first. Damage is skipped, and noted in `left_out`."""
+        left_out, owners = [] if left_out is None else left_out, []
+        with records.noting_damage(left_out):
+            for number in range(self.last_submission().number):
+                with records.noting_damage(left_out):
+                    owners.append(Submission(self, number + 1).owner())
         return list(dict.fromkeys(owner.job_id for owner in owners if owner.job_id))
 
 
@@ -181,8 +192,7 @@ class Submission:
 
     def owner(self) -> Owner:
         """Return the job or process that runs this submission."""
-        stored = files.read_record(self.path / "owner.json")
-        return Owner(**{field.name: stored[field.name] for field in dataclasses.fields(Owner) if field.name in stored})
+        return records.read_owner(self.path / "owner.json")
 
     def set_owner(self, owner: Owner) -> None:
         files.replace_records(self.path / "owner.json", [dataclasses.asdict(owner)])
@@ -191,33 +201,34 @@ class Submission:
         """Append an event of this submission to the run's `events.jsonl`."""
         files.append_record(self.run.events, {"time": time.time(), "event": event, "submission": self.number} | details)
 
-    def events(self) -> list[Record]:
-        return [event for event in files.read_records(self.run.events) if event.get("submission") == self.number]
+    def events(self, *kinds: str) -> list[Record]:
+        """Return this submission's events of these `kinds`, or of every kind if none is given."""
+        return [event for event in records.read_events(self.run.events, *kinds) if event["submission"] == self.number]
 
     def dependencies(self) -> list[str]:
         """Return the paths of the runs that this submission was told to wait for, or none if it has started."""
         if self.log.exists():
             return []
-        paths = (path for event in self.events() for path in event.get("after", ()))
+        paths = (path for event in self.events("submitted") for path in event.get("after", ()))
         return [path for path in paths if RunDirectory(Path(path)).exists()]
 
     def state_events(self) -> list[Record]:
-        """Return this submission's `attempt_started` and `ended` events, from which its state is derived.
+        """Return this submission's `attempt_started` and `ended` events, from which its state is derived."""
+        events = self.events("attempt_started", "ended")
+        if not events:
+            self.run.require_events()
+        return events
 
-        A long run has thousands of other events, so the lines are filtered before they are parsed.
-        """
-        lines = self.run.events.read_bytes().splitlines() if self.run.events.exists() else []
-        events = files.parse_records(line for line in lines if b'"attempt_started"' in line or b'"ended"' in line)
-        return [event for event in events if event.get("submission") == self.number]
-
-    def events_with_predecessors(self) -> list[Record]:
+    def events_with_predecessors(self, *kinds: str) -> list[Record]:
         """Return the events since the user last submitted or resumed the run.
 
         The supervisor can submit a successor by itself, to leave a bad node, so these may span several submissions.
+        With `kinds`, return only the events of those kinds and the `submitted` events.
         """
-        events = self.events()
+        events = self.events(*kinds, "submitted") if kinds else self.events()
         is_successor = any(event.get("successor") for event in events)
-        return Submission(self.run, self.number - 1).events_with_predecessors() + events if is_successor else events
+        previous = Submission(self.run, self.number - 1)
+        return previous.events_with_predecessors(*kinds) + events if is_successor else events
 
     def claim_attempt(self, after: "Attempt | None" = None) -> "Attempt":
         """Create the attempt that follows `after` (by default the newest), and stop earlier attempts from writing.
@@ -277,6 +288,10 @@ class Attempt:
     @property
     def progress_file(self) -> Path:
         return self.path / "progress.json"
+
+    def progress(self) -> Record:
+        """Return the contents of `progress.json`, or an empty record if that file is absent or damaged."""
+        return records.read_optional(self.progress_file, records.PROGRESS)
 
     @property
     def trace(self) -> Path:

@@ -5,16 +5,15 @@ import hashlib
 import json
 import math
 import os
+import re
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from launcher.errors import RequestError
-
 Record = dict[str, Any]  # one JSON object, which is stored as one line
-TAIL_BYTES = 2**16
+TAIL_BYTES, CHUNK_BYTES, MAX_RECORD_BYTES = 2**16, 2**18, 2**22
 
 
 def temporary_sibling(path: Path) -> Path:
@@ -96,32 +95,54 @@ def append_record(path: Path, record: Record) -> None:
         file.write((b"\n" if ends_mid_line else b"") + as_json(record).encode() + b"\n")
 
 
-def parse_records(lines: Iterable[bytes]) -> list[Record]:
-    """Return the JSON objects in `lines`, skipping every line that is not one."""
-    records = []
+def may_exist(path: Path) -> bool:
+    """Return whether anything is at `path`, or could be because the user may not look."""
+    try:
+        path.lstat()
+    except (OSError, ValueError) as error:
+        return isinstance(error, PermissionError)
+    return True
+
+
+def read_lines(path: Path, containing: Sequence[bytes] = ()) -> Iterator[bytes]:
+    """Yield the lines of a file without their newlines, or nothing if the file does not exist.
+
+    With `containing`, yield only the lines that hold one of those texts. Only a chunk of the file is in memory at a
+    time, so a line of over `MAX_RECORD_BYTES` loses its start.
+    """
+    wanted = re.compile(b"|".join(map(re.escape, containing))).search if containing else None
+    with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
+        unfinished = b""
+        while chunk := file.read(CHUNK_BYTES):
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            yield from filter(wanted, lines)
+            if len(unfinished) > MAX_RECORD_BYTES:
+                unfinished = b""
+        yield from filter(wanted, [unfinished])
+
+
+def parse_records(lines: Iterable[bytes]) -> Iterator[Record]:
+    """Yield the JSON objects in `lines`, skipping every line that is not one."""
     for line in lines:
-        with suppress(ValueError):  # A writer that was killed leaves half a line.
-            records.append(json.loads(line))
-    return [record for record in records if isinstance(record, dict)]
+        try:
+            record = json.loads(line.decode())
+        except (ValueError, RecursionError):  # A writer that was killed leaves half a line.
+            continue
+        if isinstance(record, dict):
+            yield record
 
 
 def read_records(path: Path) -> list[Record]:
     """Return the records of a JSON-lines file, or an empty list if the file does not exist."""
-    try:
-        return parse_records(path.read_bytes().splitlines())
-    except FileNotFoundError:
-        return []
+    return list(parse_records(read_lines(path)))
 
 
 def read_record(path: Path) -> Record:
-    """Return the first record of a file, or an empty record if the file has not been written."""
-    return next(iter(read_records(path)), {})
-
-
-def check_format(path: Path, supported: int) -> None:
-    """Raise a `RequestError` unless the record in the file has the `supported` version in its `format` field."""
-    if (version := read_record(path).get("format")) != supported:
-        raise RequestError(f"{path} has format {version}, but this release reads {supported}. Upgrade launcher.")
+    """Return the first record of a file unchecked, or an empty record if there is none. See also `records.read`."""
+    try:
+        return next(parse_records(read_lines(path)), {})
+    except (IsADirectoryError, PermissionError):
+        return {}
 
 
 def last_lines(path: Path) -> list[str]:

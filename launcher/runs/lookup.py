@@ -1,11 +1,15 @@
 """Finding a run or a sweep by its path, its name or its scheduler's job id."""
 
 import contextlib
+import logging
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from launcher.errors import RequestError, suggest
+from launcher.errors import DamagedError, RequestError, suggest
 from launcher.runs.directory import RunDirectory
-from launcher.runs.sweep import SWEEP_FILE, Sweep
+from launcher.runs.files import Record
+from launcher.runs.records import noting_damage
+from launcher.runs.sweep import Sweep
 from launcher.spec.parse.load import runs_dir_of_site
 from launcher.spec.sites import site_files_in_use
 
@@ -19,25 +23,38 @@ def runs_folders() -> list[Path]:
     return list({folder.resolve(): folder for folder in folders}.values())
 
 
-def sweeps_in(*folders: Path) -> list[Sweep]:
-    return [Sweep(file.parent) for folder in folders for file in folder.resolve().glob(f"*/{SWEEP_FILE}")]
+def entries_in(folders: Sequence[Path], left_out: list[DamagedError]) -> dict[RunDirectory | Sweep, Record]:
+    """Return the metadata of each run and sweep in `folders`, newest first. The runs of a sweep are not read.
+
+    The error of each damaged run or sweep is added to `left_out`.
+    """
+    entries = {}
+    for path in (path for folder in folders for path in folder.resolve().glob("*")):
+        entry = RunDirectory(path) if RunDirectory(path).exists() else Sweep(path)
+        with noting_damage(left_out):
+            if entry.exists():
+                entries[entry] = entry.metadata()
+    return dict(sorted(entries.items(), key=lambda pair: pair[1]["created"], reverse=True))
+
+
+def creation_times(folders: Sequence[Path], left_out: list[DamagedError]) -> dict[RunDirectory, float]:
+    """Return when each run in `folders` was created, newest first. The runs of a sweep get the time of their sweep."""
+    times: dict[RunDirectory, float] = {}
+    for entry, about in entries_in(folders, left_out).items():
+        runs = entry.runs() if isinstance(entry, Sweep) else [entry]
+        times |= dict.fromkeys(reversed(runs), float(about["created"]))
+    return times
 
 
 def runs_in(*folders: Path) -> list[RunDirectory]:
     """Return the runs in `folders`, including the runs of sweeps, newest first."""
-    runs = [RunDirectory(file.parent) for folder in folders for file in folder.resolve().glob("*/run.json")]
-    runs += [run for sweep in sweeps_in(*folders) for run in sweep.runs()]
-    return sorted(runs, key=_creation_time, reverse=True)
-
-
-def _creation_time(run_or_sweep: RunDirectory | Sweep) -> float:
-    return run_or_sweep.metadata().get("created", 0)
+    return list(creation_times(folders, left_out=[]))
 
 
 def find_run_or_sweep(reference: str) -> RunDirectory | Sweep:
-    """Return the run or sweep that a path, a folder's name, a job id or a job's name refers to.
+    """Return the run or sweep that a path, a folder's name, a job's name or a job id refers to.
 
-    If several runs or sweeps have that job name, return the newest.
+    If several runs or sweeps have that name or id, return the newest. Log a warning for each damaged run on the way.
     """
     if run_or_sweep := _open_if_present(Path(reference)):
         return run_or_sweep
@@ -45,15 +62,50 @@ def find_run_or_sweep(reference: str) -> RunDirectory | Sweep:
     for folder in folders:
         if run_or_sweep := _open_if_present(folder / reference):
             return run_or_sweep
-    candidates: list[RunDirectory | Sweep] = [*runs_in(*folders), *sweeps_in(*folders)]
-    for entry in sorted(candidates, key=_creation_time, reverse=True):
-        if entry.metadata().get("name") == reference or (reference[:1].isdecimal() and reference in entry.job_ids()):
-            return entry.open(entry.path)
-    hint = suggest(reference, sorted({str(entry.metadata().get("name")) for entry in candidates}))
-    raise RequestError(
-        f"{reference} is not a run directory, nor the name or job id of a run in {' or '.join(map(str, folders))}. "
-        + (hint or "Give the path that submit printed.")
-    )
+    left_out: list[DamagedError] = []
+    entries = entries_in(folders, left_out)
+    found = _find_by_name(reference, entries, left_out) or _find_by_job_id(reference, entries, left_out)
+    notes = [f"Left out: {error}" for error in left_out]
+    if found:
+        for note in notes:
+            logging.getLogger("launcher").warning(note)  # Unless a program configures logging, this goes to stderr.
+        return found.open(found.path)
+    hint = suggest(reference, sorted({about["name"] for about in entries.values()}))
+    problem = f"{reference} is not a run directory, nor the name or job id of a run in {' or '.join(map(str, folders))}"
+    raise RequestError("\n".join([*notes, f"{problem}. {hint or 'Give the path that submit printed.'}"]))
+
+
+def _find_by_name(
+    name: str, entries: dict[RunDirectory | Sweep, Record], left_out: list[DamagedError]
+) -> RunDirectory | Sweep | None:
+    number = name.rpartition("-")[2]  # The name of a sweep's run ends in the run's number.
+    for entry, about in entries.items():
+        if about["name"] == name:
+            return entry
+        if isinstance(entry, Sweep) and number.isdecimal() and (run := RunDirectory(entry.path / number)).exists():
+            with noting_damage(left_out):
+                if run.metadata()["name"] == name:
+                    return run
+    return None
+
+
+def _find_by_job_id(
+    job_id: str, entries: Iterable[RunDirectory | Sweep], left_out: list[DamagedError]
+) -> RunDirectory | Sweep | None:
+    """Return the run that had this job, or the sweep that had this job array.
+
+    A run in an array has the job id `ARRAY_INDEX`. The index is often the run's number, so that run is read first.
+    """
+    if not job_id[:1].isdecimal():
+        return None
+    for entry in entries:
+        runs = entry.runs() if isinstance(entry, Sweep) else [entry]
+        for run in sorted(runs, key=lambda run: run.path.name != job_id.partition("_")[2]):
+            if job_id in (job_ids := run.job_ids(left_out)):
+                return run
+            if isinstance(entry, Sweep) and any(other.startswith(f"{job_id}_") for other in job_ids):
+                return entry
+    return None
 
 
 def _open_if_present(path: Path) -> RunDirectory | Sweep | None:

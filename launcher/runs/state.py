@@ -4,7 +4,6 @@ from dataclasses import InitVar, dataclass
 from typing import Literal
 
 from launcher.errors import Cause
-from launcher.runs import files
 from launcher.runs.directory import Attempt, Submission
 from launcher.runs.files import Record
 
@@ -94,10 +93,10 @@ def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
     events = submission.state_events()
     state, reason = derive_state(events, scheduler, submission.cancel_file.exists(), submission.log.exists())
     attempts = run.last_attempt().number
-    reports = (files.read_record(Attempt(run, number).progress_file) for number in range(attempts, 0, -1))
+    reports = (Attempt(run, number).progress() for number in range(attempts, 0, -1))
     progress = next((report for report in reports if "step" in report), {})
     seconds_left = None
-    if state in ACTIVE_STATES and "seconds_per_step" in progress:
+    if state in ACTIVE_STATES and "seconds_per_step" in progress and "total_steps" in progress:
         seconds_left = round((progress["total_steps"] - progress["step"]) * progress["seconds_per_step"])
     return Status(
         state=state,

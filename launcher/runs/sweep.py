@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.runs import files
+from launcher.runs import files, records
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 from launcher.runs.state import State, Status
@@ -21,15 +21,15 @@ class Sweep:
     @classmethod
     def open(cls, path: Path) -> "Sweep":
         """Return the sweep at `path`, after checking that this release can read its format."""
-        files.check_format(path / SWEEP_FILE, FORMAT)
-        return cls(path.resolve())
+        (sweep := cls(path.resolve())).metadata()
+        return sweep
 
     def exists(self) -> bool:
-        return (self.path / SWEEP_FILE).is_file()
+        return files.may_exist(self.path / SWEEP_FILE)
 
     def metadata(self) -> Record:
         """Return the contents of `sweep.json`."""
-        return files.read_record(self.path / SWEEP_FILE)
+        return records.read(self.path / SWEEP_FILE, records.SWEEP, version=FORMAT)
 
     def write_metadata(self, name: str, settings: list[dict[str, str]], at_once: int | None) -> None:
         """Write `sweep.json`. `settings` has each run's swept values, and `at_once` limits how many run together."""
@@ -42,13 +42,9 @@ class Sweep:
         runs = (RunDirectory(self.path / str(number)) for number in range(len(self.metadata().get("settings", ()))))
         return [run for run in runs if run.exists()]
 
-    def job_ids(self) -> list[str]:
-        """Return the ids of the job arrays that ran the sweep. A run in an array has the job id `ARRAY_INDEX`."""
-        return [job_id.partition("_")[0] for run in self.runs() for job_id in run.job_ids() if "_" in job_id]
 
-
-def sweep_state(statuses: Sequence[Status]) -> State:
+def sweep_state(statuses: Sequence[Status], has_damaged_runs: bool = False) -> State:
     """Return the state of a sweep whose runs have these statuses. It is `completed` only if all of them are."""
-    states = {status.state for status in statuses}
+    states = {status.state for status in statuses} | ({"failed"} if has_damaged_runs else set())
     by_priority: tuple[State, ...] = ("running", "pending", "failed", "cancelled")
     return next((state for state in by_priority if state in states), "completed")

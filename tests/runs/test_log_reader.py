@@ -16,4 +16,6 @@ def test_any_log_is_read_as_tail_and_sed_would(monkeypatch):
         assert b"".join(reader.read_new(whole_lines=True)) == b"".join(b"> " + line for line in kept)
         with path.open("ab") as file:
             file.write(b"end")
-        assert not list(reader.read_new(whole_lines=True)) and b"".join(reader.news(whole_lines=False)) == b"> end\n"
+        assert (
+            not list(reader.read_new(whole_lines=True)) and b"".join(reader.read_new(whole_lines=False)) == b"> end\n"
+        )

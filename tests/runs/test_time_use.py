@@ -15,7 +15,8 @@ def test_every_gpu_hour_is_counted_once_and_steps_done_again_count_as_repeated()
         seconds = {"startup": hour, "compute": 3 * hour, "data": hour}
         files.append_record(Attempt(run, number).progress_file, {"first_step": first, "step": last, "seconds": seconds})
         started = {"event": "attempt_started", "attempt": number, "host": "node1", "ranks": 8, "gpus": 8}
-        files.append_record(run.events, started | {"time": began * hour})
-        files.append_record(run.events, {"event": "attempt_ended", "time": ended * hour})
+        files.append_record(run.events, started | {"time": began * hour, "submission": 1})
+        stopped = {"event": "attempt_ended", "attempt": number, "status": 0}
+        files.append_record(run.events, stopped | {"time": ended * hour, "submission": 1})
     expected = {"start-up": 16, "training": 48 - 6, "data": 16 - 2, "repeated": 8, "other": 8}
     assert hours_by_use(attempt_usages(run)) == ("GPU-hours", pytest.approx(expected))

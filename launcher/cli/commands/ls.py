@@ -9,11 +9,10 @@ from typing import Annotated
 from typer import Argument, Option
 
 from launcher.cli.arguments import Json
-from launcher.cli.output.printing import format_table, progress_cells, say, short_path
-from launcher.errors import RequestError
+from launcher.cli.output.printing import format_table, print_left_out, progress_cells, say, short_path
+from launcher.errors import DamagedError, RequestError
 from launcher.launch import control
-from launcher.runs.directory import FORMAT
-from launcher.runs.lookup import runs_folders, runs_in
+from launcher.runs.lookup import creation_times, runs_folders
 from launcher.runs.state import ACTIVE_STATES, scheduler_state_of
 from launcher.spec.parse.units import format_roughly
 
@@ -29,24 +28,22 @@ def ls(
     if folder and not folder.is_dir():
         raise RequestError(f"{folder} is not a folder. Give the one that holds the runs.")
     folders = [folder] if folder else runs_folders()
-    creation_times = {}
-    for run in reversed(runs_in(*folders)):
-        if (about := run.metadata()).get("format") == FORMAT:
-            creation_times[run] = about["created"]
-        else:
-            say(f"{short_path(run.path)} is left out: its run.json is damaged, or from a later release.")
-    listed = zip(control.statuses(list(creation_times)), creation_times.values(), strict=True)
-    shown = [(status, created) for status, created in listed if status.state in ACTIVE_STATES or not active]
-    unfinished = [status for status, _ in shown if status.state in ACTIVE_STATES]
+    left_out: list[DamagedError] = []
+    times = creation_times(folders, left_out)
+    statuses = control.statuses(list(reversed(times)), left_out)
+    created = {str(run.path): when for run, when in times.items()}
+    print_left_out(left_out)
+    shown = [status for status in statuses if status.state in ACTIVE_STATES or not active]
+    unfinished = [status for status in shown if status.state in ACTIVE_STATES]
     for reason in {status.reason for status in unfinished if scheduler_state_of(status).scheduler_is_down}:
         say(f"{reason}. Runs that were active are shown as they last were.")
     if json:
-        print(dumps({"runs": [asdict(status) for status, _ in shown]}))
+        print(dumps({"runs": [asdict(status) for status in shown], "left_out": list(map(str, left_out))}))
     elif shown:
         rows = [
             {"run": short_path(status.path), "state": status.state, **progress_cells(status)}
-            | {"job": status.job_id or "", "age": format_roughly(time.time() - created)}
-            for status, created in shown
+            | {"job": status.job_id or "", "age": format_roughly(time.time() - created[status.path])}
+            for status in shown
         ]
         print(format_table(rows))
     else:

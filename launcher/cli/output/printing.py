@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from launcher.errors import DamagedError
 from launcher.launch.schedulers import scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.failures.explanation import Explanation
@@ -20,6 +21,12 @@ LINE_WIDTH, LABEL_WIDTH = 120, 9
 def say(message: str) -> None:
     """Print a message to standard error. Standard output is kept for a command's answer, which scripts read."""
     print(message, file=sys.stderr, flush=True)
+
+
+def print_left_out(errors: Sequence[DamagedError]) -> None:
+    """Say which damaged runs a command has left out."""
+    for message in dict.fromkeys(map(str, errors)):
+        say(f"Left out: {message}")
 
 
 def print_notices(submission: Submission) -> None:

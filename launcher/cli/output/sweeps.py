@@ -7,7 +7,8 @@ from pathlib import Path
 
 import typer
 
-from launcher.cli.output.printing import command_for, format_table, print_notices, progress_cells, say
+from launcher.cli.output.printing import command_for, format_table, print_left_out, print_notices, progress_cells, say
+from launcher.errors import DamagedError
 from launcher.launch import control
 from launcher.launch.schedulers import scheduler_named
 from launcher.launch.sweeps import cancel_sweep
@@ -21,14 +22,23 @@ from launcher.runs.sweep import Sweep, sweep_state
 
 def status_record(sweep: Sweep) -> Record:
     """Return what `status --json` prints for a sweep: its state, and each run's status with its swept settings."""
-    about, statuses = sweep.metadata(), control.statuses(sweep.runs())
+    left_out: list[DamagedError] = []
+    about, statuses = sweep.metadata(), control.statuses(sweep.runs(), left_out)
+    print_left_out(left_out)
     runs = [asdict(status) | {"settings": about["settings"][int(Path(status.path).name)]} for status in statuses]
-    return {"state": sweep_state(statuses), "name": about["name"], "path": str(sweep.path), "runs": runs}
+    return {
+        "state": sweep_state(statuses, bool(left_out)),
+        "name": about["name"],
+        "path": str(sweep.path),
+        "runs": runs,
+    }
 
 
 def results_table(sweep: Sweep) -> str:
     """Return a count of the sweep's runs by state, and a table of each run's settings, progress and scores."""
-    about, statuses = sweep.metadata(), control.statuses(sweep.runs())
+    left_out: list[DamagedError] = []
+    about, statuses = sweep.metadata(), control.statuses(sweep.runs(), left_out)
+    print_left_out(left_out)
     rows = []
     for status in statuses:
         run = RunDirectory(Path(status.path))
@@ -39,7 +49,8 @@ def results_table(sweep: Sweep) -> str:
         settings = about["settings"][int(run.path.name)]
         row = {"run": run.path.name, **settings, "state": status.state, **progress_cells(status)}
         rows.append(row | {name: value for name, value in scores.items() if name not in row} | cause)
-    counts = ", ".join(f"{count} {state}" for state, count in Counter(status.state for status in statuses).items())
+    states = Counter([*(status.state for status in statuses), *["damaged"] * len(left_out)])
+    counts = ", ".join(f"{count} {state}" for state, count in states.items())
     return f"{about['name']}: {counts}\n{format_table(rows)}"
 
 
@@ -76,11 +87,12 @@ def _follow(sweep: Sweep, is_on_cluster: bool) -> bool:
     """Print each change of a run's state until the sweep has ended, and return whether all its runs completed."""
     began, last_states = time.monotonic(), dict[str, str]()
     while True:
-        statuses = control.statuses(sweep.runs())
+        left_out: list[DamagedError] = []
+        statuses = control.statuses(sweep.runs(), left_out)
         for status in statuses:
             if last_states.get(status.path, "pending") != status.state:
                 say(f"{status.name}: {status.state}")
             last_states[status.path] = status.state
-        if (state := sweep_state(statuses)) not in ACTIVE_STATES:
+        if (state := sweep_state(statuses, bool(left_out))) not in ACTIVE_STATES:
             return state == "completed"
         time.sleep(control.query_interval(time.monotonic() - began) if is_on_cluster else 0.3)

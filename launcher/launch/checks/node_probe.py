@@ -72,7 +72,7 @@ def read_answers(attempt: Attempt, hosts: Sequence[str]) -> list[Record]:
     for rank, host in enumerate(hosts):
         lines = attempt.log(rank).read_bytes().splitlines() if attempt.log(rank).exists() else []
         # NCCL's own output can leave a line unfinished.
-        records = files.parse_records(line[line.find(b'{"probe"') :] for line in lines if b'{"probe"' in line)
+        records = list(files.parse_records(line[line.find(b'{"probe"') :] for line in lines if b'{"probe"' in line))
         if any(b"NCCL INFO Using network Socket" in line for line in lines):
             records.append({"probe": "sockets"})
         answers += [record | {"host": host} for record in records]

@@ -1,11 +1,11 @@
 """What `launcher why` says: the supervisor's diagnosis or, if it left none, what the logs and the scheduler show."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from launcher.errors import Cause, RequestError
-from launcher.runs import files
+from launcher.runs import files, records
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.failures import old_releases
 from launcher.runs.failures.advice import ADVICE, advice_for
@@ -22,6 +22,7 @@ SLURM_MESSAGES: dict[Cause, str] = {
     "host_out_of_memory": r"Detected \d+ oom.kill",
 }
 MAX_EARLIER_ATTEMPTS = 3
+EXPLAINED_EVENTS = ("attempt_started", "training", "attempt_ended", "diagnosis", "ended")
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ def explain(run: RunDirectory, status: Status) -> Explanation:
     explanation = _explain_submission(submission, status)
     earlier = [
         f"attempt {event['attempt']}: {event['cause']}: {event['evidence']}"
-        for event in _diagnosis_events(submission.events_with_predecessors())
+        for event in _diagnosis_events(submission.events_with_predecessors(*EXPLAINED_EVENTS))
         if event["attempt"] != explanation.attempt and event["cause"] not in ("completed", "cancelled")
     ]
     return replace(explanation, earlier=earlier[-MAX_EARLIER_ATTEMPTS:])
@@ -53,19 +54,19 @@ def explain(run: RunDirectory, status: Status) -> Explanation:
 
 def explain_attempt(run: RunDirectory, number: int) -> Explanation:
     """Explain why attempt `number` ended, from the diagnosis that the supervisor recorded."""
-    for event in _diagnosis_events(files.read_records(run.events)):
+    for event in _diagnosis_events(records.read_events(run.events, "attempt_ended", "diagnosis")):
         if event["attempt"] == number:
             return _explain_diagnosis(run, event)
     raise RequestError(f"{run.path} has no diagnosis of attempt {number}. Leave out --attempt.")
 
 
-def _diagnosis_events(events: list[Record]) -> list[Record]:
+def _diagnosis_events(events: Iterable[Record]) -> list[Record]:
     """Return the `diagnosis` events, each with an added `attempt` field: the attempt that ended just before it."""
     diagnoses, attempt = [], None
     for event in events:
         if event["event"] == "attempt_ended":
             attempt = event["attempt"]
-        elif event["event"] == "diagnosis":
+        elif event["event"] == "diagnosis" and attempt:
             diagnoses.append(event | {"attempt": attempt})
     return diagnoses
 
@@ -98,7 +99,7 @@ def _explain_failure(submission: Submission, status: Status) -> Explanation:
     That is, in order: a failed `setup` line, the supervisor's diagnosis, the scheduler's reason, the ranks' logs, and
     a full disk. The last three matter when the supervisor was killed before it could record a diagnosis.
     """
-    run, events = submission.run, submission.events()
+    run, events = submission.run, submission.events(*EXPLAINED_EVENTS)
     log = without_noise(files.last_lines(submission.log))[-MAX_SHOWN_LINES:]
     from_log = Explanation("unknown", status.reason or "it failed", lines=log, log=str(submission.log))
     # `setup` is checked first because it can also fail after a requeue, when the events end with the previous attempt.
@@ -106,7 +107,11 @@ def _explain_failure(submission: Submission, status: Status) -> Explanation:
         return replace(from_log, cause="setup", summary=message, advice=ADVICE["setup"])
     started = next((event for event in reversed(events) if event["event"] == "attempt_started"), {})
     diagnosis = next(reversed(_diagnosis_events(events)), None)
-    if diagnosis and diagnosis["attempt"] == started["attempt"] and diagnosis["action"] not in ("restart", "cancel"):
+    if (
+        diagnosis
+        and diagnosis["attempt"] == started.get("attempt")
+        and diagnosis["action"] not in ("restart", "cancel")
+    ):
         return _explain_diagnosis(run, diagnosis)
     is_trainer = any(event["event"] == "training" for event in events)
     for cause, pattern in SLURM_MESSAGES.items():

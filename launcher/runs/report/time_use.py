@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from launcher.runs import files
+from launcher.runs import files, records
 from launcher.runs.directory import Attempt, RunDirectory
 
 # The uses of time that the trainer measures, as they are named under `seconds` in `progress.json`.
@@ -57,7 +57,8 @@ def _read_attempts(run: RunDirectory) -> list[AttemptUsage]:
     """Return the attempts that the run's events record, with their `seconds` still empty."""
     usages: list[AttemptUsage] = []
     queued = None
-    for event in files.read_records(run.events):
+    kinds = ("submitted", "attempt_started", "training", "attempt_ended", "diagnosis", "ended")
+    for event in records.read_events(run.events, *kinds):
         kind, time = event["event"], event["time"]
         if kind == "attempt_started":
             usages.append(_read_started_attempt(Attempt(run, event["attempt"]), event, queued))
@@ -80,9 +81,9 @@ def _read_started_attempt(attempt: Attempt, event: files.Record, queued: float |
 
     Its end is set to its last heartbeat or output, which is all that is known if no later event records the end.
     """
-    began, progress, log = event["time"], files.read_record(attempt.progress_file), attempt.log(0)
+    began, progress, log = event["time"], attempt.progress(), attempt.log(0)
     ended = progress.get("time") or (max(began, log.stat().st_mtime) if log.exists() else began)
-    gpus, hosts = event.get("gpus", 0), event.get("hosts", [event["host"]])
+    gpus, hosts = event.get("gpus", 0), event.get("hosts") or [event["host"]]
     return AttemptUsage(attempt.number, queued, began, ended, event["ranks"], gpus, hosts, event.get("image"), progress)
 
 
@@ -113,7 +114,7 @@ def seconds_by_use(run: RunDirectory) -> dict[str, float]:
     """
     total = Counter[str]()
     for number in range(run.last_attempt().number):
-        total.update(files.read_record(Attempt(run, number + 1).progress_file).get("seconds", {}))
+        total.update(Attempt(run, number + 1).progress().get("seconds", {}))
     return dict(total)
 
 
