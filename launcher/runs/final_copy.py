@@ -5,6 +5,8 @@ from pathlib import Path
 
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.snapshot import Snapshot
+from launcher.runs.snapshot.working_copy import PACKAGE
 
 
 def copy_finished(submission: Submission, folder: Path) -> str:
@@ -23,6 +25,9 @@ def copy_finished(submission: Submission, folder: Path) -> str:
             raise OSError("something other than a copy of this run is there")
         skipped = {str(run.path): [run.cache.name]}
         shutil.copytree(run.path, scratch, symlinks=True, ignore=lambda parent, names: skipped.get(str(parent), []))
+        if shared := Snapshot.from_run(run).shared:  # The copy must not depend on the sweep's folder.
+            (package := RunDirectory(scratch).code / PACKAGE).unlink()
+            shutil.copytree(shared / PACKAGE, package)
         Submission(RunDirectory(scratch), submission.number).record("ended", state="completed", reason=None)
         previous_copy = copy.path.rename(files.temporary_sibling(copy.path)) if copy.path.exists() else None
         scratch.rename(copy.path)

@@ -7,7 +7,17 @@ from pydantic import create_model, model_validator
 
 from launcher.spec.options.compression import Compress
 from launcher.spec.options.container import Container
-from launcher.spec.options.fields import AbsolutePath, AnyCase, Arguments, DropNulls, Line, Lines, OneOrMany, Section
+from launcher.spec.options.fields import (
+    AbsolutePath,
+    AnyCase,
+    Arguments,
+    DropNulls,
+    Line,
+    Lines,
+    OneOrMany,
+    Section,
+    Subfolder,
+)
 from launcher.spec.options.optimizer import Optimizer, Schedule
 from launcher.spec.options.placement import Launch, Resources, Slurm
 from launcher.spec.options.training import Augment, Checkpoint, Data, Model, Train
@@ -46,6 +56,9 @@ class GeneralOptions(Section):
     command: list[str] | None = None
     """Your own program, which runs once per rank in place of the built-in trainer. Give a list of words, or one string,
     which is split as a shell would split it."""
+    outputs: Annotated[list[Subfolder], OneOrMany] = []
+    """Folders that your code writes, relative to `workdir`. Each run gets its own in its `code/` folder, even if git
+    ignores the name."""
     params: Arguments = {}
     """Values of your own, which other options use as `${params.NAME}`, and `params.NAME=VALUE` overrides."""
     backend: Annotated[Literal["ddp", "horovod"], AnyCase] = "ddp"

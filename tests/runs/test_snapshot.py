@@ -3,8 +3,8 @@ from pathlib import Path
 from driving import commit_all, launcher, notices, script_job, submit, write_job
 
 from launcher import Run, load_job
-from launcher.runs import snapshot
 from launcher.runs.creation import create_run
+from launcher.runs.snapshot import checkout_copy
 
 
 def rank_zero_log(run, attempt=1):
@@ -36,7 +36,7 @@ def test_outside_git_a_command_starts_in_place_and_says_so(tmp_path):
 
 
 def test_runs_data_and_large_files_are_not_copied(photos, monkeypatch):
-    monkeypatch.setattr(snapshot, "MAX_FILE_BYTES", 1000)
+    monkeypatch.setattr(checkout_copy, "MAX_FILE_BYTES", 1000)
     Path("large.bin").write_bytes(bytes(1001))
     job = load_job(write_job("job.yaml", data={"root": "photos"}))
     commit_all(".")

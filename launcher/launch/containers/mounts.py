@@ -6,7 +6,9 @@ import os
 from pathlib import Path
 
 from launcher.runs.directory import RunDirectory
-from launcher.runs.snapshot import SNAPSHOT_FILE, checkout_of
+from launcher.runs.snapshot import checkout_of
+from launcher.runs.snapshot.locations import SNAPSHOT_FILE
+from launcher.runs.snapshot.working_copy import PACKAGE
 from launcher.spec.job import Job
 from launcher.spec.options.container import Mount
 
@@ -28,8 +30,9 @@ def mounts_for(job: Job, run: RunDirectory) -> list[Mount]:
     workdir = Path(job.workdir).resolve()
     # A snapshot links to the checkout for the files that it left out.
     writable = [run.path, checkout_of(workdir) or workdir]
-    # The snapshot of an evaluation links to the snapshot of the run that is scored.
-    readable = [(run.code / SNAPSHOT_FILE).resolve().parent]
+    # The snapshot of an evaluation links to the snapshot of the run that is scored, and that of a sweep's run links
+    # to the sweep's.
+    readable = [(run.code / name).resolve().parent for name in (SNAPSHOT_FILE, PACKAGE)]
     env = os.environ | job.env
     writable += [Path(path) for name in ("TORCH_HOME", "HF_HOME") if (path := env.get(name)) and Path(path).is_dir()]
     if job.command:

@@ -63,6 +63,16 @@ def _check_one_line(text: str) -> str:
     return text
 
 
+def _subfolder(text: str) -> str:
+    """Return the relative path `text` without `./` or a final slash, after checking that it stays below its start."""
+    path = Path(_check_one_line(text))
+    if path.is_absolute() or not path.parts or ".." in path.parts or text.startswith("~"):
+        raise ValueError(f"is {str(text)!r}, but must be a folder below workdir, such as out.")
+    if re.search(r"[*?]", text):
+        raise ValueError(f"is {str(text)!r}, but takes no patterns. Name each folder.")
+    return str(path)
+
+
 def _infer_types(value: Any) -> Any:
     """Convert free-form values by YAML 1.2's rules: `1e-4` is a number, but `no`, `010` and `12:00` stay text."""
     if isinstance(value, dict):
@@ -126,6 +136,7 @@ Fraction = Annotated[float, Field(ge=0, le=1)]
 BelowOne = Annotated[float, Field(ge=0, lt=1)]  # a fraction for which 1 makes no sense, such as a momentum
 Line = Annotated[str, AfterValidator(_check_one_line)]
 AbsolutePath = Annotated[str, from_text(absolute_path)]
+Subfolder = Annotated[str, AfterValidator(_subfolder)]
 Arguments = Annotated[dict[str, Any], BeforeValidator(_infer_types), DropNulls]
 Seconds = Annotated[float, from_text(units.parse_duration, "s"), PlainSerializer(units.format_duration)]
 Lines = Annotated[list[Line], OneOrMany]

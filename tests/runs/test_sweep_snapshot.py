@@ -1,0 +1,102 @@
+"""One snapshot for a whole sweep, in which each run still has its own files."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+from driving import commit_all, write_job
+
+from launcher import RequestError, load_job
+from launcher.launch.containers.mounts import mounts_for
+from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.final_copy import copy_finished
+from launcher.runs.snapshot import Snapshot, share_snapshot, take_sweep_snapshot, working_copy
+
+
+@pytest.fixture
+def job():
+    Path("project/out").mkdir(parents=True)
+    Path("project/.gitignore").write_text("out/\n")
+    Path("project/train.py").write_text("first")
+    Path("project/table.csv").write_text("empty")
+    write_job("project/job.yaml", {"command": ["python", "train.py"], "outputs": ["out"]})
+    commit_all("project")
+    return load_job("project/job.yaml")
+
+
+def make_runs(jobs, folder="the sweep"):
+    folder = Path(folder).absolute()
+    folder.mkdir()
+    take_sweep_snapshot(jobs, folder)
+    runs = [RunDirectory(folder / str(number)) for number in range(len(jobs))]
+    for run, job in zip(runs, jobs, strict=True):
+        run.claim()
+        share_snapshot(folder, run, job)
+        run.write_metadata(job, "train")
+        Submission(run, 1).path.mkdir()
+    return runs
+
+
+def run_in(run, line):
+    """Prepare the run as its batch script does, and return the output of a shell line in its start folder."""
+    snapshot = Snapshot.from_run(run)
+    script = "\n".join([*snapshot.preparation_lines(), 'cd "$0"', line])
+    return subprocess.check_output(["bash", "-ec", script, snapshot.start], text=True)
+
+
+def test_what_a_run_writes_reaches_no_other_run_even_after_the_sweep_has_moved(job):
+    make_runs([job] * 2)
+    folder = Path("the sweep").rename("moved").absolute()
+    first, second = RunDirectory(folder / "0"), RunDirectory(folder / "1")
+    assert first.code.is_symlink()
+    run_in(first, "for name in train.py table.csv out/result new; do echo changed >$name; done")
+    assert run_in(second, "cat train.py table.csv; ls out; ls new 2>/dev/null || :") == "firstempty"
+    assert run_in(first, "cat train.py out/result") == "changed\nchanged\n"
+    assert not any(Path("project/out").iterdir())
+
+
+def test_a_completed_run_shares_its_unchanged_files_until_it_starts_again(job):
+    [run] = make_runs([job])
+    run_in(run, "printf filed >table.csv")
+    shared = Snapshot.from_run(run).shared
+    working_copy.share_unchanged_files(run.code, shared)
+    assert (run.code / "train.py").samefile(shared / "train.py")
+    assert run_in(run, "echo changed >train.py; cat table.csv") == "filed"
+    assert (shared / "train.py").read_text() == "first"
+
+
+@pytest.mark.parametrize("link_removed", [False, True])
+def test_a_preparation_that_was_killed_is_finished(job, link_removed):
+    [run] = make_runs([job])
+    working_copy.build(run.code.resolve(), working_copy.replacement_for(run.code), shutil.copy2)
+    (run.code if link_removed else working_copy.replacement_for(run.code) / "train.py").unlink()
+    assert run_in(run, "cat train.py") == "first"
+
+
+def test_an_update_changes_only_the_runs_that_take_it_and_keeps_their_files(job):
+    started, queued, other = make_runs([job] * 3)
+    run_in(started, "printf own >out/result; printf filed >table.csv")
+    Path("project/train.py").write_text("second")
+    take_sweep_snapshot([job] * 2, started.path.parent)
+    [notice], _ = (share_snapshot(run.path.parent, run, job) for run in (started, queued))
+    assert "table.csv" in notice
+    assert run_in(started, "cat train.py out/result table.csv; echo changed >train.py") == "secondownfiled"
+    assert [run_in(run, "cat train.py") for run in (queued, other)] == ["second", "first"]
+
+
+def test_runs_start_in_their_own_workdirs(job):
+    Path("project/sub").mkdir()
+    runs = make_runs([job, job.changed(workdir="project/sub")])
+    assert [run_in(run, "pwd").strip() for run in runs] == [str(runs[0].code), str(runs[1].code / "sub")]
+
+
+def test_containers_see_the_shared_snapshot_and_a_final_copy_does_not_need_it(job):
+    [run] = make_runs([job])
+    run_in(run, ":")
+    assert str(Snapshot.from_run(run).shared) in [mount.source for mount in mounts_for(job, run)]
+    copy_finished(Submission(run, 1), Path("kept").absolute())
+    shutil.rmtree("the sweep/snapshots")
+    assert (Snapshot.from_run(RunDirectory.open(Path("kept/0"))).scripts / "rank.sh").is_file()
+    with pytest.raises(RequestError, match="--update-code"):
+        Snapshot.from_run(run)
