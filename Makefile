@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without a .venv, the Python on PATH, such as that of a GPU image.
 ANY_PYTHON = PYTHONPATH=$(CURDIR) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install run test test-gpu verify lint docs bench bench-costs horovod
+.PHONY: install run test test-gpu test-debian13 verify lint docs bench bench-costs horovod
 
 install: .venv/.installed
 
@@ -26,8 +26,12 @@ test: install
 test-gpu:
 	$(ANY_PYTHON) -m pytest tests/gpu
 
+test-debian13: install
+	$(BIN)/python -m pytest --debian13 --numprocesses 2 --dist loadfile tests/cluster
+
 verify: install
 	$(BIN)/python -m pytest -m verify -s
+	$(MAKE) test-debian13
 
 lint: install
 	$(BIN)/ruff check .

@@ -20,6 +20,14 @@ FORK_SERVER = pytest.StashKey[str | None]()
 
 def pytest_addoption(parser):
     parser.addoption("--no-fork-server", action="store_true", help="Let every rank import torch itself, as for users.")
+    parser.addoption("--debian13", action="store_true", help="Test with Debian 13's Slurm 24.11 and Open MPI 5.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    if config.getoption("--debian13"):
+        arguments = [argument for argument in config.invocation_params.args if argument != "--debian13"]
+        return subprocess.call([PROJECT / "tools/debian13.sh", sys.executable, "-m", "pytest", *arguments])
 
 
 def pytest_configure(config):

@@ -6,12 +6,16 @@ from pathlib import Path
 from driving import require
 
 
+def debian_release():
+    return subprocess.check_output(["sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME"], text=True).strip()
+
+
 def debian(folder, *packages):
     """Install this machine's Debian release and `packages` into the folder, and return it."""
     require("mmdebstrap")
-    suite = subprocess.check_output(["sh", "-c", ". /etc/os-release; echo $VERSION_CODENAME"], text=True).strip()
     subprocess.run(
-        ["mmdebstrap", "--quiet", "--variant=apt", f"--include={','.join(packages)}", suite, folder], check=True
+        ["mmdebstrap", "--quiet", "--variant=apt", f"--include={','.join(packages)}", debian_release(), folder],
+        check=True,
     )
     for device in Path(folder, "dev").iterdir():
         if device.is_char_device() and not device.is_symlink():

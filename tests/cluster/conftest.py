@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 from driving import TESTS, largest_difference, require, submit, weights, write_job
-from root_files import as_tar, debian
+from root_files import as_tar, debian, debian_release
 from testbed import give_to_researcher, running_testbed
 
 
@@ -56,7 +56,8 @@ def ten_steps(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bare_debian(shared_cluster):
     """Python and Open MPI's library, and none of our packages."""
-    return debian(shared_cluster.folder / "debian", "python3", "libopenmpi3")
+    open_mpi = "libopenmpi3" if debian_release() == "bookworm" else "libopenmpi40"
+    return debian(shared_cluster.folder / "debian", "python3", open_mpi)
 
 
 @pytest.fixture(scope="session")
