@@ -38,15 +38,11 @@ boot() {
 init_host() {
   hostname "$1"
   ip link set lo up
-  mount -t tmpfs tmpfs /dev/shm
   mount -t tmpfs -o mode=755 tmpfs /run
   for file in hosts passwd group subuid subgid lmod/modulespath; do
     [ ! -e "/etc/$file" ] || mount --bind "$dir/etc/$file" "/etc/$file"
   done
-  if [ -e /dev/fuse ]; then # Apptainer mounts an image through this device, which some machines keep for root.
-    mknod -m 666 /run/fuse c 10 229
-    mount --bind /run/fuse /dev/fuse
-  fi
+  copy_devices
   mkdir /run/munge /run/user
   for id in "${user_ids[@]}"; do install -d -m 700 -o "$id" -g "$id" "/run/user/$id"; done
   [ -z "${SHARE-}" ] || share_folders "$SHARE:$dir"
@@ -54,6 +50,17 @@ init_host() {
   touch "$dir/$1.ready"
   sleep infinity &
   wait
+}
+
+# Gives the host a /dev of its own. Without root, Apptainer needs /dev/fuse and Podman needs /dev/mqueue.
+copy_devices() {
+  mount --mkdir -t tmpfs -o mode=755 tmpfs /run/dev
+  cp --archive --one-file-system /dev/. /run/dev
+  [ ! -e /run/dev/fuse ] || chmod 666 /run/dev/fuse
+  mount --mkdir --rbind /dev/pts /run/dev/pts
+  mount --mkdir -t tmpfs tmpfs /run/dev/shm
+  mount --mkdir -t mqueue mqueue /run/dev/mqueue
+  mount --move /run/dev /dev
 }
 
 # Usage: share_folders PATH:PATH
