@@ -1,101 +1,280 @@
-"""Injects seeded faults at random moments into a run of three ranks with batch norm, dropout and loader workers."""
+"""Injects seeded faults at random moments into a run, on this machine or on the testbed.
 
-import contextlib
+The run must never show a false state, must lose no more work than each fault explains, and must end as an unbroken run.
+"""
+
+import json
+import os
 import random
+import re
 import signal
+import subprocess
+import sys
 import time
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import psutil
-from driving import eventually, largest_difference, launcher, metrics, processes_of, records, submit, weights, write_job
+from driving import ENV, eventually, launcher, processes_of, records
+from testbed import running_testbed
 
-from launcher import Run
-from launcher.data.generated_images import GeneratedImages
-
-FAULTS = ["kill a rank", "kill everything", "freeze a rank", "stop", "kill during a save"]
-JOB = {
-    "resources": {"ranks_per_node": 3},
-    "launch": {"hang_timeout": "3s", "max_restarts": 1000},
-    "data": {"root": "generated", "image_size": 16, "max_val_samples": 40, "workers": 1},
-    "model": {"name": "faults:slow_to_save"},
-    "train": {"batch_size": 100, "micro_batch_size": 20, "precision": "fp32", "log_every": 1},
-    "optimizer": {"lr": 0.05},
-    "checkpoint": {"every_steps": 3, "every": "1s"},
-}
+ACTIVE = ("pending", "running")
+# Prints the run's status for each line of its input, which is far cheaper than a `launcher status` for each poll.
+STATUS_SERVER = """
+import dataclasses, json, sys, launcher
+for _ in sys.stdin:
+    print(json.dumps(dataclasses.asdict(launcher.Run(sys.argv[1]).status())), flush=True)
+"""
 
 
-def ranks_of(run):
-    """Return the run's rank processes in order of rank, without the loader workers that they have forked."""
-    trainers = [p for p in processes_of(run) if (p.info["cmdline"] or [])[1:4] == ["-m", "launcher", "train"]]
-    pids = {process.pid for process in trainers}
-    ranks = [process for process in trainers if process.info["ppid"] not in pids and process.info["environ"]]
-    return sorted(ranks, key=lambda process: process.info["environ"]["RANK"])
+class WatchedRun:
+    """A run of `program` whose every status is checked against the processes that are alive."""
+
+    def __init__(self, program, cluster, stack):
+        self.program, self.cluster, self.path = program, cluster, Path("run").absolute()
+        self.allowed_states = ACTIVE
+        self.stopped_in_order = set()  # the attempts that were given time to save
+        self.colleagues_jobs = []
+        size = (
+            f"resources={{nodes: {program.ranks}, time: 1d}}"
+            if cluster
+            else f"resources.ranks_per_node={program.ranks}"
+        )
+        executor = f"launch.executor={'slurm' if cluster else 'local'}"
+        self.command("submit", program.job, *program.overrides, size, executor, "--run-dir", self.path)
+        (self.path / "slow").touch()
+        argv = [*self._prefix(), sys.executable, "-c", STATUS_SERVER, self.path.name]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._server = stack.enter_context(subprocess.Popen(argv, env=os.environ | ENV, **pipes))
+
+    def _prefix(self):
+        return self.cluster.head if self.cluster else []
+
+    def command(self, *arguments):
+        launcher(*arguments, before=self._prefix())
+
+    def poll(self):
+        """Return the run's status, after checking that it is true."""
+        print(file=self._server.stdin, flush=True)
+        status = json.loads(self._server.stdout.readline())
+        assert status["state"] in self.allowed_states, status
+        ranks = [rank for rank in self.ranks() if is_alive(rank)]
+        assert len({rank.info["environ"]["LAUNCHER_ATTEMPT"] for rank in ranks}) <= 1, "two attempts run at once"
+        if status["state"] not in ACTIVE:
+            # A process that has been killed may take a moment to go.
+            eventually(lambda: not any(map(is_alive, ranks)), 2)
+        return status
+
+    def processes(self, arguments):
+        """Return the run's Python processes with these first arguments, without the copies that they have forked."""
+        found = [p for p in processes_of(self.path) if (p.info["cmdline"] or [])[1 : 1 + len(arguments)] == arguments]
+        pids = {process.pid for process in found}
+        return [process for process in found if process.info["ppid"] not in pids and process.info["environ"]]
+
+    def ranks(self):
+        return sorted(self.processes(self.program.rank_arguments), key=lambda rank: rank.info["environ"]["RANK"])
+
+    def supervisor(self):
+        [supervisor] = self.processes(["-m", "launcher", "run"])
+        return supervisor
+
+    def steps_of(self, attempt):
+        log = self.path / f"logs/attempt-{attempt}.rank-0.log"
+        return [int(step) for step in re.findall(r"train step (\d+)", log.read_text() if log.exists() else "")]
+
+    def events(self, name):
+        return [event for event in records(self.path / "events.jsonl") if event["event"] == name]
+
+    def hung(self, attempt):
+        """Return whether the attempt was ended as hung. On a busy machine, a stall can be taken for a hang."""
+        return any(event["hung"] for event in self.events("attempt_ended") if event["attempt"] == attempt)
+
+    def wait_for_work(self, after):
+        """Wait until an attempt later than `after` has done a step, and return the status."""
+
+        def working():
+            status = self.poll()
+            return (
+                status["attempts"] > after
+                and status["state"] == "running"
+                and self.steps_of(status["attempts"])
+                and status
+            )
+
+        return eventually(working, 180)
+
+    @contextmanager
+    def ending_as(self, *states):
+        """Allow the block to end the run in one of the states, and wait for that."""
+        self.allowed_states = (*ACTIVE, *states)
+        yield
+        eventually(lambda: self.poll()["state"] in states, 180)
+
+    def cancel(self):
+        self.stopped_in_order.add(self.poll()["attempts"])
+        with self.ending_as("cancelled"):
+            self.command("cancel", self.path)
+
+    def resume(self, *overrides):
+        self.command("resume", self.path, *overrides)
+        self.allowed_states = ACTIVE
 
 
-def inject_fault(fault, run, rng):
-    ranks = eventually(lambda: ranks_of(run))
-    if fault == "stop":
-        return launcher("cancel", run)
-    if fault == "kill during a save":
-        while not any((run / "checkpoints").glob(f".step-*.attempt-{attempt_count(run)}.*.partial")):
-            if not ranks[0].is_running():  # On a busy machine, a stall can be taken for a hang.
-                ranks = eventually(lambda: ranks_of(run))
-            time.sleep(0.005)
-    victims = {"kill everything": processes_of(run), "kill during a save": ranks[:1]}.get(fault) or [rng.choice(ranks)]
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def send(number, *victims):
     for victim in victims:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            victim.send_signal(signal.SIGSTOP if fault == "freeze a rank" else signal.SIGKILL)
+        with suppress(psutil.NoSuchProcess):
+            victim.send_signal(number)
 
 
-def attempt_count(run):
-    return Run(run).status().attempts
+# Each fault takes the run, its status and a random generator.
 
 
-def write_photos_and_pack():
-    """Write the generated images as files and as a pack. Return the overrides to train on each, the pack staged."""
-    for split in ("train", "val"):
-        source = GeneratedImages(split)
-        for index, label in enumerate(source.labels):
-            (folder := Path("photos", split, str(label))).mkdir(parents=True, exist_ok=True)
-            (folder / f"{index}.jpg").write_bytes(source.read(index))
-    launcher("data", "pack", "photos", "pack", "--shard-size=0.5")
-    Path("disk").mkdir()
-    return ["data.root=photos"], ["data.root=pack", "data.stage=disk"]
+def kill_a_rank(run, status, rng):
+    send(signal.SIGKILL, rng.choice(eventually(run.ranks)))
 
 
-def check_run_survives_faults(count, seed, packed):
-    """Check that a run with `count` faults ends as an unbroken run does. With `packed`, it reads a staged pack."""
-    plain_data, faulty_data = write_photos_and_pack() if packed else ([], [])
-    rng = random.Random(seed)
-    faults = rng.sample(FAULTS * (count // len(FAULTS)), count)
-    # An epoch is 20 steps of 0.1 s, so the run cannot finish before the last fault.
-    job = write_job("job.yaml", JOB, train=JOB["train"] | {"epochs": 2 * count})
-    run = submit(job, *faulty_data, wait=False)
-    (run / "slow").touch()
-    last_hit = 0  # The number of the last attempt that was given a fault.
-    for fault in faults:
+def freeze_a_rank(run, status, rng):
+    send(signal.SIGSTOP, rng.choice(eventually(run.ranks)))
 
-        def new_attempt_in_training(last_hit=last_hit):
-            attempt = attempt_count(run)
-            report = records(run / f"attempts/{attempt}/progress.json")
-            return attempt > last_hit and report and "starting" not in report[0] and attempt
 
-        last_hit = eventually(new_attempt_in_training)
-        time.sleep(rng.uniform(0, 1))
-        inject_fault(fault, run, rng)
-        if fault in ("stop", "kill everything"):
-            assert Run(run).wait(60).state == ("cancelled" if fault == "stop" else "failed")
-            launcher("resume", run)
-    (run / "slow").unlink()
-    final = Run(run).wait(1200)
-    assert (final.state, final.attempts > count) == ("completed", True)
+def kill_during_a_save(run, status, rng):
+    first = eventually(run.ranks)[0]
+    while not run.program.is_saving(run.path, first.info["environ"]["LAUNCHER_ATTEMPT"]):
+        first = first if is_alive(first) else eventually(run.ranks)[0]
+        time.sleep(0.005)
+    send(signal.SIGKILL, first)
 
-    unbroken = submit(job, *plain_data, "checkpoint.every_steps=null")
-    for which in ("latest", "best"):
-        assert largest_difference(weights(run, which), weights(unbroken, which)) == 0
-    for split in ("train", "val"):
-        curve, expected = ([(line["step"], line["loss"]) for line in metrics(r, split)] for r in (run, unbroken))
-        assert [step for step, _ in curve] == [step for step, _ in expected]
-        assert max(abs(ours - theirs) for (_, ours), (_, theirs) in zip(curve, expected, strict=True)) < 1e-6
-    eventually(lambda: not processes_of(run), 10)
-    assert not list((run / "checkpoints").glob(".*"))
+
+def cancel(run, status, rng):
+    run.cancel()
+    run.resume()
+
+
+def kill_everything(run, status, rng):
+    with run.ending_as("failed"):
+        send(signal.SIGKILL, *processes_of(run.path), *[batch_script_of(run)] if run.cluster else [])
+    run.resume()
+
+
+def kill_the_supervisor(run, status, rng):
+    send(signal.SIGKILL, run.supervisor())
+
+
+def preempt(run, status, rng):
+    run.stopped_in_order.add(status["attempts"])
+    urgent = ["--partition=urgent", f"--nodes={run.program.ranks}", "--exclusive", "--output=/dev/null", "--wrap=true"]
+    run.cluster.shell("sbatch", *urgent, user="colleague")
+
+
+def batch_script_of(run):
+    supervisor = run.supervisor()
+    return next(process for process in (supervisor, *supervisor.parents()) if process.parent().name() == "slurmstepd")
+
+
+def warn_of_the_time_limit(run, status, rng):
+    run.stopped_in_order.add(status["attempts"])
+    send(signal.SIGUSR2, batch_script_of(run))  # as the node's slurmd does, which needs no controller for it
+
+
+def sit_out_an_outage(run, status, rng):
+    """End the attempt, so that the supervisor needs the controller, and see that the run's status admits the outage."""
+    rng.choice([kill_a_rank, warn_of_the_time_limit, kill_the_supervisor])(run, status, rng)
+    until = time.monotonic() + rng.uniform(3, 12)
+    while time.monotonic() < until:
+        assert run.poll()["reason"]
+
+
+def stop_the_controller(run, status, rng):
+    run.cluster.stop_controller()
+    sit_out_an_outage(run, status, rng)
+    run.cluster.start_controller()
+
+
+def freeze_the_controller(run, status, rng):
+    with run.cluster.frozen_controller():
+        sit_out_an_outage(run, status, rng)
+
+
+def restart_the_controller(run, status, rng):
+    """The attempt must go on as if nothing had happened. Then the supervisor must reach the new controller."""
+    run.cluster.stop_controller()
+    run.cluster.start_controller()
+    done = len(run.steps_of(attempt := status["attempts"]))
+    eventually(lambda: run.poll()["attempts"] > attempt or len(run.steps_of(attempt)) > done + 5)
+    status = run.wait_for_work(after=attempt - 1)
+    assert status["attempts"] == attempt or run.hung(attempt)
+    warn_of_the_time_limit(run, status, rng)
+
+
+def lose_the_controllers_state(run, status, rng):
+    """Slurm kills the job that it no longer knows, and gives its id to a job of the colleague."""
+    with run.ending_as("failed"):
+        run.cluster.start_controller(lose_state=True)
+        hold = "sbatch --parsable --hold --output=/dev/null --wrap=true"
+        jobs = run.cluster.shell("sh", "-c", f"for _ in $(seq {status['job_id']}); do {hold}; done", user="colleague")
+        run.colleagues_jobs = jobs.split()
+    run.resume()
+
+
+LOCAL_FAULTS = [kill_a_rank, freeze_a_rank, kill_during_a_save, cancel, kill_everything]
+CONTROLLER_FAULTS = [stop_the_controller, freeze_the_controller, restart_the_controller, lose_the_controllers_state]
+CLUSTER_FAULTS = [*LOCAL_FAULTS, kill_the_supervisor, preempt, warn_of_the_time_limit, *CONTROLLER_FAULTS]
+
+
+def check_queue(run, status):
+    """Check that the run has one job, and that the colleague's jobs have been left alone."""
+
+    def jobs_of(user):
+        return run.cluster.shell("squeue", "-h", "--me", "--states=pending,running", "--format=%i", user=user).split()
+
+    assert set(jobs_of("researcher")) <= {status["job_id"]}
+    assert set(run.colleagues_jobs) <= set(jobs_of("colleague"))
+
+
+def check_no_work_was_lost(run, attempts):
+    """Check that each attempt went on where the one before had ended, or if that one was killed, shortly before."""
+    worked = [(attempt, steps) for attempt in range(1, attempts + 1) if (steps := run.steps_of(attempt))]
+    for (attempt, earlier), (_, later) in pairwise(worked):
+        repeated = earlier[-1] + 1 - later[0]
+        if attempt in run.stopped_in_order and not run.hung(attempt):
+            assert repeated == 0, f"attempt {attempt} was given time to save"
+        assert repeated <= run.program.most_steps_lost, f"after attempt {attempt}"
+
+
+def check_run_survives_faults(program, count, seed, cluster=None):
+    """Give a run of `program` `count` faults, with the kinds in equal shares, each in a new attempt."""
+    rng, kinds = random.Random(seed), CLUSTER_FAULTS if cluster else LOCAL_FAULTS
+    faults = rng.sample((kinds * count)[:count], count)
+    with ExitStack() as stack:
+        run, began = WatchedRun(program, cluster, stack), time.monotonic()
+        status = run.wait_for_work(after=0)
+        for number, fault in enumerate(faults, 1):
+            time.sleep(rng.uniform(0, 1))
+            status = run.wait_for_work(after=status["attempts"] - 1)
+            print(
+                f"{time.monotonic() - began:4.0f} s: fault {number}, in attempt {status['attempts']}: {fault.__name__}"
+            )
+            fault(run, status, rng)
+            status = run.wait_for_work(after=status["attempts"])
+            if cluster:
+                check_queue(run, status)
+        program.finish(run)
+        with run.ending_as("completed"):
+            pass
+        check_no_work_was_lost(run, run.poll()["attempts"])
+    assert "lost_node" not in [event["cause"] for event in run.events("diagnosis")]
+    eventually(lambda: not processes_of(run.path), 30)
+    program.check_result(run.path)
+
+
+def check_run_survives_cluster_faults(program, count, seed):
+    """Do the same on a testbed of its own, with a node for each rank."""
+    with running_testbed(nodes=program.ranks) as cluster, cluster.fork_servers():
+        check_run_survives_faults(program, count, seed, cluster)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-pytest.register_assert_rewrite("driving", "testbed", "chaos")
+pytest.register_assert_rewrite("driving", "testbed", "chaos", "chaos_programs")
 
 import testbed  # noqa: E402
 from driving import ENV, PROJECT, TESTS, unavailable  # noqa: E402
@@ -31,6 +31,7 @@ def pytest_cmdline_main(config):
 
 
 def pytest_configure(config):
+    config.addinivalue_line("markers", "fork_server: the test starts so many ranks that it needs the fork server")
     # The tests run as root, and use git in folders that they have handed to a user of the testbed.
     os.environ.update(GIT_CONFIG_COUNT="1", GIT_CONFIG_KEY_0="safe.directory", GIT_CONFIG_VALUE_0="*")
     if hasattr(config, "workerinput"):  # The workers of pytest-xdist share the main process's server.
@@ -56,7 +57,7 @@ def pytest_runtest_setup(item):
     """Offer the fork server to the test's processes, unless the test is there to try the real thing."""
     real_start = item.get_closest_marker("verify") or {TESTS / "cluster", TESTS / "gpu"} & set(item.path.parents)
     os.environ.pop("TORCH_FORK_SERVER", None)
-    if item.config.stash[FORK_SERVER] and not real_start:
+    if item.config.stash[FORK_SERVER] and (item.get_closest_marker("fork_server") or not real_start):
         os.environ["TORCH_FORK_SERVER"] = item.config.stash[FORK_SERVER]
 
 

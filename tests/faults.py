@@ -59,8 +59,8 @@ def frozen_before_its_second_rename(num_classes):
 
 def slow_to_save(num_classes):
     """Slow down saving, so that a kill can land inside a save."""
-    fsync = os.fsync
-    os.fsync = lambda descriptor: (time.sleep(0.02), fsync(descriptor))[1]
+    fsync, slow = os.fsync, _in_run_directory("slow")
+    os.fsync = lambda descriptor: (time.sleep(0.02 * slow.exists()), fsync(descriptor))[1]
     return paced(num_classes, 0.05)
 
 

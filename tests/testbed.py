@@ -5,13 +5,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from unittest import mock
 
 from driving import ENV, PROJECT, eventually, launcher, require, status, unavailable
 
 SCRIPT = PROJECT / "tools/testbed.sh"
 RESEARCHER_ID = 61001
+FORK_SERVER = """
+import os, sys, torch_fork_server
+with torch_fork_server.running_server(os.environ, sys.argv[1]):
+    print("listening", flush=True)
+    sys.stdin.read()
+"""
 # conftest.py sets these to the folder of all the tests' temporary folders, and to the running test's own.
 temporary_root: Path | None = None
 test_folder: Path | None = None
@@ -96,6 +103,20 @@ class Cluster:
         flags = ["--bridge=none", "--iptables=false", "--insecure-registry=head:5000", f"--data-root={state}/docker"]
         self.start("dockerd", *flags, host=host, log=f"{host}-dockerd.log")
         eventually(lambda: subprocess.run([*self.on(host), "docker", "info"], capture_output=True).returncode == 0)
+
+    @contextmanager
+    def fork_servers(self):
+        """If the test may use the fork server, give each node one of its own, which belongs to the researcher."""
+        if "TORCH_FORK_SERVER" not in os.environ:
+            yield
+            return
+        address = f"/run/user/{RESEARCHER_ID}/fork-server"  # Each host has its own /run.
+        with ExitStack() as stack, mock.patch.dict(os.environ, TORCH_FORK_SERVER=address):
+            for node in self.folder.glob("node*.pid"):
+                argv = [*self.on(node.stem), sys.executable, "-c", FORK_SERVER, address]
+                server = subprocess.Popen(argv, env=os.environ | ENV, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+                assert stack.enter_context(server).stdout.readline()
+            yield
 
     def launcher(self, *arguments, inside=(), host="head", user="researcher", **options):
         return launcher(*arguments, before=[*self.on(host, user), *inside], **options)

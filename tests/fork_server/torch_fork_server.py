@@ -38,12 +38,12 @@ MPI_PREFIXES = ("OMPI_COMM_", "PMI_", "PMIX_")
 
 
 @contextmanager
-def running_server(environ):
+def running_server(environ, address=None):
     """Start a server for commands that have this environment, and yield its address."""
     # The padding reserves the space in which a forked process shows its own arguments and environment in /proc.
     padding = " " * MAX_REQUEST_BYTES
     with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as listener:
-        listener.bind(address := f"{folder}/socket")
+        listener.bind(address := address or f"{folder}/socket")
         listener.listen(64)
         server = subprocess.Popen(
             [sys.executable, __file__, str(listener.fileno()), padding],

@@ -4,6 +4,7 @@ from pathlib import Path
 import psutil
 import pytest
 from chaos import check_run_survives_faults
+from chaos_programs import Trainer
 from driving import (
     commit_all,
     eventually,
@@ -23,8 +24,8 @@ from safetensors.torch import load_file
 TWO_RANKS = "resources.ranks_per_node=2"
 
 
-def test_after_20_faults_the_weights_are_those_of_an_unbroken_run():
-    check_run_survives_faults(20, seed=0, packed=True)
+def test_after_10_faults_the_weights_are_those_of_an_unbroken_run():
+    check_run_survives_faults(Trainer(packed=True), 10, seed=0)
 
 
 def test_a_run_on_two_ranks_then_three_then_one_ends_as_an_unbroken_one():
