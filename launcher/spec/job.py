@@ -1,6 +1,7 @@
 """The `Job` class, which holds every option of a job file."""
 
 import shlex
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import create_model, model_validator
@@ -21,6 +22,7 @@ from launcher.spec.options.fields import (
 from launcher.spec.options.optimizer import Optimizer, Schedule
 from launcher.spec.options.placement import Launch, Resources, Slurm
 from launcher.spec.options.training import Augment, Checkpoint, Data, Model, Train
+from launcher.spec.parse.variables import RUN_DIR
 from launcher.spec.tasks import TASK_SECTIONS, TaskName, TaskSpec, task_spec, with_task_defaults
 
 # The keys that only the built-in trainer reads, and that a job with a `command` therefore cannot have.
@@ -130,6 +132,12 @@ class Job(TaskSections, GeneralOptions):
         from launcher.spec.changes import resolve  # A top-level import would be circular.
 
         return resolve(self, changes)
+
+    def with_run_dir(self, run_dir: Path) -> "Job":
+        """Return the job as its ranks get it, with `run_dir` in place of `${run.dir}` in `command` and `env`."""
+        command = self.command and [word.replace(RUN_DIR, str(run_dir)) for word in self.command]
+        env = {name: value.replace(RUN_DIR, str(run_dir)) for name, value in self.env.items()}
+        return self.model_copy(update={"command": command, "env": env})
 
     def with_changes_from(self, other: "Job") -> "Job":
         """Return a job with the values of `other`, marking as given only the options that this job gave or that differ.

@@ -10,6 +10,7 @@ from launcher.launch.checks.preflight import data_problems, raise_if_problems
 from launcher.launch.submit import claim_foreground_run
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.spec.parse.load import load_job
+from launcher.spec.parse.variables import RUN_DIR
 
 
 def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, site: Site = None) -> None:
@@ -19,7 +20,9 @@ def train(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None
         raise RequestError(f"{job_file} has a command, and `train` is the built-in trainer. Use `run` or `submit`.")
     require_torch("train")
     if "LAUNCHER_ATTEMPT" not in os.environ:  # otherwise a supervisor has set the job's variables
-        os.environ.update(job.env)  # torch reads some of them when it is imported
+        if not run_dir and any(RUN_DIR in value for value in job.env.values()):
+            raise RequestError(f"{job_file} uses ${{run.dir}} in env, so `train` needs --run-dir.")
+        os.environ.update(job.with_run_dir((run_dir or Path()).resolve()).env)  # torch reads some as it is imported
     gc.disable()  # collecting during torch's imports slows every restart; the rank enables it again once it is set up
     from launcher.trainer.rank import run_supervised_rank, run_unsupervised_rank
 

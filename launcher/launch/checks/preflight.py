@@ -27,6 +27,7 @@ from launcher.spec.job import Job
 from launcher.spec.options.compression import NEEDS_TORCHAO
 from launcher.spec.options.optimizer import needs_apex_message
 from launcher.spec.options.training import GENERATED, PRETRAINED, read_secret
+from launcher.spec.parse.variables import RUN_DIR
 
 MIN_FREE_BYTES = 10 * 2**20  # with less free disk space a job is refused
 LOW_FREE_BYTES = 2**30  # with less free disk space the user is warned
@@ -166,7 +167,7 @@ def _program_problems(job: Job) -> Iterator[str]:
         yield f"copy_to: {job.copy_to} cannot be written. Choose a folder of your own."
     if not (job.command or job.launch.python or runtime):
         yield from _package_problems(job)
-    if script := command_script(job):
+    if (script := command_script(job)) and RUN_DIR not in script:
         # The image may hold a script at an absolute path, and `setup` may download a script.
         elsewhere = (job.setup or runtime) if Path(script).is_absolute() else Path(script).parts[0] in str(job.setup)
         if not elsewhere and not (workdir / script).is_file():
@@ -181,7 +182,7 @@ def _program_problems(job: Job) -> Iterator[str]:
         return  # the other programs are in the image
     if job.launch.python and not shutil.which(job.launch.python):
         yield f"launch.python: {job.launch.python} is not a program that can be run. Check the path."
-    if job.command and not _is_interpreter(program := job.command[0]):
+    if job.command and not _is_interpreter(program := job.command[0]) and RUN_DIR not in program:
         remedy = f"Write [python, {program}, ...]." if program.endswith(".py") else "Check it, or provide it in setup."
         if not shutil.which(workdir / program if "/" in program else program, path=job.env.get("PATH")):
             yield f"command: {program} is not a program that can be run. {remedy}"

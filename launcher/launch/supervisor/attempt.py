@@ -14,6 +14,7 @@ from launcher.launch.schedulers import scheduler_for
 from launcher.launch.starters import mpirun_commands, uses_mpirun
 from launcher.runs.directory import Attempt
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.snapshot.environments import rank_variables
 from launcher.spec.job import Job
 
 CONTAINER_VARIABLES = {
@@ -32,9 +33,11 @@ def attempt_commands(
 
     `port` becomes MASTER_PORT. `probe` holds arguments for the ranks' Python, to run in place of the job's program.
     """
+    job = job.with_run_dir(attempt.run.path)
     # The trainer starts in the snapshot: outside git, a `launcher` folder in the workdir would shadow the snapshot's.
     cwd = snapshot.start if job.command else snapshot.root
     launcher_env = _launcher_variables(job, allocation, attempt, port)
+    launcher_env |= rank_variables(snapshot, job)
     env = _default_variables(launcher_env["LAUNCHER_CPUS"], allocation) | launcher_env | job.env
     program = [snapshot.redirect_to_copy(word) for word in _rank_program(job, attempt, probe)]
     python_path = _python_path(job, snapshot, cwd)
@@ -111,6 +114,8 @@ def _python_path(job: Job, snapshot: Snapshot, cwd: Path) -> str:
     paths = [snapshot.root, snapshot.start]
     if job.command and job.resumable:
         paths.insert(1, snapshot.scripts / "shielded")  # its sitecustomize.py keeps SIGTERM from ending the command
+    if snapshot.checkout:
+        paths.insert(0, snapshot.import_hook)
     # PYTHONPATH has no way to quote a colon. Python makes a relative entry absolute as it starts.
     folders = [os.path.relpath(path, cwd) if ":" in str(path) else str(path) for path in paths]
     return ":".join(dict.fromkeys(folders))

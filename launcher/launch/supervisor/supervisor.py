@@ -22,6 +22,7 @@ from launcher.runs.failures.diagnosis import AttemptResult, Diagnosis, Evidence,
 from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.final_copy import copy_finished
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.snapshot.guard import SnapshotGuard
 from launcher.runs.state import State
 from launcher.spec.job import Job
 
@@ -38,6 +39,7 @@ class Supervisor:
         self.job, self.allocation, self.submission = job, allocation, submission
         self.scheduler = scheduler_for(job)
         self.snapshot = Snapshot.from_run(submission.run)
+        self.guard = SnapshotGuard(self.snapshot, job, self._notify)
         self.signals: set[int] = set()  # the signals received so far
         self.attempt: Attempt | None = None
 
@@ -87,7 +89,7 @@ class Supervisor:
         )
         finder = FailureFinder(attempt, [host for host in hosts for _ in range(resources.local_ranks)])
         tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_modified_ns(attempt.run)
-        with processes.run_commands(commands, attempt.starter_log, tag) as running:
+        with self.guard.around_attempt(), processes.run_commands(commands, attempt.starter_log, tag) as running:
             result = watch_ranks(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
             result = finder.examine_hang(result) if result.hung else result
         lost = self._clean_up_nodes(tag) if result.status not in (0, EXIT_STOPPED) else []
@@ -166,6 +168,7 @@ class Supervisor:
         elif action == "complete":
             if self.job.copy_to:
                 self._notify(copy_finished(self.submission, Path(self.job.copy_to)))
+            self.guard.after_completion()
             self._end("completed")
         elif action == "cancel":
             self._end_as_cancelled()

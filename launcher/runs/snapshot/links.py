@@ -1,14 +1,35 @@
 """Telling the user when a run writes through one of its snapshot's links, and so changes the checkout."""
 
+import itertools
 import os
 import re
+import stat
+import time
+from collections import deque
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
-from launcher.runs.snapshot.checkout_copy import MAX_FILE_BYTES, SCRIPT_SUFFIXES
-from launcher.runs.snapshot.own_files import Contents
+from launcher.runs.snapshot.checkout_copy import MAX_FILE_BYTES, SCRIPT_SUFFIXES, is_environment
+from launcher.runs.snapshot.locations import Snapshot
+from launcher.runs.snapshot.own_files import Contents, recorded_contents
+from launcher.runs.sweep import SWEEP_FILE
 from launcher.spec.job import Job
 
+MAX_WATCHED, MAX_WATCH_SECONDS = 5000, 1.0  # the limits on one look at everything that is linked
+MAX_LISTED = 500  # a folder with more entries is watched by its modification time
+MAX_NOTICES = 10
+# Python, uv and editors write these by themselves, and they hold no results.
+UNWATCHED_NAMES = {
+    "__pycache__",
+    ".lock",
+    ".idea",
+    ".vscode",
+    ".mypy_cache",
+    ".pytest_cache",
+    ".ruff_cache",
+    ".DS_Store",
+}
 OUTPUT_NAME = re.compile(r"(.*[-_])?(out|outputs?|results?|logs?|checkpoints?|ckpts?|wandb|mlruns)", re.IGNORECASE)
 # What stands before a path that a command writes: a redirection, a program, or an option such as --output-dir.
 BEFORE_WRITTEN_PATH = (
@@ -23,6 +44,8 @@ def _outside_links(contents: Contents) -> list[str]:
 
 def _remedy(link: Path, start: Path) -> str:
     """Return the sentence that says how each run gets its own version of what `link` leads to."""
+    if is_environment(link):
+        return "Install packages before you submit."
     if link.is_dir() and link.is_relative_to(start):
         return f"To give each run its own, add `outputs: [{link.relative_to(start)}]` to the job."
     return "To give each run its own, write to a path under ${run.dir}."
@@ -68,3 +91,81 @@ def _is_empty(folder: Path) -> bool:
     with suppress(OSError), os.scandir(folder) as entries:
         return all(entry.name.startswith(".") for entry in entries)
     return False
+
+
+class LinkWatch:
+    """Notes the state of what a snapshot's links lead to, so that `changes` can tell later what has been written.
+
+    A linked data set can be huge, so the watch is limited to the entries nearest to each link, and in time.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        paths = (snapshot.root / name for name in _outside_links(recorded_contents(snapshot.root) or {}))
+        self.links = [path for path in paths if path.name not in UNWATCHED_NAMES and path.is_symlink()]
+        self._states: dict[tuple[Path, Path], object] = {}  # by the link, and by the path behind the link
+        # The links take turns, so that a huge folder does not use up the limits before a small one has been seen.
+        turns = deque((link, deque([link])) for link in sorted(self.links, key=lambda link: not link.is_dir()))
+        deadline = time.monotonic() + MAX_WATCH_SECONDS
+        while turns and len(self._states) < MAX_WATCHED and time.monotonic() < deadline:
+            link, waiting = turns.popleft()
+            path = waiting.popleft()
+            self._states[link, path] = state = _state_of(path)
+            if isinstance(state, Listing):
+                waiting.extend(path / name for name in state.names[: MAX_WATCHED - len(waiting)])
+            if waiting:
+                turns.append((link, waiting))
+
+    def changes(self) -> list[str]:
+        """Return a notice for each link behind which something has changed since this watch was created."""
+        changed: dict[Path, Path] = {}
+        deadline = time.monotonic() + 2 * MAX_WATCH_SECONDS
+        for (link, path), state in self._states.items():
+            if link not in changed and time.monotonic() < deadline and _state_of(path) != state:
+                changed[link] = path
+        # A link that the run has replaced with a file of its own no longer leads to the checkout.
+        return self._notices([link for link in changed if link.is_symlink()])
+
+    def written_since(self, seconds: float) -> list[str]:
+        """Return a notice for each link behind which a file was written after the time `seconds`."""
+        times = ((link, state.time_ns) for (link, _), state in self._states.items() if isinstance(state, FileState))
+        return self._notices(list(dict.fromkeys(link for link, ns in times if seconds < ns / 1e9 <= time.time())))
+
+    def _notices(self, links: list[Path]) -> list[str]:
+        return [
+            f"{link.relative_to(self.snapshot.root)} changed while this run ran. It is a link to {link.readlink()}, so "
+            "all runs of this checkout share it and can overwrite each other's files. "
+            + _remedy(link, self.snapshot.start)
+            for link in links[:MAX_NOTICES]
+        ]
+
+
+class FileState(NamedTuple):
+    time_ns: int
+    size: int
+
+
+class Listing(NamedTuple):
+    names: list[str]  # the first of the folder's entries that are watched
+    time_ns: int | None  # the folder's modification time, if it has too many entries to list
+
+
+def _state_of(path: Path) -> FileState | Listing | None:
+    """Return a value that changes when the file is written, or when the folder gains or loses an entry."""
+    with suppress(OSError):
+        status = path.stat()
+        if not stat.S_ISDIR(status.st_mode):
+            return FileState(status.st_mtime_ns, status.st_size) if stat.S_ISREG(status.st_mode) else None
+        if _is_run(path):
+            return None
+        with os.scandir(path) as listing:
+            entries = [entry for entry in itertools.islice(listing, MAX_LISTED) if entry.name not in UNWATCHED_NAMES]
+            is_whole = next(listing, None) is None
+        names = sorted(entry.name for entry in entries if not (is_whole and entry.is_dir() and _is_run(entry.path)))
+        return Listing(names, None if is_whole else status.st_mtime_ns)
+    return None
+
+
+def _is_run(folder: Path | str) -> bool:
+    """Return whether `folder` is the directory of a run or a sweep, whose changes are its own."""
+    return any(os.access(f"{folder}/{name}", os.F_OK) for name in ("attempts", SWEEP_FILE))

@@ -33,7 +33,8 @@ class Snapshot:
 
         Return any other argument unchanged.
         """
-        if self.checkout and argument.endswith((".py", ".sh")) and Path(argument).is_absolute():
+        is_script = argument.endswith((".py", ".sh")) and Path(argument).is_absolute()
+        if self.checkout and is_script and not Path(argument).is_relative_to(self.root.parent):
             with contextlib.suppress(ValueError):
                 return str(self.root / Path(argument).resolve().relative_to(self.checkout))
         return argument
@@ -42,6 +43,11 @@ class Snapshot:
     def scripts(self) -> Path:
         """The folder with the snapshot's copies of the launcher's shell scripts, such as rank.sh."""
         return self.root / PACKAGE / "launch"
+
+    @property
+    def import_hook(self) -> Path:
+        """The folder that must come first on the ranks' PYTHONPATH, so that editable installs lead to the snapshot."""
+        return self.root / PACKAGE / "runs/snapshot/imports"
 
     def preparation_lines(self) -> list[str]:
         """Return the shell lines that give a sweep's run its own copy of the code. They must run before `setup`."""

@@ -47,9 +47,10 @@ def describe_contents(root: Path) -> Contents:
 
 def recorded_contents(root: Path) -> Contents | None:
     """Return the contents that the snapshot `root` began with, or None if an earlier release did not record them."""
-    return next(
-        (record["contents"] for record in files.read_records(root / SNAPSHOT_FILE) if "contents" in record), None
-    )
+    with suppress(FileNotFoundError):
+        for record in files.parse_records((root / SNAPSHOT_FILE).read_bytes().splitlines()[1:]):
+            return contents if isinstance(contents := record.get("contents"), dict) else None
+    return None
 
 
 def _own_entries(root: Path, newer: Path | None = None) -> Iterator[tuple[str, os.stat_result]]:

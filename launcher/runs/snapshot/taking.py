@@ -155,10 +155,10 @@ def _install(new: Path, provenance_folder: Path, run: RunDirectory) -> list[str]
         carried, replaced = own_files.carry_over(run.code, new)
     if replaced:  # These paths must still count as the run's own at the next update.
         mode = (new / SNAPSHOT_FILE).stat().st_mode
-        record, listing = files.read_records(new / SNAPSHOT_FILE)
+        contents = own_files.recorded_contents(new) or {}
         for name in replaced:
-            listing["contents"].pop(name, None)
-        files.replace_records(new / SNAPSHOT_FILE, [record, listing])
+            contents.pop(name, None)
+        files.replace_records(new / SNAPSHOT_FILE, [files.read_record(new / SNAPSHOT_FILE), {"contents": contents}])
         (new / SNAPSHOT_FILE).chmod(mode)
     shutil.rmtree(working_copy.replacement_for(run.code), ignore_errors=True)
     new.rename(working_copy.replacement_for(run.code))

@@ -1,4 +1,4 @@
-"""Expanding `${VAR}`, `${VAR:-default}` and `${params.name}` in the values of a job."""
+"""Expanding `${VAR}`, `${VAR:-default}`, `${params.name}` and `${run.dir}` in the values of a job."""
 
 import re
 import shlex
@@ -7,7 +7,11 @@ from collections.abc import Callable, Mapping
 from launcher.errors import suggest
 from launcher.spec.parse.document import MAX_BYTES, MAX_DEPTH, KeyPath, Problem, Text, Tree
 
-REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>params(?:\.[\w-]+)+|[A-Za-z_]\w*)(?P<end>\}|:-)")
+REFERENCE = re.compile(r"\$\$\{|\$\{(?P<name>params(?:\.[\w-]+)+|run\.dir|[A-Za-z_]\w*)(?P<end>\}|:-)")
+# A loaded job holds this text for `${run.dir}` until the ranks start, because the run can be moved. The invisible
+# character tells it from a plain `${run.dir}`, which the user writes as `$${run.dir}`.
+RUN_DIR = "$\N{WORD JOINER}{run.dir}"
+KEYS_WITH_RUN_DIR = ("command", "params", "env")
 SHELL_OPERATORS = {"&&", "||", "|", ";", "&", ">", ">>", "<", "2>", "2>&1", "&>"}
 
 
@@ -19,7 +23,7 @@ class _UnsetVariableError(ValueError):
 
 def escape(text: str) -> str:
     """Return `text` with each `${` escaped, so that expanding the result gives `text` back."""
-    return text.replace("${", "$${")
+    return text.replace("${", "$${").replace(RUN_DIR, "${run.dir}")
 
 
 def _substitute(text: str, value_of: Callable[[str, str | None], str]) -> str:
@@ -69,6 +73,7 @@ class _Expansion:
         self.secrets = passed if isinstance(passed, list) else [passed]
         # Params that repeat each other grow exponentially, so the total text that is expanded is limited.
         self.characters_left = 4 * MAX_BYTES
+        self.allows_run_dir = False  # whether the value that is being expanded is under one of KEYS_WITH_RUN_DIR
 
     def expand_tree(self, tree: Tree, path: KeyPath) -> Tree:
         """Return `tree`, which lies at `path` in the job, expanded. A value with a mistake is reported and kept."""
@@ -78,6 +83,7 @@ class _Expansion:
             return [self.expand_tree(item, (*path, index)) for index, item in enumerate(tree)]
         if tree is None:
             return None
+        self.allows_run_dir = path[0] in KEYS_WITH_RUN_DIR
         try:
             if path == ("command",):
                 return [Text(word, tree.origin, quoted=True) for word in self.split_command(tree)]
@@ -95,6 +101,10 @@ class _Expansion:
 
     def look_up(self, name: str, default: str | None, depth: int) -> str:
         """Return the value of the environment variable or param `name`, or `default` if that is unset or empty."""
+        if self.allows_run_dir and name in ("run.dir", "LAUNCHER_RUN_DIR"):
+            return RUN_DIR
+        if name == "run.dir":
+            raise ValueError("uses ${run.dir}, which works only in command, params and env. Give a path instead.")
         if name in self.secrets:
             raise ValueError(f"would write {name} to the run, but pass_env has it. Read the variable in your program.")
         is_param = name.startswith("params.")

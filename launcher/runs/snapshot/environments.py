@@ -1,0 +1,96 @@
+"""Keeping the user's Python environments pointed at the checkout, although tools such as uv run in the snapshot."""
+
+import os
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from launcher.runs import files
+from launcher.runs.snapshot.locations import SNAPSHOT_FILE, Snapshot
+from launcher.spec.job import Job
+
+# The files of an environment in which an installer records where a project is, or which Python runs its scripts.
+SITE_FILES = ("*.pth", "*.egg-link", "_*editable*.py", "*.dist-info/direct_url.json")
+MAX_FILE_BYTES = 2**16
+CLOCK_SKEW_SECONDS = 3600
+
+
+def rank_variables(snapshot: Snapshot, job: Job) -> dict[str, str]:
+    """Return the variables that make the ranks import from the snapshot, and leave the user's environment alone.
+
+    `uv run` and `pixi run` would first install the project from the snapshot into that environment.
+    """
+    if not snapshot.checkout:
+        return {}
+    variables = {"LAUNCHER_CHECKOUT": str(snapshot.checkout), "LAUNCHER_SNAPSHOT": str(snapshot.root)}
+    given = os.environ | job.env
+    relative = snapshot.start.relative_to(snapshot.root)
+    projects = [snapshot.checkout / folder for folder in (relative, *relative.parents)]
+    # Without an environment of the user's, these tools create one in the snapshot, and must install into it.
+    if any((project / given.get("UV_PROJECT_ENVIRONMENT", ".venv")).is_dir() for project in projects):
+        variables["UV_NO_SYNC"] = given.get("UV_NO_SYNC", "1")
+    if any((project / ".pixi/envs").is_dir() for project in projects):
+        variables["PIXI_NO_INSTALL"] = given.get("PIXI_NO_INSTALL", "true")
+    return variables
+
+
+def point_back_at_checkout(snapshot: Snapshot, job: Job, links: Iterable[Path]) -> list[Path]:
+    """Replace the snapshot's path with the checkout's in the user's environments, and return those that had it.
+
+    `pip install -e .` or `uv sync` in a job leaves that path. `links` are the snapshot's links to the checkout.
+    """
+    since = (snapshot.root / SNAPSHOT_FILE).stat().st_mtime - CLOCK_SKEW_SECONDS
+    repaired = []
+    for environment in _environments(job, os.environ | job.env, links):
+        if environment.is_relative_to(snapshot.root.parent):
+            continue
+        for path in _installer_files(environment):
+            with suppress(OSError):
+                status = path.lstat()
+                if status.st_mtime > since and status.st_size < MAX_FILE_BYTES and _repair(path, snapshot):
+                    repaired.append(environment)
+    return list(dict.fromkeys(repaired))
+
+
+def _environments(job: Job, variables: Mapping[str, str], links: Iterable[Path]) -> set[Path]:
+    """Return the folders of the Python environments into which the job could have installed."""
+    names = [variables.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT")]
+    programs = " ".join(
+        [*variables.get("PATH", "").split(":"), job.launch.python or "", *job.setup, *(job.command or ())]
+    )
+    names += [sys.prefix, os.path.expanduser("~/.local"), *re.findall(r"(/[^\s'\"=]+)/bin\b", programs)]  # noqa: PTH111
+    folders = [Path(name) for name in names if name]
+    for link in links:
+        folders += [link, *(link.glob("envs/*") if link.name == ".pixi" else ())]
+    return {Path(os.path.realpath(folder)) for folder in folders}
+
+
+def _installer_files(environment: Path) -> Iterator[Path]:
+    """Yield the files of `environment` that can hold the path of a project, if the user can change the environment."""
+    with suppress(OSError):
+        if sites := [site for site in environment.glob("lib/python*/site-packages") if os.access(site, os.W_OK)]:
+            yield from (path for site in sites for pattern in SITE_FILES for path in site.glob(pattern))
+            yield from environment.glob("bin/*")
+
+
+def _repair(path: Path, snapshot: Snapshot) -> bool:
+    """Rewrite the snapshot's paths in the text file `path`, and return whether there were any."""
+    if path.is_symlink() or b"\0" in (content := path.read_bytes()):
+        return False
+    encode, decode = (quote, unquote) if path.name == "direct_url.json" else (str, str)
+
+    def in_checkout(match: re.Match[str]) -> str:
+        original = encode(str(snapshot.checkout)) + match[1]
+        # A project that only the snapshot has, such as one that `setup` has cloned, stays where it is.
+        return original if os.path.exists(decode(original)) or os.path.exists(f"{original}.py") else match[0]  # noqa: PTH110
+
+    pattern = re.escape(encode(str(snapshot.root))) + r"((/[^'\"\n]*)?)(?=['\"\n]|$)"
+    repaired = os.fsencode(re.sub(pattern, in_checkout, os.fsdecode(content)))
+    if repaired != content:
+        mode = path.stat().st_mode
+        files.replace_file(path, repaired)
+        path.chmod(mode)
+    return repaired != content
