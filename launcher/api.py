@@ -11,7 +11,7 @@ from launcher.launch import control
 from launcher.launch.allocation import Machine
 from launcher.launch.placement import place_job
 from launcher.launch.submit import submit_new
-from launcher.runs import files
+from launcher.runs import records
 from launcher.runs.lookup import find_run
 from launcher.runs.state import ACTIVE_STATES, Status
 from launcher.spec.job import Job
@@ -40,7 +40,7 @@ class Run:
 
     def metrics(self) -> list[dict[str, Any]]:
         """Return the records that the run has written to its `metrics.jsonl` so far."""
-        return files.read_records(self._directory.metrics)
+        return list(records.read_metrics(self._directory.metrics))
 
     def wait(self, timeout: float | None = None) -> Status:
         """Wait for the run to end, and return its status. After `timeout` seconds, raise TimeoutError instead.

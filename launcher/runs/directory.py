@@ -111,7 +111,12 @@ class RunDirectory:
 
     def job(self, overrides: Iterable[str] = ()) -> Job:
         """Load the run's stored job, and apply the `KEY=VALUE` overrides to it."""
-        return load_job(self.job_file, overrides)
+        try:
+            stored = load_job(self.job_file)
+        except (RequestError, OSError) as error:
+            problem = error.strerror if isinstance(error, OSError) else error
+            raise DamagedError(f"{self.job_file} cannot be used. Correct it, or restore it.\n{problem}") from None
+        return load_job(self.job_file, overrides) if overrides else stored
 
     def store_job(self, job: Job, defaults: bool = True) -> None:
         """Write `job.yaml`. With `defaults`, the options that the user did not set are written too."""
@@ -133,8 +138,7 @@ class RunDirectory:
     def require_events(self) -> None:
         """Raise DamagedError if the run has had an attempt, but its `events.jsonl` has lost all its events."""
         if self.last_attempt().path.exists() and self.events.exists() and not any(records.read_events(self.events)):
-            remedy = "Restore it from a backup, or delete it to go on without it."
-            raise DamagedError(f"{self.events} is damaged: it holds no event. {remedy}")
+            raise DamagedError(f"{self.events} is damaged: it holds no event. {records.RESTORE_OR_DELETE}")
 
     def job_ids(self, left_out: list[DamagedError] | None = None) -> list[str]:
         """Return the job ids of all the run's submissions, oldest first. Damage is skipped, and noted in `left_out`."""

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import itertools
 import json
 import math
 import os
@@ -12,8 +13,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from pydantic_core import from_json
+
 Record = dict[str, Any]  # one JSON object, which is stored as one line
-TAIL_BYTES, CHUNK_BYTES, MAX_RECORD_BYTES = 2**16, 2**18, 2**22
+TAIL_BYTES, CHUNK_BYTES, FLOOD_BYTES, MAX_LINE_BYTES = 2**16, 2**16, 2**18, 2**22
+CUT_MARK = b"[...] "  # stands for the start of a line that was too long to keep
 
 
 def temporary_sibling(path: Path) -> Path:
@@ -21,10 +25,10 @@ def temporary_sibling(path: Path) -> Path:
     return path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
 
 
-def write_file(path: Path, content: bytes, durable: bool = True) -> None:
+def write_file(path: Path, content: bytes | Iterator[bytes], durable: bool = True) -> None:
     """Write `content` in place. With `durable`, wait until it has reached the disk."""
     with path.open("wb") as file:
-        file.write(content)
+        file.writelines(content if isinstance(content, Iterator) else [content])
         if durable:
             file.flush()
             os.fsync(file.fileno())
@@ -38,7 +42,7 @@ def sync_folder(folder: Path) -> None:
     os.close(descriptor)
 
 
-def replace_file(path: Path, content: bytes, durable: bool = True) -> None:
+def replace_file(path: Path, content: bytes | Iterator[bytes], durable: bool = True) -> None:
     """Create or replace the file atomically. With `durable`, its content reaches the disk before the rename."""
     scratch = temporary_sibling(path)
     try:
@@ -104,32 +108,51 @@ def may_exist(path: Path) -> bool:
     return True
 
 
-def read_lines(path: Path, containing: Sequence[bytes] = ()) -> Iterator[bytes]:
-    """Yield the lines of a file without their newlines, or nothing if the file does not exist.
+class _LineSplitter:
+    """Splits chunks of a file into lines. A line of over `MAX_LINE_BYTES` loses its start, so memory stays bounded."""
 
-    With `containing`, yield only the lines that hold one of those texts. Only a chunk of the file is in memory at a
-    time, so a line of over `MAX_RECORD_BYTES` loses its start.
+    def __init__(self) -> None:
+        self.unfinished = bytearray()
+
+    def split(self, chunk: bytes) -> list[bytes]:
+        """Return the lines that `chunk` completes, without their newlines."""
+        *lines, rest = chunk.split(b"\n")
+        if lines:
+            lines[0], self.unfinished = bytes(self.unfinished) + lines[0], bytearray()
+        self.unfinished += rest
+        if len(self.unfinished) > MAX_LINE_BYTES:
+            self.unfinished = bytearray(CUT_MARK + self.unfinished[-TAIL_BYTES:])
+        return lines
+
+
+def read_lines(path: Path, containing: Sequence[bytes] = ()) -> Iterator[bytes]:
+    """Yield the lines of a file that are not empty, without their newlines, or nothing if the file does not exist.
+
+    With `containing`, yield only the lines that hold one of those texts.
     """
     wanted = re.compile(b"|".join(map(re.escape, containing))).search if containing else None
     with suppress(FileNotFoundError), path.open("rb", buffering=0) as file:
-        unfinished = b""
+        splitter = _LineSplitter()
         while chunk := file.read(CHUNK_BYTES):
-            *lines, unfinished = (unfinished + chunk).split(b"\n")
-            yield from filter(wanted, lines)
-            if len(unfinished) > MAX_RECORD_BYTES:
-                unfinished = b""
-        yield from filter(wanted, [unfinished])
+            yield from filter(wanted, splitter.split(chunk))
+        yield from filter(wanted, splitter.split(b"\n"))
+
+
+def parse_record(text: bytes) -> Record | None:
+    """Return the JSON object in `text`, or None if it holds none, as after a writer was killed in mid-line."""
+    try:
+        try:
+            record = from_json(text)  # This is several times as fast as `json.loads`.
+        except ValueError:  # It refuses the surrogates with which Python spells a file name that is not UTF-8.
+            record = json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+    return record if isinstance(record, dict) else None
 
 
 def parse_records(lines: Iterable[bytes]) -> Iterator[Record]:
-    """Yield the JSON objects in `lines`, skipping every line that is not one."""
-    for line in lines:
-        try:
-            record = json.loads(line.decode())
-        except (ValueError, RecursionError):  # A writer that was killed leaves half a line.
-            continue
-        if isinstance(record, dict):
-            yield record
+    """Yield the JSON objects in `lines`, skipping every line that is not one or is an empty one."""
+    return filter(None, map(parse_record, lines))
 
 
 def read_records(path: Path) -> list[Record]:
@@ -146,12 +169,12 @@ def read_record(path: Path) -> Record:
 
 
 def last_lines(path: Path) -> list[str]:
-    """Return the lines in the last `TAIL_BYTES` of the file, or an empty list if the file does not exist."""
+    """Return the lines in the last `TAIL_BYTES` of the file, or an empty list if the file cannot be opened."""
     try:
         with path.open("rb") as file:
             file.seek(max(0, file.seek(0, os.SEEK_END) - TAIL_BYTES))
             return file.read(TAIL_BYTES).decode(errors="replace").splitlines()
-    except FileNotFoundError:
+    except (FileNotFoundError, IsADirectoryError, PermissionError):
         return []
 
 
@@ -159,18 +182,42 @@ class Tail:
     """Follows a growing file, like `tail -F`. If the file is replaced, it is read from its start again."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self._inode, self._offset = path, -1, 0
+        self.path, self._inode, self._offset, self._splitter = path, -1, 0, _LineSplitter()
+
+    @property
+    def unfinished_line(self) -> bytes:
+        """What has been read after the last newline."""
+        return bytes(self._splitter.unfinished)
+
+    def new_batches(self) -> Iterator[list[bytes]]:
+        """Yield the complete lines that the file has gained since the previous call, one chunk's worth at a time."""
+        # The file may not exist yet, or another NFS client may just have replaced it.
+        with suppress(OSError), self.path.open("rb", buffering=0) as file:
+            stat = os.fstat(file.fileno())
+            if stat.st_ino != self._inode:
+                self._inode, self._offset, self._splitter = stat.st_ino, 0, _LineSplitter()
+            # Reading stops at the present size, or a fast writer could keep the caller here for ever.
+            while self._offset < stat.st_size and (chunk := os.pread(file.fileno(), CHUNK_BYTES, self._offset)):
+                self._offset += len(chunk)
+                if lines := self._splitter.split(chunk):
+                    yield lines
+
+    def new_records(self) -> Iterator[Record]:
+        """Yield the records that the file has gained since the previous call."""
+        return parse_records(itertools.chain.from_iterable(self.new_batches()))
 
     def new_lines(self) -> list[bytes]:
-        """Return the complete lines that the file has gained since the previous call."""
-        try:
-            with self.path.open("rb") as file:
-                if (inode := os.fstat(file.fileno()).st_ino) != self._inode:
-                    self._inode, self._offset = inode, 0
-                file.seek(self._offset)
-                new_bytes = file.read()
-        except OSError:  # The file does not exist yet, or another NFS client has just replaced it.
-            return []
-        complete = new_bytes[: new_bytes.rfind(b"\n") + 1]
-        self._offset += len(complete)
-        return complete.split(b"\n")[:-1]
+        """Return the complete lines that the file has gained since the previous call.
+
+        Of a flood, only the lines that hold the start of a JSON object are kept after the first `FLOOD_BYTES`.
+        """
+        kept: list[bytes] = []
+        size = 0
+        for lines in self.new_batches():
+            text = b"\n".join(lines)
+            if size < FLOOD_BYTES:
+                kept += lines
+            elif b'{"' in text:
+                kept += [line for line in lines if b'{"' in line]
+            size += len(text) + 1
+        return kept

@@ -4,15 +4,27 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from launcher.runs.files import CUT_MARK
+
 CHUNK_BYTES = 2**20
+LONG_LINE_BYTES, KEPT_BYTES = 2**16, 2**10  # Of a longer line among the last lines, only about `KEPT_BYTES` are read.
+
+
+def as_last_drawn(line: bytes) -> bytes:
+    """Return what a line ends up showing. A progress bar redraws its line after each carriage return."""
+    return line.rstrip(b"\r").rpartition(b"\r")[2]
 
 
 class LogReader:
-    """Reads one log and puts `label` in front of each line, starting at the `last_lines` lines (None: all lines)."""
+    """Reads one log and puts `label` in front of each line, starting at the `last_lines` lines (None: all lines).
+
+    A progress bar can make one line of any size, so a very long line among the `last_lines` is cut to its end.
+    """
 
     def __init__(self, path: Path, label: bytes, last_lines: int | None) -> None:
         self._path, self._label, self._mid_line = path, label, False
         self._offset = 0 if last_lines is None else _offset_of_last_lines(path, last_lines)
+        self._cut_before = 0 if last_lines is None else path.stat().st_size
 
     def read_new(self, whole_lines: bool) -> Iterator[bytes]:
         """Yield what the log has gained since the previous call.
@@ -22,6 +34,8 @@ class LogReader:
         """
         # The file is opened on every call, because NFS shows another node's writes only after a new open.
         with self._path.open("rb") as file:
+            for lines in self._read_last_lines(file.fileno()):
+                yield self._add_labels(lines) if self._label else lines
             while chunk := os.pread(file.fileno(), CHUNK_BYTES, self._offset):
                 if whole_lines and self._label and len(chunk) < CHUNK_BYTES:
                     chunk = chunk[: chunk.rfind(b"\n") + 1]
@@ -32,6 +46,21 @@ class LogReader:
         if self._mid_line and not whole_lines:
             self._mid_line = False
             yield b"\n"
+
+    def _read_last_lines(self, descriptor: int) -> Iterator[bytes]:
+        """Yield the lines that the log had at first, with the long ones cut, except for a short unfinished line."""
+        while self._offset < self._cut_before:
+            chunk = os.pread(descriptor, LONG_LINE_BYTES, self._offset)
+            if whole := chunk[: chunk.rfind(b"\n") + 1]:
+                self._offset += len(whole)
+                yield whole
+            elif len(chunk) < LONG_LINE_BYTES:
+                self._cut_before = 0
+            else:
+                while (chunk := os.pread(descriptor, CHUNK_BYTES, self._offset)) and b"\n" not in chunk:
+                    self._offset += len(chunk)
+                self._offset += max(0, chunk.find(b"\n"))
+                yield CUT_MARK + as_last_drawn(os.pread(descriptor, KEPT_BYTES, self._offset - KEPT_BYTES))
 
     def _add_labels(self, chunk: bytes) -> bytes:
         first_label = b"" if self._mid_line else self._label

@@ -3,6 +3,7 @@
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
+from launcher.runs.records import is_amount
 
 POSITION_FIELDS = ("split", "step", "epoch", "time")  # the fields that place a record in the run and are not metrics
 CLASS_SCORE_PREFIX = "iou/"  # the prefix of a metric that scores a single class
@@ -14,11 +15,15 @@ def drop_records_after(run: RunDirectory, step: int, validation_pending: bool) -
 
     With `validation_pending`, the validation of `step` itself will be repeated, so its record is dropped too.
     """
-    records = files.read_records(run.metrics)
     repeated = ("val", step) if validation_pending else None
-    kept = [record for record in records if record["step"] <= step and (record["split"], record["step"]) != repeated]
-    if len(kept) < len(records):
-        files.replace_records(run.metrics, kept)
+
+    def is_kept(line: bytes) -> bool:
+        record = files.parse_record(line) or {}
+        at = record.get("step")
+        return isinstance(at, int | float) and at <= step and (record.get("split"), at) != repeated
+
+    if not all(map(is_kept, files.read_lines(run.metrics))):
+        files.replace_file(run.metrics, (line + b"\n" for line in files.read_lines(run.metrics) if is_kept(line)))
 
 
 def latest_by_split(run: RunDirectory) -> dict[str, Record]:
@@ -53,11 +58,11 @@ def format_class_scores(record: Record) -> dict[str, str]:
         for name, value in record.items()
         if name.startswith(CLASS_SCORE_PREFIX)
     }
-    return {name: f"{value:.2f}" if isinstance(value, int | float) else "absent" for name, value in scores.items()}
+    return {name: f"{value:.2f}" if is_amount(value) else "absent" for name, value in scores.items()}
 
 
 def format_record(record: Record) -> str:
     """Return the record as one line of text, such as `val   step 40  epoch 2.00  top1 71.30`."""
-    epoch = [f"epoch {record['epoch']:.2f}"] if isinstance(record.get("epoch"), int | float) else []
+    epoch = [f"epoch {record['epoch']:.2f}"] if is_amount(record.get("epoch")) else []
     values = (f"{name} {value}" for name, value in format_values(record).items())
     return "  ".join([f"{record.get('split', '')!s:5} step {record.get('step', '?')}", *epoch, *values])

@@ -5,7 +5,6 @@ Any file of a run can be cut short, overwritten or unreadable. Here a damaged li
 """
 
 import dataclasses
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -21,6 +20,8 @@ from launcher.spec.options.placement import SCHEDULERS
 # A shape is a type, a union of types, a function that accepts a value, a tuple of the allowed values, `[shape]` for a
 # list, or a dict of fields. In that dict, a name that ends in `?` may be absent, and `*` stands for every field.
 Shape = Any
+RESTORE = "Restore it from a backup, or submit the job again."
+RESTORE_OR_DELETE = "Restore it from a backup, or delete it to go on without it."
 
 
 def is_amount(value: object) -> bool:
@@ -93,18 +94,16 @@ def _wrong_field(record: Record, fields: Shape) -> str | None:
     return None
 
 
-def read(path: Path, shape: Shape, remedy: str = "Restore it from a backup.", version: int | None = None) -> Record:
+def read(path: Path, shape: Shape, remedy: str = RESTORE, version: int | None = None) -> Record:
     """Return the record in a JSON file. Raise DamagedError, with `remedy`, unless the record has the `shape`.
 
     With `version`, the record's `format` field must have that value.
     """
     try:
-        record = json.loads(path.read_bytes())
+        record = files.parse_record(path.read_bytes())
     except OSError as error:
         raise _unreadable(path, error, remedy) from None
-    except (ValueError, RecursionError):
-        record = None
-    if not isinstance(record, dict):
+    if record is None:
         raise DamagedError(f"{path} is damaged: it does not hold a JSON object. {remedy}")
     if version and isinstance(stored := record.get("format"), int) and stored > version:
         raise DamagedError(f"{path} has format {stored}, but this release reads {version}. Upgrade launcher.")
@@ -147,7 +146,15 @@ def read_events(path: Path, *kinds: str) -> Iterator[Record]:
             if is_event(record) and (not kinds or record["event"] in kinds):
                 yield record
     except OSError as error:
-        raise _unreadable(path, error, "Restore it from a backup, or delete it to go on without it.") from None
+        raise _unreadable(path, error, RESTORE_OR_DELETE) from None
+
+
+def read_metrics(path: Path) -> Iterator[Record]:
+    """Yield the records in a `metrics.jsonl`. A user's own command may have written them, so no field is required."""
+    try:
+        yield from files.parse_records(files.read_lines(path))
+    except OSError as error:
+        raise _unreadable(path, error, RESTORE_OR_DELETE) from None
 
 
 def _unreadable(path: Path | str, error: OSError, remedy: str) -> DamagedError:
@@ -167,7 +174,7 @@ def noting_damage(left_out: list[DamagedError] | None) -> Iterator[None]:
         except OSError as error:
             if error.filename is None:
                 raise
-            raise _unreadable(error.filename, error, "Restore it from a backup.") from None
+            raise _unreadable(error.filename, error, RESTORE) from None
     except DamagedError as error:
         if left_out is None:
             raise

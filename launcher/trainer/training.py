@@ -10,7 +10,7 @@ import torch
 from launcher.data.sampler import TrainSampler, growing_sizes
 from launcher.errors import RequestError
 from launcher.models.dropout import DropBlock
-from launcher.runs import files
+from launcher.runs import records
 from launcher.runs.directory import Attempt
 from launcher.runtime import loop
 from launcher.runtime.checkpoint.format import Checkpoint, Stateful
@@ -223,7 +223,7 @@ def _announce(
 ) -> None:
     """Tell the user what will be trained and, for a resumed run, what has changed. `micro_batches` holds sizes."""
     ranks, device, reporter, size = rank.backend.world.size, rank.device.type, rank.reporter, micro_batches[0]
-    earlier_starts = [event for event in files.read_records(reporter.run.events) if event["event"] == "training"]
+    earlier_starts = list(records.read_events(reporter.run.events, "training"))
     reporter.event("training", step=plan.start, device=device, precision=rank.precision.name, micro_batch=size)
     reporter.notice(
         f"Training {rank.job.model.name} on {ranks} {'GPU' if device == 'cuda' else 'CPU'} rank{'s' * (ranks > 1)} "

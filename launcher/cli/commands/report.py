@@ -5,7 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from launcher.errors import RequestError
+from launcher.cli.output.printing import print_left_out
+from launcher.errors import DamagedError, RequestError
 from launcher.launch import control
 from launcher.runs.lookup import find_runs
 
@@ -20,5 +21,10 @@ def report(
     if out.suffix.lower() not in (".html", ".htm"):
         raise RequestError(f"--out: {out} would be replaced by a web page. Give a name that ends in .html.")
     directories = list(dict.fromkeys(run for reference in runs for run in find_runs(reference)))
-    out.write_text(render_page(directories, control.statuses(directories)), encoding="utf-8", errors="replace")
+    left_out: list[DamagedError] = []
+    statuses = control.statuses(directories, left_out)
+    if not statuses:
+        raise left_out[0]
+    out.write_text(render_page(statuses, left_out), encoding="utf-8", errors="replace")
+    print_left_out(left_out)
     print(out)

@@ -10,13 +10,15 @@ import typer
 
 from launcher.cli.output.printing import command_for, explanation_lines, job_label, print_notices, say, status_line
 from launcher.launch import control
-from launcher.runs import files
+from launcher.runs import files, records
 from launcher.runs.directory import Attempt, Submission
 from launcher.runs.failures.explanation import explain
+from launcher.runs.log_reader import KEPT_BYTES, as_last_drawn
 from launcher.runs.metrics import format_record
 from launcher.runs.state import ACTIVE_STATES, Status
 
-Display = Callable[[Status, list[str]], None]  # shows a run's current status and its new lines of output
+SECONDS_BETWEEN_BARS = 10  # how often a command's own progress bar is printed where it cannot be redrawn
+Display = Callable[[Status, "_OutputReader"], None]  # shows a run's current status and its new output
 
 
 def report_submitted(submission: Submission, wait: bool) -> None:
@@ -53,9 +55,11 @@ def follow(submission: Submission, seconds: float | None = None, metrics: bool =
     try:
         with _bar_display() if sys.stdout.isatty() and sys.stderr.isatty() else _line_display() as show:
             for status in control.watch(run):
-                show(status, list(reader.new_lines()))
+                show(status, reader)
                 if seconds is not None and time.monotonic() - began > seconds:
                     break
+        for text in reader.last_output():
+            say(text)
     except KeyboardInterrupt:
         if job := job_label(submission):
             say(f"{job} goes on. To end it: {command_for('cancel', run)}")
@@ -76,24 +80,40 @@ class _OutputReader:
         self.output: files.Tail | None = None
         self.metrics_since = float("inf")  # older metrics belong to an earlier submission, or have been shown
 
-    def new_lines(self) -> Iterator[str]:
-        """Yield the lines to show that have appeared since the last call."""
-        for event in files.parse_records(self.events.new_lines()):
-            if event.get("submission", 0) < self.submission.number:
+    def new_texts(self) -> Iterator[str]:
+        """Yield what has appeared since the last call. Each text is one or more lines, without the last newline."""
+        for event in filter(records.is_event, self.events.new_records()):
+            if event["submission"] < self.submission.number:
                 continue
             if event["event"] == "notice":
                 yield event["message"]
             elif event["event"] == "attempt_started":
                 self.metrics_since = min(self.metrics_since, event["time"])
                 if self.shows_output:
+                    yield from self.last_output()
                     self.output = files.Tail(Attempt(self.run, event["attempt"]).log(0))
-        if self.output:
-            yield from (line.decode(errors="replace") for line in self.output.new_lines())
-        elif self.metrics and not self.shows_output:
-            for record in files.parse_records(self.metrics.new_lines()):
-                if record["time"] >= self.metrics_since:
+        yield from self._new_output()
+        if self.metrics and not self.shows_output:
+            for record in self.metrics.new_records():
+                if records.is_amount(record.get("time")) and record["time"] >= self.metrics_since:
                     self.metrics_since = record["time"] + 1e-6
                     yield format_record(record)
+
+    def _new_output(self) -> Iterator[str]:
+        for lines in self.output.new_batches() if self.output else ():
+            text = b"\n".join(lines)
+            yield (b"\n".join(map(as_last_drawn, lines)) if b"\r" in text else text).decode(errors="replace")
+
+    def last_output(self) -> Iterator[str]:
+        """Yield the rest of an attempt's output, including a last line that has no newline."""
+        yield from self._new_output()
+        if self.output and (line := as_last_drawn(self.output.unfinished_line)):
+            yield line.decode(errors="replace")
+
+    def progress_bar(self) -> str:
+        """Return the latest state of the line that the command keeps redrawing, or "" if there is no such line."""
+        end = self.output.unfinished_line[-KEPT_BYTES:] if self.output else b""
+        return as_last_drawn(end).decode(errors="replace") if b"\r" in end else ""
 
 
 def _state_label(status: Status) -> str:
@@ -105,24 +125,31 @@ def _state_label(status: Status) -> str:
 @contextmanager
 def _line_display() -> Iterator[Display]:
     """Yield a display that prints plain lines, and prints the run's state only when that changes."""
-    last_label = None
+    last_label, last_bar, next_bar_at = None, "", time.monotonic() + 1
 
-    def show(status: Status, lines: list[str]) -> None:
-        nonlocal last_label
+    def show(status: Status, reader: _OutputReader) -> None:
+        nonlocal last_label, last_bar, next_bar_at
         if status.state in ACTIVE_STATES and (label := _state_label(status)) != last_label:
             say(label)
             last_label = label
-        for line in lines:
-            say(line)
+        for text in reader.new_texts():
+            say(text)
+        is_due = status.state in ACTIVE_STATES and time.monotonic() >= next_bar_at
+        if is_due and (bar := reader.progress_bar()) not in ("", last_bar):
+            say(bar)
+            last_bar, next_bar_at = bar, time.monotonic() + SECONDS_BETWEEN_BARS
 
     yield show
 
 
 @contextmanager
 def _bar_display() -> Iterator[Display]:
-    """Yield a display that prints the lines above a progress bar."""
+    """Yield a display that prints the lines above a progress bar, and above a command's own bar if it has one."""
     from rich import progress
-    from rich.console import Console
+    from rich.console import Console, Group
+    from rich.live import Live
+    from rich.segment import Segment, Segments
+    from rich.text import Text
 
     columns = (
         progress.SpinnerColumn(),
@@ -132,12 +159,15 @@ def _bar_display() -> Iterator[Display]:
         progress.TimeElapsedColumn(),
         progress.TimeRemainingColumn(),
     )
-    with progress.Progress(*columns, console=Console(stderr=True), transient=True, refresh_per_second=4) as bar:
-        task = bar.add_task("", total=None)
+    bar = progress.Progress(*columns, console=Console(stderr=True))
+    task = bar.add_task("", total=None)
+    with Live(bar, console=bar.console, transient=True, refresh_per_second=4) as live:
 
-        def show(status: Status, lines: list[str]) -> None:
-            for line in lines:
-                bar.console.out(line, highlight=False)
+        def show(status: Status, reader: _OutputReader) -> None:
+            for text in reader.new_texts():
+                bar.console.print(Segments([Segment(f"{text}\n")]), crop=False)  # Plain segments need no layout.
             bar.update(task, description=_state_label(status), completed=status.step, total=status.total_steps)
+            own_bar = Text.from_ansi(reader.progress_bar(), no_wrap=True, overflow="ellipsis")
+            live.update(Group(own_bar, bar) if own_bar else bar)
 
         yield show

@@ -1,6 +1,6 @@
 """The table of a run's `compression.json`: what pruning or quantizing saved, and how much score it cost."""
 
-from launcher.runs import files
+from launcher.runs import records
 from launcher.runs.directory import RunDirectory
 
 FORMAT = 1
@@ -8,7 +8,7 @@ FORMAT = 1
 
 def comparison_table(run: RunDirectory) -> list[list[str]]:
     """Return a header and rows that compare the model before and after compression, or [] if there is no result."""
-    if (record := files.read_record(run.compression)).get("format") != FORMAT:
+    if not (record := records.read_optional(run.compression, records.COMPRESSION, FORMAT)):
         return []
     measures = {
         "parameters": ("parameters, M", 1e6),

@@ -4,21 +4,27 @@ import base64
 import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.runs import files, metrics
+from launcher.errors import DamagedError
+from launcher.runs import metrics, records
 from launcher.runs.directory import RunDirectory
 from launcher.runs.provenance import PROVENANCE_FILE
 from launcher.runs.report.compression import comparison_table
-from launcher.runs.report.curves import Curve, Point, line_chart
+from launcher.runs.report.curves import Curve, line_chart
 from launcher.runs.report.markup import Markup, legend_entry, segmented_bar, table, tag
+from launcher.runs.report.series import Series, summarise
 from launcher.runs.report.time_use import REPORTED_USES, AttemptUsage, attempt_usages, hours_by_use
 from launcher.runs.state import Status
 from launcher.spec.parse.units import format_roughly
 
-MAX_PICTURES_PER_RUN = 4
+# These limits keep the page under 5 MB, however many runs, metrics and attempts there are. The page says what they cut.
+MAX_LISTED_RUNS, MAX_COMPARED_RUNS, MAX_ATTEMPT_ROWS = 2000, 100, 500
+MAX_CHARTS, MAX_CURVES, MAX_POINTS_ON_PAGE, MAX_LABEL_LENGTH = 200, 2000, 60_000, 80
+MAX_PICTURES_PER_RUN, MAX_PICTURE_BYTES = 4, 1_200_000
 # These are Paul Tol's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, PURPLE, CYAN = "#4477aa", "#ee7733", "#228833", "#aa3377", "#66ccee"
 YELLOW, RED, GREY, TEAL, LIGHT_GREY = "#ccbb44", "#cc3311", "#999999", "#009988", "#99999966"
@@ -44,29 +50,49 @@ class ReportedRun:
         return legend_entry(self.label, self.colour)
 
 
-def render_page(directories: Sequence[RunDirectory], statuses: Sequence[Status]) -> str:
-    """Return the HTML document that reports on the runs in `directories`, which have these `statuses`."""
-    names, runs = [status.name for status in statuses], []
-    for run, status, colour in zip(directories, statuses, itertools.cycle(RUN_COLOURS), strict=False):
+def render_page(statuses: Sequence[Status], left_out: list[DamagedError]) -> str:
+    """Return the HTML document that reports on the runs that have these `statuses`.
+
+    The page names the damaged files in `left_out`, to which this function adds those that it has to do without.
+    """
+    names, listed = Counter(status.name for status in statuses), []
+    for status, colour in zip(statuses[:MAX_LISTED_RUNS], itertools.cycle(RUN_COLOURS), strict=False):
+        run = RunDirectory(Path(status.path))
         # The folder of a sweep's run is only a number, so the sweep's folder is named too.
         folder = f"{run.path.parent.name}/{run.path.name}" if run.path.name.isdecimal() else run.path.name
-        usages = attempt_usages(run, time.time() if status.state == "running" else None)
-        runs.append(ReportedRun(run, status, status.name if names.count(status.name) == 1 else folder, colour, usages))
-    title = runs[0].label if len(runs) == 1 else f"{len(runs)} runs"
+        label, usages = _shorten(status.name if names[status.name] == 1 else folder), []
+        with records.noting_damage(left_out):
+            usages = attempt_usages(run, time.time() if status.state == "running" else None)
+        listed.append(ReportedRun(run, status, label, colour, usages))
+    runs = listed[:MAX_COMPARED_RUNS]
+    title = runs[0].label if len(statuses) == 1 else f"{len(statuses)} runs"
     style = tag("style", Markup(Path(__file__).with_name("style.css").read_text()))
     head = Markup('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">')
-    sections = [_overview(runs), *_curves_section(runs)]
+    sections = [_overview(listed), *_limit_note(len(listed), len(statuses), "runs are listed")]
+    sections += [*_limit_note(len(runs), len(statuses), "runs are compared below"), *_curves_section(runs, left_out)]
     sections += [*_compression_section(runs), *_class_scores_section(runs), *_predictions_section(runs)]
-    sections += [*_settings_section(runs), *_hours_section(runs), *_attempts_section(runs)]
+    sections += [*_settings_section(runs, left_out), *_hours_section(runs), *_attempts_section(runs)]
+    sections += [tag("p", f"Left out: {error}") for error in left_out[:MAX_COMPARED_RUNS]]
     body = tag("body", tag("h1", title), tag("p", time.strftime("As of %Y-%m-%d %H:%M %Z")), *sections)
     return f"<!doctype html>\n{tag('html', tag('head', head, tag('title', title), style), body, lang='en')}\n"
+
+
+def _shorten(label: str) -> str:
+    """Return `label` with its middle left out if it is too long."""
+    half = MAX_LABEL_LENGTH // 2
+    return label if len(label) <= MAX_LABEL_LENGTH else f"{label[:half]}…{label[-half:]}"
+
+
+def _limit_note(shown: int, total: int, what: str) -> Iterator[Markup]:
+    if shown < total:
+        yield tag("p", f"Only the first {shown} of {total} {what}. To see others, give `report` fewer runs.")
 
 
 def _overview(runs: list[ReportedRun]) -> Markup:
     """Return the table at the top of the page, which has one row for each run."""
     rows = []
     for run in runs:
-        status, provenance = run.status, files.read_record(run.directory.path / PROVENANCE_FILE)
+        status, provenance = run.status, records.read_optional(run.directory.path / PROVENANCE_FILE, records.PROVENANCE)
         step = f"{status.step} of {status.total_steps}" if status.total_steps else status.step or ""
         best = "" if status.best_score is None else f"{status.score} {status.best_score:.2f}"
         duration = format_roughly(sum(usage.ended - usage.began for usage in run.usages))
@@ -75,29 +101,31 @@ def _overview(runs: list[ReportedRun]) -> Markup:
     return table(("run", "state", "step", "best", "attempts", "ran for", "commit"), rows)
 
 
-def _is_plottable(value: object) -> bool:
-    return isinstance(value, int | float) and abs(value) < 1e300 and math.isfinite(value)
-
-
-def _curves_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+def _curves_section(runs: list[ReportedRun], left_out: list[DamagedError]) -> Iterator[Markup]:
     """Yield a chart for each metric, with a curve for each run. The validation metrics come first."""
-    records_by_run = [files.read_records(run.directory.metrics) for run in runs]
+    max_charts, is_complete = min(MAX_CHARTS, MAX_CURVES // len(runs)), True
+    charts: dict[str, list[tuple[ReportedRun, Series]]] = {}
+    for run in runs:
+        with records.noting_damage(left_out):
+            summary = summarise(records.read_metrics(run.directory.metrics), max_charts)
+            is_complete &= summary.is_complete
+            for title, series in summary.by_title.items():
+                charts.setdefault(title, []).append((run, series))
+    if not (titles := sorted(charts, key=lambda title: not title.startswith("val"))[:max_charts]):
+        return
+    shown = [series for title in titles for _, series in charts[title]]
     # The x axis is the epoch if possible, so that runs with different batch sizes can be compared.
-    x_field = "epoch" if all("epoch" in record for records in records_by_run for record in records) else "step"
-    charts: dict[str, list[Curve]] = {}
-    for run, records in zip(runs, records_by_run, strict=True):
-        points_by_title: dict[str, list[Point]] = {}
-        for record in records:
-            x, split = record.get(x_field), record.get("split", "")
-            for name, y in record.items():
-                if metrics.is_overall_metric(name) and name != "samples" and _is_plottable(x) and _is_plottable(y):
-                    points_by_title.setdefault(f"{split} {name}", []).append((record[x_field], y))
-        for title, points in points_by_title.items():
-            charts.setdefault(title, []).append(Curve(run.label, run.colour, points))
-    if charts:
-        yield tag("h2", "Curves")
-        titles = sorted(charts, key=lambda title: not title.startswith("val"))
-        yield tag("div", *(line_chart(title, x_field, charts[title]) for title in titles), class_="charts")
+    x_field, figures = "epoch" if all(series.has_epochs() for series in shown) else "step", []
+    for title in titles:
+        lines = (
+            (run, series, series.points(x_field, MAX_POINTS_ON_PAGE // len(shown))) for run, series in charts[title]
+        )
+        if curves := [Curve(run.label, run.colour, points, series.last) for run, series, points in lines if points]:
+            figures.append(line_chart(_shorten(title), x_field, curves))
+    yield tag("h2", "Curves")
+    yield tag("div", *figures, class_="charts")
+    if len(titles) < len(charts) or not is_complete:
+        yield tag("p", f"Only {len(titles)} of the metrics are drawn. Each run's metrics.jsonl has them all.")
 
 
 def _compression_section(runs: list[ReportedRun]) -> Iterator[Markup]:
@@ -124,19 +152,28 @@ def _predictions_section(runs: list[ReportedRun]) -> Iterator[Markup]:
     paths_by_run = [(run, paths) for run in runs if (paths := sorted(run.directory.predictions.glob("[!.]*.jpg")))]
     if paths_by_run:
         yield tag("h2", "Predictions, at the last validation")
-    for run, paths in paths_by_run:
-        stride = math.ceil(len(paths) / MAX_PICTURES_PER_RUN)
+    size = 0
+    for number, (run, paths) in enumerate(paths_by_run):
+        chosen = paths[:: math.ceil(len(paths) / MAX_PICTURES_PER_RUN)]
+        size += sum(path.stat().st_size for path in chosen)
+        if number and size > MAX_PICTURE_BYTES:
+            yield from _limit_note(number, len(paths_by_run), "runs' pictures are shown")
+            return
         yield tag("p", run.legend)
-        yield tag("div", *map(_inline_jpeg, paths[::stride]), class_="pictures")
+        yield tag("div", *map(_inline_jpeg, chosen), class_="pictures")
 
 
 def _inline_jpeg(path: Path) -> Markup:
     return tag("img", src=f"data:image/jpeg;base64,{base64.b64encode(path.read_bytes()).decode()}", alt=path.stem)
 
 
-def _settings_section(runs: list[ReportedRun]) -> Iterator[Markup]:
+def _settings_section(runs: list[ReportedRun], left_out: list[DamagedError]) -> Iterator[Markup]:
     """Yield a table of the job options whose values differ between the runs."""
-    jobs = [run.directory.job().flat() for run in runs]
+    jobs, legends = [], []
+    for run in runs:
+        with records.noting_damage(left_out):
+            jobs.append(run.directory.job().flat())
+            legends.append(run.legend)
     for job in jobs:
         # An option that is a mapping, such as `env`, gets a column for each of its keys.
         for name in [name for name, value in job.items() if isinstance(value, dict)]:
@@ -145,7 +182,7 @@ def _settings_section(runs: list[ReportedRun]) -> Iterator[Markup]:
     if differing := [name for name in names if any(job.get(name) != jobs[0].get(name) for job in jobs)]:
         yield tag("h2", "Settings that differ")
         values = (["" if job.get(name) is None else job[name] for name in differing] for job in jobs)
-        yield table(("run", *differing), ([run.legend, *cells] for run, cells in zip(runs, values, strict=True)))
+        yield table(("run", *differing), ([legend, *cells] for legend, cells in zip(legends, values, strict=True)))
 
 
 def _hours_section(runs: list[ReportedRun]) -> Iterator[Markup]:
@@ -172,21 +209,24 @@ def _format_hours(hours: float) -> str:
 
 def _attempts_section(runs: list[ReportedRun]) -> Iterator[Markup]:
     """Yield a table with a row for each attempt of each run."""
-    if rows := [_attempt_row(run, usage) for run in runs for usage in run.usages]:
+    limit = MAX_ATTEMPT_ROWS // len(runs)
+    shown = [(run, enumerate(run.usages[-limit:])) for run in runs]
+    if rows := [[run.legend if row == 0 else "", *_attempt_row(run, use)] for run, uses in shown for row, use in uses]:
         yield tag("h2", "Attempts")
         yield table(("run", "", "timeline, with waiting in grey", "began", "ran for", "steps", "nodes", "end"), rows)
+    if any(len(run.usages) > limit for run in runs):
+        yield tag("p", f"Only the last {limit} attempts of a run are listed. The hours count them all.")
 
 
 def _attempt_row(run: ReportedRun, usage: AttemptUsage) -> list[object]:
     """Return the cells of one attempt in the table of attempts."""
-    legend = run.legend if usage is run.usages[0] else ""
     began = time.strftime("%m-%d %H:%M", time.localtime(usage.began))
     duration = format_roughly(usage.ended - usage.began)
     steps = " to ".join(str(usage.progress[name]) for name in ("first_step", "step") if name in usage.progress)
     hosts = usage.hosts[0] + (f" +{len(usage.hosts) - 1}" if len(usage.hosts) > 1 else "")
     nodes = tag("span", hosts, title=" ".join([*usage.hosts, usage.image or ""]))
     outcome = usage.evidence if usage.evidence and usage.cause not in CAUSE_COLOURS else usage.cause or "unknown"
-    return [legend, usage.number, _timeline(run, usage), began, duration, steps, nodes, outcome]
+    return [usage.number, _timeline(run, usage), began, duration, steps, nodes, outcome]
 
 
 def _timeline(run: ReportedRun, usage: AttemptUsage) -> Markup:

@@ -102,7 +102,7 @@ def hours_by_use(usages: list[AttemptUsage]) -> tuple[str, dict[str, float]]:
     on_gpus = any(usage.gpus for usage in usages)
     hours = {}
     for use in REPORTED_USES:
-        if seconds := sum(usage.seconds[use] * (usage.gpus if on_gpus else usage.ranks) for usage in usages):
+        if (seconds := sum(usage.seconds[use] * (usage.gpus if on_gpus else usage.ranks) for usage in usages)) > 0:
             hours[use] = seconds / 3600
     return "GPU-hours" if on_gpus else "rank-hours", hours
 
