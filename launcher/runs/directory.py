@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from launcher.errors import DamagedError, RequestError
-from launcher.runs import files, records
+from launcher.runs import files, permissions, records
 from launcher.runs.files import Record
 from launcher.runs.owner import Owner
 from launcher.spec.job import Job
@@ -120,7 +120,7 @@ class RunDirectory:
 
     def store_job(self, job: Job, defaults: bool = True) -> None:
         """Write `job.yaml`. With `defaults`, the options that the user did not set are written too."""
-        files.replace_file(self.job_file, dump_job(job, defaults).encode())
+        permissions.replace_derived_file(self.job_file, dump_job(job, defaults).encode(), job.source_files)
 
     def _highest_number(self, folder: str) -> int:
         with suppress(FileNotFoundError):

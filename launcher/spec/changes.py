@@ -43,6 +43,7 @@ def resolve(job: Job, changes: Mapping[str, Any]) -> Job:
         problems = [(".".join(map(str, error["loc"])), describe_error(error)) for error in invalid.errors()]
     if problems:
         raise RequestError("\n".join(f"{key} {message}" for key, message in problems))
+    resolved.source_files.extend(job.source_files)
     return resolved
 
 

@@ -1,10 +1,11 @@
 """The `Job` class, which holds every option of a job file."""
 
 import shlex
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import create_model, model_validator
+from pydantic import PrivateAttr, create_model, model_validator
 
 from launcher.spec.options.compression import Compress
 from launcher.spec.options.container import Container
@@ -95,13 +96,25 @@ else:
     TaskSections = create_model("TaskSections", __base__=Section, **_sections)
 
 
+@dataclass
+class _Sources:
+    files: list[Path] = field(default_factory=list, compare=False)  # Jobs are equal if their options are.
+
+
 class Job(TaskSections, GeneralOptions):
     """A validated job. Its attributes are the keys of the job file; `load_job` makes one."""
+
+    _sources: _Sources = PrivateAttr(default_factory=_Sources)
 
     @model_validator(mode="before")
     @classmethod
     def _apply_task_defaults(cls, given: Any) -> Any:
         return with_task_defaults(given) if isinstance(given, dict) else given
+
+    @property
+    def source_files(self) -> list[Path]:
+        """The job files and the site profile that the job was loaded from."""
+        return self._sources.files
 
     @property
     def own_modules(self) -> list[str]:
@@ -152,7 +165,9 @@ class Job(TaskSections, GeneralOptions):
                     changes[key] = differing
             elif value != current:
                 changes[key] = value
-        return self.changed(**changes)
+        merged = self.changed(**changes)
+        merged.source_files.extend(other.source_files)
+        return merged
 
     def flat(self) -> dict[str, Any]:
         """Return the value of every option by its dotted key, such as `train.epochs`."""

@@ -13,6 +13,7 @@ from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.report import compression
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.snapshot.environments import import_from_snapshot
 from launcher.runtime.checkpoint.format import Checkpoint, read_checkpoint, to_safetensors
 from launcher.runtime.checkpoint.saver import PRUNING
 from launcher.runtime.hooks import moving_average
@@ -60,7 +61,7 @@ def _export_notes(run: RunDirectory, checkpoint: Checkpoint, is_program: bool) -
 def _exported_program(run: RunDirectory, checkpoint: Checkpoint) -> bytes:
     """Rebuild the checkpoint's model on the CPU, and return it as the content of a .pt2 file."""
     snapshot, stored = Snapshot.from_run(run), checkpoint.architecture
-    sys.path[:0] = [str(snapshot.root), str(snapshot.start)]  # A user's model is imported from the run's snapshot.
+    import_from_snapshot(snapshot)
     # The checkpoint may be another run's, whose task and model conflict with this run's other options. `Job.changed`
     # would refuse that, so the job is copied without validation. The copy only builds the model, and is never stored.
     job = run.job()

@@ -14,6 +14,7 @@ PYPROJECT = """
 [project]
 name = "proj"
 version = "1"
+description = "A project."
 requires-python = ">=3.8"
 scripts = {{show = "proj.cli:show"}}
 [build-system]
@@ -38,7 +39,7 @@ HATCH_EXACT = "[tool.hatch.build.targets.wheel]\npackages = ['src/proj']\ndev-mo
 def _uv(monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}:{os.environ['PATH']}")
     require("uv")
-    for name, value in {"UV_PYTHON_DOWNLOADS": "never", "UV_NATIVE_TLS": "1"}.items():
+    for name, value in {"UV_PYTHON_DOWNLOADS": "never", "UV_SYSTEM_CERTS": "1"}.items():
         monkeypatch.setenv(name, value)
     for name in ("VIRTUAL_ENV", "PYTHONPATH"):
         monkeypatch.delenv(name, raising=False)
@@ -111,8 +112,7 @@ def test_a_setuptools_project_is_imported_from_the_snapshot(folder, package, mor
 )
 def test_other_backends_projects_are_imported_from_the_snapshot(backend, more):
     package = make_project("src/proj", backend, more)
-    Path("project/src/proj/__init__.py").write_text('"""A project."""')
-    install()
+    install("editables")  # the import hook of hatch and PDM
     assert_imports_from_snapshot(package)
 
 

@@ -155,6 +155,17 @@ def test_a_snapshot_is_as_open_as_the_way_to_its_checkout(open_folder, closed):
     assert [mode_of(run.path / name) for name in RECORDS] == expected
 
 
+@pytest.mark.parametrize("private", [None, "base.yaml", "job.yaml"])
+def test_a_stored_job_is_as_private_as_its_files(open_folder, private):
+    write_job("base.yaml", {"command": ["true"], "env": {"TOKEN": "secret"}})
+    write_job("job.yaml", {"extends": "base.yaml"})
+    if private:
+        Path(private).chmod(0o600)
+    run = submit("job.yaml")
+    launcher("resume", run, "--wait")
+    assert mode_of(run / "job.yaml") == (0o600 if private else 0o644)
+
+
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a file to another group")
 def test_a_file_for_one_group_is_not_opened_to_another():
     write({"project/shared": ""})

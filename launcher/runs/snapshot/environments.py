@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -35,6 +36,14 @@ def rank_variables(snapshot: Snapshot, job: Job) -> dict[str, str]:
     if any((project / ".pixi/envs").is_dir() for project in projects):
         variables["PIXI_NO_INSTALL"] = given.get("PIXI_NO_INSTALL", "true")
     return variables
+
+
+def import_from_snapshot(snapshot: Snapshot) -> None:
+    """Make this process import the user's modules from the snapshot, as a rank does."""
+    if snapshot.checkout:
+        os.environ.update(LAUNCHER_CHECKOUT=str(snapshot.checkout), LAUNCHER_SNAPSHOT=str(snapshot.root))
+        runpy.run_path(str(Path(__file__).with_name("imports") / "sitecustomize.py"))
+    sys.path[:0] = [str(snapshot.root), str(snapshot.start)]
 
 
 def point_back_at_checkout(snapshot: Snapshot, job: Job, links: Iterable[Path]) -> list[Path]:

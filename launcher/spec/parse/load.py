@@ -29,13 +29,14 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, sit
     """
     path = Path(path)
     problems: list[Problem] = []
-    tree: Any = _read_with_bases(path, (), "", problems)
+    sources: list[Path] = []
+    tree: Any = _read_with_bases(path, (), "", problems, sources)
     declared = tree.get("params")
     for override in overrides:
         tree = document.merge(tree, normalise_keys(_parse_override(override, problems), problems))
     problems += _unused_params(tree, declared if isinstance(declared, dict) else {})
     if site_file := find_site(site, path):
-        tree = document.merge(_read_site(site_file, tree, problems), tree)
+        tree = document.merge(_read_site(site_file, tree, problems, sources), tree)
     tree = expand(tree, os.environ, problems)
     given = {"name": path.stem, "runs_dir": "runs", "workdir": _default_workdir(tree)}
     given |= {key: value for key, value in tree.items() if value is not None}
@@ -45,21 +46,24 @@ def load_job(path: str | os.PathLike[str], overrides: Iterable[str] = (), *, sit
         ordered = sorted(problems, key=lambda problem: re.sub(r"\d+$", lambda n: n[0].zfill(9), str(problem.origin)))
         raise InvalidJobError(*ordered)
     assert job is not None
+    job.source_files.extend(sources)
     return job
 
 
 def runs_dir_of_site(file: Path) -> Path | None:
     """Return the `runs_dir` that the site profile in `file` sets, or None if it sets none."""
-    site: Any = _read_with_bases(file, (), "", [])
+    site: Any = _read_with_bases(file, (), "", [], [])
     [folder] = expand({key: site[key] for key in site if key == "runs_dir"}, os.environ, []).values() or [None]
     return Path(absolute_path(folder)) if isinstance(folder, Text) and folder.strip() else None
 
 
-def _read_with_bases(path: Path, children: tuple[Path, ...], prefix: str, problems: list[Problem]) -> Tree:
+def _read_with_bases(
+    path: Path, children: tuple[Path, ...], prefix: str, problems: list[Problem], sources: list[Path]
+) -> Tree:
     """Return the tree of the file at `path`, merged over the chain of files that it `extends`.
 
     `children` are the files that led to this one through `extends`. `prefix` starts a message about a file that cannot
-    be read, and says where the file was named.
+    be read, and says where the file was named. Each file that is read is appended to `sources`.
     """
     if os.path.realpath(path) in map(os.path.realpath, children) or len(children) > MAX_EXTENDS:
         chain = " -> ".join(map(str, (*children, path)))
@@ -71,6 +75,7 @@ def _read_with_bases(path: Path, children: tuple[Path, ...], prefix: str, proble
         raise RequestError(f"{prefix}{path}: {error.strerror}. {hint}") from None
     if not isinstance(content, dict):
         raise RequestError(f"{path}:1: a job file is a mapping, with lines like `name: imagenet`.")
+    sources.append(path.absolute())
     tree: dict[Any, Tree] = normalise_keys(content, problems)
     origin = document.origin_of(tree, ("extends",))
     if (base := tree.pop("extends", None)) is None:
@@ -81,12 +86,14 @@ def _read_with_bases(path: Path, children: tuple[Path, ...], prefix: str, proble
     base_path = path.parent / os.path.expanduser(str(name))  # noqa: PTH111
     if unset := [str(problem) for problem in problems if problem.key == ("extends",)]:
         raise RequestError("\n".join(unset))
-    return document.merge(_read_with_bases(base_path, (*children, path), f"{origin}: extends ", problems), tree)
+    return document.merge(
+        _read_with_bases(base_path, (*children, path), f"{origin}: extends ", problems, sources), tree
+    )
 
 
-def _read_site(file: Path, job: Tree, problems: list[Problem]) -> Any:
+def _read_site(file: Path, job: Tree, problems: list[Problem], sources: list[Path]) -> Any:
     """Return the tree of the site profile in `file`, without the keys that `job` has no use for."""
-    site: Any = _read_with_bases(file, (), "--site ", problems)
+    site: Any = _read_with_bases(file, (), "--site ", problems, sources)
     for key in [key for key in site if key in JOB_ONLY_KEYS]:
         problems.append(Problem(key.origin, (key,), "belongs to one job, not to a site. Move it to the job's file."))
         del site[key]
