@@ -1,5 +1,6 @@
-"""`ls` over 1,000 runs, and `why` and `logs` over 1 GB of logs: seconds and peak memory."""
+"""The seconds and peak memory of `ls` over many runs, of looking into a large sweep, and of `why` over 1 GB of logs."""
 
+import json
 import os
 import shutil
 import statistics
@@ -9,7 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
-RUNS, RANKS, LOG_BYTES, REPEATS = 1000, 64, 2**30, 5
+RUNS, SWEEP_RUNS, RANKS, LOG_BYTES, REPEATS = 1000, 10_000, 64, 2**30, 5
 LAUNCHER = [sys.executable, "-m", "launcher"]
 # The last rank raises, and takes its time to exit. The others lose it at once.
 SCRIPT = f"""
@@ -51,6 +52,23 @@ def many_runs() -> None:
     measure(f"ls over {RUNS:,} runs", "ls")
 
 
+def large_sweep() -> None:
+    """A real sweep of two runs, whose second run is copied."""
+    Path("swept.yaml").write_text("{command: ['true'], params: {x: 0}}")
+    sweep = ["swept.yaml", "--sweep", "params.x=[0,1]", "--local", "--wait", "--run-dir", "runs/large-sweep"]
+    subprocess.run([*LAUNCHER, "submit", *sweep], check=True, capture_output=True)
+    for number in range(2, SWEEP_RUNS):
+        shutil.copytree("runs/large-sweep/1", f"runs/large-sweep/{number}", ignore=shutil.ignore_patterns("code"))
+    file = Path("runs/large-sweep/sweep.json")
+    settings = [{"params.x": str(number)} for number in range(SWEEP_RUNS)]
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"settings": settings}))
+    measure(f"ls over a sweep of {SWEEP_RUNS:,} runs", "ls")
+    measure("status of that sweep, by its name", "status", "swept")
+    measure("status of one of its runs, by its name", "status", "swept-1")
+    measure("report on that sweep", "report", "swept")
+    shutil.rmtree("runs")
+
+
 def large_logs() -> None:
     Path("script.py").write_text(SCRIPT)
     Path("job.yaml").write_text(f"command: python script.py\nresources: {{ranks_per_node: {RANKS}}}")
@@ -65,5 +83,6 @@ def large_logs() -> None:
 
 with tempfile.TemporaryDirectory() as scratch:
     os.chdir(scratch)
+    large_sweep()
     many_runs()
     large_logs()

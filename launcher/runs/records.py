@@ -45,7 +45,6 @@ def shape_of(cls: Any) -> Shape:
 RUN = {"name": str, "purpose": str, "created": is_amount}
 SWEEP = {"name": str, "created": is_amount, "at_once": int | None, "settings": [{"*": str}]}
 OWNER = shape_of(Owner) | {"pid?": lambda pid: pid is None or is_count(pid), "scheduler?": (None, *SCHEDULERS)}
-SNAPSHOT = {"start": str, "checkout?": str | None, "paths?": [str]}
 PROVENANCE = {"commit": str | None, "changed": bool | None}
 FAILURE = {"message": str, "cause?": str | None, "step?": int | None}
 PROGRESS = {
