@@ -35,9 +35,10 @@ class DataScan:
 def scan_data(
     job: Job, backend: Backend, reporter: Reporter, stop: StopRequest, splits: tuple[str, ...], known: DataFacts | None
 ) -> DataScan:
-    """Choose this rank's device, let the task scan the data's `splits`, and copy packed data to the node if asked.
+    """Choose this rank's device, list the samples of each of `splits`, and copy packed data to the node if asked.
 
-    `known` holds the facts of a checkpoint that the data must agree with. Only rank 0's value is used.
+    `known` is what a checkpoint recorded about its data, such as the class names, which this data must match. Only
+    rank 0's value is used.
     """
     device = choose_device(job.resources.gpus_per_node > 0, backend, reporter.notice)
     scan = partial(task_class(job.task).scan_data, job, splits, known, reporter.notice)

@@ -41,8 +41,10 @@ from launcher.trainer.rank_context import RankContext, build_rank_context, read_
 def train(job: Job, attempt: Attempt, backend: Backend, reporter: Reporter, stop: StopRequest) -> bool:
     """Train from the run's latest checkpoint, if it has one. Return True at the run's end, or False if stopped."""
     trainer = _Trainer(job, attempt, backend, reporter, stop)
-    trainer.next_start = run_on_rank_zero(backend, lambda: latest_valid_checkpoint(attempt, job.checkpoint, reporter))
-    while (finished := trainer.run_phase()) and trainer.next_start:
+    trainer.next_checkpoint = run_on_rank_zero(
+        backend, lambda: latest_valid_checkpoint(attempt, job.checkpoint, reporter)
+    )
+    while (finished := trainer.run_phase()) and trainer.next_checkpoint:
         gc.unfreeze()
         gc.collect()  # This frees the previous phase's model.
     return finished
@@ -57,13 +59,16 @@ class _Trainer:
     backend: Backend
     reporter: Reporter
     stop: StopRequest
-    next_start: Checkpoint | None = None  # The checkpoint that the next phase starts from.
+    next_checkpoint: Checkpoint | None = None  # The checkpoint that the next phase starts from.
     scan: DataScan | None = None  # The first phase makes the scan and the stopwatch, and later phases reuse them.
     stopwatch: Stopwatch | None = None
 
     def run_phase(self) -> bool:
-        """Run one phase, and return False if it was stopped. If another phase follows, set `next_start`."""
-        reporter, restored, self.next_start = self.reporter, self.next_start, None
+        """Train for one phase, such as pruning or the fine-tuning after it. Return False if a stop request ended it.
+
+        If another phase follows, set `next_checkpoint` to the state that it starts from.
+        """
+        reporter, restored, self.next_checkpoint = self.reporter, self.next_checkpoint, None
         rank = self._build_context(restored)
         gc.freeze()  # What has been built so far lasts the whole phase, so the garbage collector need not scan it.
         gc.enable()
@@ -94,7 +99,7 @@ class _Trainer:
                 saver.finish()  # Even after a failure, a checkpoint that is being written is worth completing.
         learner.stopwatch.lap("checkpoint")
         if finished and phase.is_over(reporter.step):
-            self.next_start = phase.hand_over(saver)
+            self.next_checkpoint = phase.hand_over(saver)
             return True
         finished = finished and phase.finish()
         learner.stopwatch.lap("validation")

@@ -8,15 +8,15 @@ from launcher.runtime.hooks.hook import Hook
 
 
 class L1Penalty(Hook):
-    """Adds the gradient of an L1 penalty. `strengths` pairs each penalised weight with its coefficient."""
+    """Adds the gradient of an L1 penalty. `coefficients` pairs each penalised weight with its coefficient."""
 
-    def __init__(self, strengths: list[tuple[torch.Tensor, float]]) -> None:
-        self._strengths = strengths
+    def __init__(self, coefficients: list[tuple[torch.Tensor, float]]) -> None:
+        self._coefficients = coefficients
 
     def before_update(self, step: int) -> None:
-        for weight, strength in self._strengths:
+        for weight, coefficient in self._coefficients:
             if weight.grad is not None:
-                weight.grad.add_(weight.detach().sign(), alpha=strength)
+                weight.grad.add_(weight.detach().sign(), alpha=coefficient)
 
 
 class Masks(Hook):

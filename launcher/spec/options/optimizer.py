@@ -93,8 +93,8 @@ class Schedule(Section):
     milestones: Annotated[list[NonNegativeFloat], OneOrMany] = [30, 60]
     """The epochs at which the `multistep` schedule multiplies the learning rate by `gamma`."""
     period: PositiveFloat | None = None
-    """The number of epochs in which the `step` or `exponential` schedule multiplies the learning rate by `gamma` once.
-    Default: 30 for `step`, 1 for `exponential`."""
+    """The learning rate is multiplied by `gamma` every this many epochs: all at once by the `step` schedule, and
+    gradually by `exponential`. Default: 30 for `step`, 1 for `exponential`."""
     gamma: NonNegativeFloat = 0.1
     """The factor by which the `multistep`, `step` and `exponential` schedules multiply the learning rate."""
     power: PositiveFloat = 2
