@@ -9,6 +9,7 @@ Cause = Literal[
     "completed", "cancelled", "stopped", "time_limit", "preempted", "lost_node", "hang", "setup", "refused",
     "exception", "signal", "missing_module", "missing_program", "container", "non_finite_loss", "full_disk",
     "gpu_out_of_memory", "host_out_of_memory", "shared_memory", "ecc", "hardware", "nccl", "network", "unknown",
+    "scheduler",
 ]  # fmt: skip
 
 
@@ -26,6 +27,10 @@ class RequestError(LauncherError):
 
 class DamagedError(RequestError):
     """A stored file that is needed cannot be used. The message names the file, and says what to do."""
+
+
+class SchedulerUnavailableError(RequestError):
+    """The scheduler did not answer. That says nothing about any job, so the caller should ask again later."""
 
 
 class UnrecoverableError(LauncherError):

@@ -1,27 +1,57 @@
 """Reading the status of a run from any process, waiting for the run, and cancelling it."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 
-from launcher.errors import DamagedError, RequestError
+from launcher.errors import DamagedError, RequestError, SchedulerUnavailableError
 from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import Owner
 from launcher.runs.records import noting_damage
-from launcher.runs.state import ACTIVE_STATES, SchedulerState, Status, is_settled, last_state_event, status_of
+from launcher.runs.state import (
+    ACTIVE_STATES,
+    SchedulerState,
+    Status,
+    is_settled,
+    last_state_event,
+    scheduler_state_of,
+    status_of,
+)
+
+MAX_SUBMITTING_SECONDS = 900  # how long a submitting process on another host is believed to be alive
 
 
-def scheduler_states(owners: Sequence[Owner]) -> list[SchedulerState]:
-    """Return the state of each owner. Each scheduler is asked once, and not about processes that this host sees."""
-    groups: dict[str, list[Owner]] = {}
-    for owner in owners:
-        groups.setdefault(owner.scheduler_name if owner.is_alive() is None else "local", []).append(owner)
-    states: dict[Owner, SchedulerState] = {}
+def scheduler_states(owners: Mapping[Submission, Owner]) -> dict[Submission, SchedulerState]:
+    """Return the state of each submission's owner.
+
+    Each scheduler is asked once, and not about the processes that this host can see.
+    """
+    states: dict[Submission, SchedulerState] = {}
+    groups: dict[str, dict[Submission, Owner]] = {}
+    for submission, owner in owners.items():
+        if original := submission.original(owner):
+            states[submission] = SchedulerState("cancelled", f"it is a copy, and its job belongs to {original}")
+            continue
+        # A process that died while it was submitting may have left a job behind.
+        is_local = (alive := owner.is_alive()) or (alive is False and owner.job_id is not None)
+        groups.setdefault("local" if is_local else owner.scheduler_name, {})[submission] = owner
     for name, group in groups.items():
-        for owner, state in zip(group, scheduler_named(name).states(group), strict=True):
-            # An allocation that the user held can end as `completed` whatever became of the run inside it.
-            states[owner] = SchedulerState("gone") if state.state == "completed" and not owner.is_batch_job else state
-    return [states[owner] for owner in owners]
+        for (submission, owner), state in zip(
+            group.items(), scheduler_named(name).states(list(group.values())), strict=True
+        ):
+            if state.job_id and not owner.job_id:
+                with suppress(OSError):  # The run may be another user's.
+                    submission.set_owner(Owner(state.job_id, scheduler=name))
+            elif state.state == "gone" and _may_be_submitting(owner):
+                state = SchedulerState("pending", f"{owner.host} is submitting it")
+            states[submission] = state
+    return states
+
+
+def _may_be_submitting(owner: Owner) -> bool:
+    is_recent = time.time() - (owner.claimed or 0) < MAX_SUBMITTING_SECONDS
+    return bool(owner.waits_for) and owner.is_alive() is None and is_recent
 
 
 def statuses(runs: Sequence[RunDirectory], left_out: list[DamagedError] | None = None) -> list[Status]:
@@ -35,7 +65,7 @@ def statuses(runs: Sequence[RunDirectory], left_out: list[DamagedError] | None =
             if not is_settled((submission := run.last_submission()).state_events()):
                 unsettled[submission] = submission.owner()
             submissions.append(submission)
-    states = dict(zip(unsettled, scheduler_states(list(unsettled.values())), strict=True))
+    states = scheduler_states(unsettled)
     for submission in submissions:
         with noting_damage(left_out):
             found.append(status_of(submission, states.get(submission, SchedulerState("unknown"))))
@@ -58,8 +88,9 @@ def watch(run: RunDirectory) -> Iterator[Status]:
         submission = run.last_submission()
         owner, now = submission.owner(), time.monotonic()
         seen = (owner, last_state_event(submission.state_events()))
-        if now >= next_query or seen != last_seen or owner.job_id is None:
-            [scheduler_state] = scheduler_states([owner])
+        if now >= next_query or seen != last_seen or owner.scheduler_name == "local":
+            settled = is_settled([seen[1]] if seen[1] else [])  # Then a silent scheduler need not be waited for.
+            scheduler_state = scheduler_state if settled else scheduler_states({submission: owner})[submission]
             next_query, last_seen = now + query_interval(now - began), seen
         yield (current := status_of(submission, scheduler_state))
         if current.state not in ACTIVE_STATES:
@@ -72,13 +103,18 @@ def query_interval(seconds_waited: float) -> float:
     return min(60, 1 + seconds_waited / 10)
 
 
-def next_submission(run: RunDirectory) -> Submission:
-    """Return the run's next submission, not yet claimed. Raise RequestError if another job or process has the run."""
+def next_submission(run: RunDirectory, current: Status | None = None) -> Submission:
+    """Return the run's next submission, not yet claimed. Raise RequestError if another job or process has the run.
+
+    `current` is the run's status, if the caller has just read it.
+    """
     last = run.last_submission()
     owner, caller = last.owner(), current_owner()
     # After a requeue the run looks active, but only because its job is the caller's own.
     requeued = caller.job_id is not None and owner.job_id == caller.job_id and caller.restarts > owner.restarts
-    if not requeued and (current := status(run)).state in ACTIVE_STATES:
+    if not requeued and (current := current or status(run)).state in ACTIVE_STATES:
+        if scheduler_state_of(current).scheduler_is_down:
+            raise RequestError(f"{run.path} may still be {current.state}. {current.reason}. Try again later.")
         raise RequestError(f"{run.path} is still {current.state}. Wait for it, or `launcher cancel` it first.")
     return last.next()
 
@@ -88,27 +124,39 @@ def cancel(run: RunDirectory) -> Status:
     if (current := status(run)).state not in ACTIVE_STATES:
         return current
     submission = run.last_submission()
-    submission.cancel_file.touch()
-    owner = submission.owner()
-    if owner.waits_for:  # the local queue has other runs to start, and skips a run that has a cancel file
+    submission.cancel_file.touch()  # The supervisor looks for this file too, but NFS can hide it for a minute.
+    if submission.owner().waits_for:  # That process has other work to do. What it starts obeys the cancel file.
         submission.record("ended", state="cancelled", reason="it never started")
         return status(run)
-    if current.state == "pending" and owner.job_id:
-        # A queued job is cancelled as a whole, even if it is the user's own batch script that has been requeued.
-        owner = Owner(owner.job_id, scheduler=owner.scheduler)
-    # The supervisor also looks for the cancel file, but NFS can hide a new file for a minute.
-    scheduler = scheduler_named(owner.scheduler_name if owner.is_batch_job else "local")
-    if current.state == "running" and last_state_event(submission.events()).get("event") == "attempt_started":
-        scheduler.signal_supervisor(owner)
-    elif error := scheduler.cancel([owner]):
-        raise RequestError(f"{scheduler.title} job {owner.job_id} could not be cancelled: {error}")
-    deadline = time.monotonic() + run.job().launch.stop_timeout + 30
-    for current in watch(run):  # noqa: B007
-        if time.monotonic() > deadline:
+    deadline, was_told = time.monotonic() + run.job().launch.stop_timeout + 30, False
+    for current in watch(run):
+        if time.monotonic() > deadline or current.state not in ACTIVE_STATES:
             break
+        if not was_told and not scheduler_state_of(current).scheduler_is_down:
+            with suppress(SchedulerUnavailableError):
+                _tell_to_end(submission, current)
+                was_told = True
+    owner = submission.owner()
+    if current.state in ACTIVE_STATES and not was_told:
+        raise RequestError(f"{current.reason}. The run is marked as cancelled: if it starts, it ends at once.")
     if owner.is_batch_job:
-        scheduler.cancel([owner])
-    elif current.state in ACTIVE_STATES:
+        with suppress(SchedulerUnavailableError):  # The supervisor has ended, so the job ends by itself.
+            scheduler_named(owner.scheduler_name).cancel([owner])
+        ending = time.monotonic() + 30
+        return next(last for last in watch(run) if last.state not in ACTIVE_STATES or time.monotonic() > ending)
+    if current.state in ACTIVE_STATES:
         # The owner is on another host and has not reacted. If the owner is alive, the cancel file will still stop it.
         submission.record("ended", state="cancelled", reason=f"its process on {owner.host} did not answer")
     return status(run)
+
+
+def _tell_to_end(submission: Submission, current: Status) -> None:
+    """Signal the supervisor if the ranks are running, so that they can save. Otherwise end the job or process."""
+    owner = submission.owner()
+    # A queued job is cancelled as a whole, even if it is the user's own batch script that has been requeued.
+    is_whole_job = owner.is_batch_job or (current.state == "pending" and owner.job_id)
+    scheduler = scheduler_named(owner.scheduler_name if is_whole_job else "local")
+    if current.state == "running" and last_state_event(submission.state_events()).get("event") == "attempt_started":
+        scheduler.signal_supervisor(owner)
+    elif error := scheduler.cancel([owner]):
+        raise RequestError(f"{scheduler.title} job {owner.job_id} could not be cancelled: {error}")

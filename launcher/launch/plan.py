@@ -1,16 +1,18 @@
 """The batch script that a scheduler is given, as a pure function of the job. `--dry-run` prints the same values."""
 
-import os
+import shlex
 import sys
 from dataclasses import dataclass
 
-from launcher.launch.command import Command, supervisor_lines
+from launcher.launch.command import Command
 from launcher.launch.dependencies import Dependencies
+from launcher.launch.setup_lines import PROFILE, setup_lines
 from launcher.runs.directory import Submission
 from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
 
 SUBMISSION_VARIABLE = "LAUNCHER_SUBMISSION"  # tells `launcher run` the number of the submission that started it
+MAX_SUPERVISOR_STARTS = 10  # in one allocation
 
 
 @dataclass(frozen=True)
@@ -19,24 +21,58 @@ class Plan:
 
     job: Job
     submission: Submission
-    lines: list[str]  # the body of a bash script that runs the job's `setup` and then becomes the supervisor
+    submission_id: str  # what the scheduler's job must carry, so that it can be told from another job with its id
+    lines: list[str]  # the body of a bash script that runs the job's `setup` and then the supervisor
     dependencies: Dependencies  # the runs that must complete first
 
-    @property
-    def needs_login_shell(self) -> bool:
-        return bool(self.job.setup_lines)  # only a login shell defines `module` and `conda`
 
-    @property
-    def shebang(self) -> str:
-        return "#!/bin/bash -l" if self.needs_login_shell else "#!/bin/bash"
+def make_plan(
+    job: Job, submission: Submission, snapshot: Snapshot, dependencies: Dependencies, submission_id: str = "ID"
+) -> Plan:
+    """Plan the script that starts the supervisor from the run's snapshot, with the Python and PATH of this process.
 
-
-def make_plan(job: Job, submission: Submission, snapshot: Snapshot, dependencies: Dependencies) -> Plan:
-    """Plan the script that starts the supervisor from the run's snapshot, with the Python and PATH of this process."""
-    run = submission.run
+    The script starts itself a second time, in a login shell if the job has `setup` lines, because only a login shell
+    defines `module` and `conda`. That second shell runs `setup` and becomes the supervisor.
+    """
+    run, line_file = submission.run, shlex.quote(str(submission.setup_line_file))
+    gate_check = f"[ -d {shlex.quote(str(submission.gate(submission_id)))} ] || exit 1"
+    before_start = [f"echo {shlex.quote(PROFILE)} >{line_file}"] if job.setup_lines else []
+    second_shell = f'"$BASH"{" -l" if job.setup_lines else ""} "$0"'
+    if job.launch.executor == "local":  # The script's process is the run's owner, so it must become the supervisor.
+        first_shell = [*before_start, f"exec {second_shell}"]
+    else:
+        first_shell = _waiting_shell(before_start, second_shell, line_file, job.resumable)
+    lines = [
+        gate_check,
+        "trap '' USR2",  # The time limit's warning would kill the script before the supervisor has set its handler.
+        'if [ -z "${LAUNCHER_SECOND_SHELL-}" ]; then',
+        *(f"  {line}" for line in ["export LAUNCHER_SECOND_SHELL=1", *snapshot.preparation_lines(), *first_shell]),
+        "fi",
+        "unset LAUNCHER_SECOND_SHELL",
+    ]
+    if job.setup_lines:
+        lines += setup_lines(job.setup_lines, snapshot.start, submission.setup_line_file, submission.setup_failure_file)
+        lines.append(gate_check)
+    # `python -m` imports from the working directory first, so this runs the snapshot.
     argv = (sys.executable, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION_VARIABLE: str(submission.number)})
-    failure_file = submission.setup_failure_file
-    lines = supervisor_lines(job.setup_lines, snapshot.start, supervisor, os.environ["PATH"], failure_file)
-    # The time limit's warning would kill the script before the supervisor has set up its handler.
-    return Plan(job, submission, ["trap '' USR2", *lines], dependencies)
+    return Plan(job, submission, submission_id, [*lines, *supervisor.exec_lines()], dependencies)
+
+
+def _waiting_shell(before_start: list[str], second_shell: str, line_file: str, resumable: bool) -> list[str]:
+    """Return the lines with which a scheduler's job starts the `second_shell`, passes signals on to it, and waits.
+
+    The job fails if `setup` ends that shell, whatever its status. If the supervisor of a `resumable` job is killed,
+    another is started, which records that and requeues the job.
+    """
+    each_start = [
+        *before_start,
+        f"trap '' USR2; {second_shell} & child=$!",
+        "trap 'kill -USR2 $child' USR2; trap 'ending=1; kill -TERM $child' TERM INT HUP",
+        # A signal interrupts `wait`. Once the child has gone, `wait` repeats its status.
+        "while kill -0 $child 2>/dev/null; do wait $child; done; wait $child; status=$?",
+        f"[ ! -e {line_file} ] || exit 1",
+        '[ $status -gt 128 ] && [ -z "$ending" ] || break',
+    ]
+    starts = f"{{1..{MAX_SUPERVISOR_STARTS}}}" if resumable else "1"
+    return ["ending=", f"for _ in {starts}; do", *(f"  {line}" for line in each_start), "done", "exit $status"]

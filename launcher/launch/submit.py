@@ -1,9 +1,9 @@
-"""Creating a submission: for a new run, a resumed run, a run that must avoid a node, or a run in the foreground."""
+"""Creating a submission: for a new run, a run that must avoid a node, or a run in the foreground."""
 
 import os
 import shutil
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.errors import RequestError
@@ -13,17 +13,15 @@ from launcher.launch.checks.preflight import check_run_directory, job_problems, 
 from launcher.launch.containers.images import fetch_before_queueing
 from launcher.launch.control import next_submission
 from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
-from launcher.launch.placement import place_job
 from launcher.launch.plan import Plan, make_plan
 from launcher.launch.schedulers import current_owner, scheduler_for, scheduler_named
 from launcher.launch.supervisor.attempt import attempt_commands
-from launcher.runs import files
 from launcher.runs.creation import create_run, planned_directory
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.lookup import runs_in
 from launcher.runs.owner import Owner
-from launcher.runs.snapshot import Snapshot, take_snapshot
-from launcher.spec.changes import check_resumable, check_same_job
+from launcher.runs.snapshot import Snapshot
+from launcher.spec.changes import check_same_job
 from launcher.spec.job import Job
 
 
@@ -61,56 +59,19 @@ def submit_new(
     """
     notices = notices + check_before_submit([job], dependencies, [check_run_directory(job, run_dir)], purpose)
     run, snapshot_notices = create_run(job, run_dir, purpose, snapshot_from)
-    with plan_new_run(job, run, notices + snapshot_notices, dependencies) as plan:
-        scheduler_for(job).submit(plan)
-    return plan.submission
-
-
-@contextmanager
-def plan_new_run(job: Job, run: RunDirectory, notices: list[str], dependencies: Dependencies) -> Iterator[Plan]:
-    """Yield the plan of a newly created run for the block to submit. A RequestError removes the run directory."""
+    submission = Submission(run, 1)
     try:
-        submission = Submission(run, 1)
-        submission.claim(Owner.process(os.getpid()))
-        yield _store_plan(job, submission, notices, dependencies)
+        submission.claim(submitter(job))
+        scheduler_for(job).submit(store_plan(job, submission, notices + snapshot_notices, dependencies))
     except RequestError:
         shutil.rmtree(run.path)  # the run was never queued, and holds nothing of the user's
         raise
+    return submission
 
 
-def resume_run(run: RunDirectory, overrides: list[str], update_code: bool, dependencies: Dependencies) -> Submission:
-    """Submit a stopped run again, with `overrides` applied to its job, and with a new snapshot if `update_code`."""
-    with plan_resumption(run, overrides, update_code, dependencies) as plan:
-        scheduler_for(plan.job).submit(plan)
-    return plan.submission
-
-
-@contextmanager
-def plan_resumption(
-    run: RunDirectory, overrides: Iterable[str], update_code: bool, dependencies: Dependencies
-) -> Iterator[Plan]:
-    """Yield the plan of a stopped run's next submission for the block to submit. A RequestError restores its job."""
-    submission = next_submission(run)
-    stored, requested = run.job(), run.job(overrides)
-    has_checkpoint = (run.checkpoints / "latest").exists()
-    check_resumable(stored, requested, has_checkpoint)
-    job, notices = place_job(requested, Machine.here(requested), local=False)
-    # A command's files are looked for in the snapshot, because the originals may have changed or gone.
-    job_to_check = job if update_code else job.changed(workdir=str(Snapshot.from_run(run).start))
-    notices += check_before_submit(
-        [job_to_check], dependencies, [], run.metadata()["purpose"], fresh=not has_checkpoint
-    )
-    submission.claim(Owner.process(os.getpid()))
-    old_job_file = run.job_file.read_bytes()
-    try:
-        if update_code:
-            notices += take_snapshot(job, run)
-        run.store_job(job, defaults=update_code)
-        yield _store_plan(job, submission, notices, dependencies)
-    except RequestError as error:
-        files.replace_file(run.job_file, old_job_file)
-        submission.record("ended", state="failed", reason=str(error))
-        raise
+def submitter(job: Job) -> Owner:
+    """Return the owner that a run has while this process is handing `job` to its scheduler."""
+    return replace(Owner.process(os.getpid(), "it is being submitted"), scheduler=job.launch.executor)
 
 
 def submit_successor(current: Submission, bad_node: str, reason: str) -> bool:
@@ -122,22 +83,26 @@ def submit_successor(current: Submission, bad_node: str, reason: str) -> bool:
     scheduler = scheduler_named(current.owner().scheduler_name)
     if (job := scheduler.excluding_node(run.job(), bad_node)) is None:
         return False
-    submission.claim(current.owner())
+    submission.claim(submitter(job))
     run.store_job(job)
     try:
         notice = f"Going on in a new job, which excludes {bad_node}: {reason}."
-        scheduler.submit(_store_plan(job, submission, [notice], NO_DEPENDENCIES, successor=True))
-        scheduler.transfer_dependents(str(current.owner().job_id), str(submission.owner().job_id))
+        scheduler.submit(store_plan(job, submission, [notice], NO_DEPENDENCIES, successor=True))
+        if job_id := submission.owner().job_id:
+            scheduler.transfer_dependents(str(current.owner().job_id), job_id)
     except RequestError as error:
+        submission.close_gate()
         submission.record("ended", state="failed", reason=f"{reason}. {error}")
     return True
 
 
-def _store_plan(
+def store_plan(
     job: Job, submission: Submission, notices: list[str], dependencies: Dependencies, successor: bool = False
 ) -> Plan:
     """Make the submission's plan, and store its batch script, its `submitted` event and `notices` in the run."""
-    plan = make_plan(job, submission, Snapshot.from_run(submission.run), dependencies)
+    plan = make_plan(
+        job, submission, Snapshot.from_run(submission.run), dependencies, str(submission.owner().submission_id)
+    )
     submission.script.write_text(scheduler_for(job).render(plan))
     # These events are recorded before the job is queued, because from then on the supervisor writes the events.
     submission.record("submitted", executor=job.launch.executor, successor=successor, after=dependencies.paths)

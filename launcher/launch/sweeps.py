@@ -1,8 +1,8 @@
 """Submitting, retrying and cancelling the runs of a sweep together."""
 
 import shutil
-from collections.abc import Iterable, Sequence
-from contextlib import ExitStack
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,14 +12,17 @@ from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import check_run_directory
 from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
 from launcher.launch.plan import make_plan
+from launcher.launch.resume import plan_resumptions, require_one_scheduler
 from launcher.launch.schedulers import scheduler_for, scheduler_named
-from launcher.launch.submit import check_before_submit, plan_new_run, plan_resumption, render_dry_run
-from launcher.runs.creation import create_run, create_sweep, planned_directory
+from launcher.launch.submit import check_before_submit, render_dry_run, store_plan, submitter
+from launcher.runs.creation import claim_sweep, create_sweep_run, planned_directory
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.runs.snapshot import Snapshot
+from launcher.runs.owner import new_submission_id
+from launcher.runs.snapshot import Snapshot, share_snapshot, take_sweep_snapshot
 from launcher.runs.state import ACTIVE_STATES
 from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
+from launcher.spec.parse.dump import dump_job
 
 
 @dataclass(frozen=True)
@@ -36,19 +39,28 @@ def submit_sweep(
 ) -> Sweep:
     """Check all members, create the sweep's directory and queue its runs. If one run is refused, nothing is kept."""
     jobs = [member.job for member in members]
-    _require_one_scheduler(jobs)
-    warnings = check_before_submit(jobs, dependencies, [check_run_directory(jobs[0], folder)])
-    sweep = create_sweep(jobs[0], folder, [member.settings for member in members], at_once)
+    require_one_scheduler(jobs)
+    notices = check_before_submit(jobs, dependencies, [check_run_directory(jobs[0], folder)])
+    sweep = claim_sweep(jobs[0], folder)
     try:
-        with ExitStack() as stack:
-            plans = []
-            for member, (job, planned) in zip(members, _numbered_runs(members, sweep.path), strict=True):
-                run, snapshot_notices = create_run(job, planned.path)
-                notices = member.notices + warnings + snapshot_notices
-                plans.append(stack.enter_context(plan_new_run(job, run, notices, dependencies)))
-            scheduler_for(jobs[0]).submit_sweep(plans, at_once)
+        runs = _numbered_runs(members, sweep.path)
+        notices += take_sweep_snapshot(jobs, sweep.path)
+        texts = [dump_job(job) for job, _ in runs]
+        sweep.write_metadata(jobs[0].name, [member.settings for member in members], texts, at_once, dependencies.paths)
+        plans, submission_id, owner = [], new_submission_id(), submitter(jobs[0])
+        for member, (job, run), text in zip(members, runs, texts, strict=True):
+            create_sweep_run(run, text, job)
+            (submission := Submission(run, 1)).claim(owner, submission_id)
+            plans.append(store_plan(job, submission, member.notices + notices, dependencies))
+        scheduler_for(jobs[0]).submit_sweep(plans, at_once)
     except RequestError:
         shutil.rmtree(sweep.path)
+        raise
+    except BaseException:
+        if sweep.exists():
+            print(f"The sweep is not fully submitted. Finish it with `launcher resume {sweep.path}`.", file=sys.stderr)
+        else:  # Until sweep.json exists, there is nothing that `resume` could finish.
+            shutil.rmtree(sweep.path, ignore_errors=True)
         raise
     return sweep
 
@@ -62,22 +74,21 @@ def _numbered_runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[J
     return runs
 
 
-def _require_one_scheduler(jobs: Iterable[Job]) -> None:
-    if len({job.launch.executor for job in jobs}) > 1:
-        raise RequestError("These runs would go to different schedulers. Give them all the same launch.executor.")
-
-
 def retry_sweep(
     sweep: Sweep, overrides: list[str], update_code: bool, dependencies: Dependencies, at_once: int | None
 ) -> int:
-    """Resume the sweep's runs that failed or were cancelled, and return how many there were."""
-    runs = sweep.runs()
-    states = [status.state for status in control.statuses(runs)]
-    stopped = [run for run, state in zip(runs, states, strict=True) if state not in (*ACTIVE_STATES, "completed")]
-    with ExitStack() as stack:
-        plans = [stack.enter_context(plan_resumption(run, overrides, update_code, dependencies)) for run in stopped]
-        _require_one_scheduler(plan.job for plan in plans)
-        if plans:
+    """Submit the sweep's runs that failed, were cancelled or are missing, and return how many there were."""
+
+    def share_new_snapshot(jobs: dict[RunDirectory, Job]) -> list[str]:
+        notices = take_sweep_snapshot(list(jobs.values()), sweep.path)
+        return notices + [notice for run, job in jobs.items() for notice in share_snapshot(sweep.path, run, job)]
+
+    for run, text in sweep.jobs_of_missing_runs().items():
+        create_sweep_run(run, text)
+    statuses = control.statuses(sweep.runs(), left_out=[])  # A damaged run must not hold up the others.
+    stopped = [status for status in statuses if status.state not in (*ACTIVE_STATES, "completed")]
+    if stopped:
+        with plan_resumptions(stopped, overrides, share_new_snapshot if update_code else None, dependencies) as plans:
             scheduler_for(plans[0].job).submit_sweep(plans, at_once or sweep.metadata()["at_once"])
     return len(stopped)
 

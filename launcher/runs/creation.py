@@ -4,9 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
-from launcher.errors import RequestError
+from launcher.errors import DamagedError, RequestError
+from launcher.runs import files
 from launcher.runs.directory import RunDirectory
-from launcher.runs.snapshot import borrow_snapshot, take_snapshot
+from launcher.runs.snapshot import borrow_snapshot, share_snapshot, take_snapshot
 from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
 
@@ -42,6 +43,7 @@ def create_run(
             borrow_snapshot(code_from, run)
         else:
             notices = take_snapshot(job, run)
+        run.store_job(job)
         run.write_metadata(job, purpose)
     except BaseException:
         shutil.rmtree(run.path, ignore_errors=True)
@@ -62,16 +64,28 @@ def _claim_directory(job: Job, run_dir: Path | None) -> RunDirectory:
                 raise RequestError(f"{run.path} cannot be made: {error.strerror}. Set runs_dir or --run-dir.") from None
 
 
-def create_sweep(job: Job, folder: Path | None, settings: list[dict[str, str]], at_once: int | None) -> Sweep:
-    """Create a sweep's directory and its `sweep.json`, but not its runs.
-
-    `settings` has each run's swept values, and `at_once` limits how many runs may run together.
-    """
+def claim_sweep(job: Job, folder: Path | None) -> Sweep:
+    """Create the directory of a new sweep, under a name that no other process has taken."""
     while True:
         sweep = Sweep(planned_directory(job, folder).path)
+        sweep.path.mkdir(parents=True, exist_ok=True)
         try:
-            sweep.path.mkdir(parents=True, exist_ok=folder is not None)
+            with (sweep.path / ".gitignore").open("x") as file:
+                file.write("*\n")
+            return sweep
         except FileExistsError:
             continue  # Another submit took this name in the same second.
-        sweep.write_metadata(job.name, settings, at_once)
-        return sweep
+
+
+def create_sweep_run(run: RunDirectory, job_text: str, job: Job | None = None) -> None:
+    """Create a run in its sweep's directory, or finish a run whose creation was interrupted.
+
+    `job_text` is the run's job file, and `job` is that job if the caller has it loaded.
+    """
+    if run.last_attempt().number:
+        raise DamagedError(f"{run.path} has lost its run.json. Copy that file from another run of the sweep.")
+    run.path.mkdir(exist_ok=True)
+    files.write_file(run.job_file, job_text.encode(), durable=False)  # The sweep keeps a durable copy.
+    job = job or run.job()
+    share_snapshot(run.path.parent, run, job)
+    run.write_metadata(job, "train", durable=False)

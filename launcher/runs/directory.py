@@ -14,7 +14,7 @@ from typing import Any
 from launcher.errors import DamagedError, RequestError
 from launcher.runs import files, permissions, records
 from launcher.runs.files import Record
-from launcher.runs.owner import Owner
+from launcher.runs.owner import Owner, new_submission_id
 from launcher.spec.job import Job
 from launcher.spec.parse.dump import dump_job
 from launcher.spec.parse.load import load_job
@@ -55,21 +55,25 @@ class RunDirectory:
 
     def claim(self) -> None:
         """Create the run's empty folders. If several processes try, all but one get FileExistsError."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        for folder in ("submissions", "attempts", "logs", "checkpoints", "tensorboard"):
-            (self.path / folder).mkdir()
+        (self.path / "submissions").mkdir(parents=True)
+        self.create_outputs()
         # This keeps the run out of the user's commits, and so out of the snapshots of later runs.
         (self.path / ".gitignore").write_text("*\n")
-        self.metrics.touch()
 
-    def write_metadata(self, job: Job, purpose: str) -> None:
-        """Store the job and write `run.json`. This is the last step in creating a run, after which it can be opened."""
-        self.store_job(job)
+    def create_outputs(self) -> None:
+        """Create the folders and files that the ranks write to. A sweep's run gets them only when it starts."""
+        for folder in ("attempts", "logs", "checkpoints", "tensorboard"):
+            (self.path / folder).mkdir(exist_ok=True)
+        if not self.metrics.exists():
+            self.metrics.touch()
+
+    def write_metadata(self, job: Job, purpose: str, durable: bool = True) -> None:
+        """Write `run.json`. This is the last step in creating a run, after which the run can be opened."""
         for folder in job.task_spec.cache_folders(job):
             with suppress(OSError):  # The trainer tells the user if it cannot cache.
                 folder.mkdir(parents=True, exist_ok=True)  # A container can only mount a folder that exists.
         record = {"format": FORMAT, "name": job.name, "purpose": purpose, "created": time.time()}
-        files.replace_records(self.path / "run.json", [record])
+        files.replace_records(self.path / "run.json", [record], durable)
 
     @property
     def job_file(self) -> Path:
@@ -176,6 +180,36 @@ class Submission:
         return self.path / "setup-failure"
 
     @property
+    def setup_line_file(self) -> Path:
+        """The file that names the line of `setup` that is running. It remains if that line ends the batch script."""
+        return self.path / "setup-line"
+
+    def gate(self, submission_id: str) -> Path:
+        """Return the empty folder that must exist for the job that carries `submission_id` to start, or to go on.
+
+        The folder is missing once the run has been submitted again, moved, or removed, even if another run has taken
+        its place.
+        """
+        return self.path / f"gate-{submission_id}"
+
+    def close_gate(self) -> None:
+        """Make sure that this submission's job does nothing if it starts later."""
+        for gate in self.path.glob(self.gate("*").name):
+            gate.rmdir()
+
+    def original(self, owner: Owner) -> Path | None:
+        """If this run is a copy, and `owner` also belongs to the run that was copied, return the path of that run."""
+        if not owner.run_path or owner.run_path == str(self.run.path):
+            return None
+        other = Submission(RunDirectory(Path(owner.run_path)), self.number)
+        with suppress(OSError, RequestError):
+            # The devices are not compared, because one file system can be mounted in two places.
+            is_same_folder = other.path.stat().st_ino == self.path.stat().st_ino
+            if not is_same_folder and other.owner().submission_id == owner.submission_id:
+                return other.run.path
+        return None
+
+    @property
     def cancel_file(self) -> Path:
         """The file that exists once the user has asked to cancel this submission."""
         return self.path / "cancel"
@@ -183,23 +217,34 @@ class Submission:
     def next(self) -> "Submission":
         return Submission(self.run, self.number + 1)
 
-    def claim(self, owner: Owner) -> None:
-        """Create the submission's folder atomically, with `owner` in it. If several processes try, one succeeds."""
+    def claim(self, owner: Owner, submission_id: str | None = None) -> None:
+        """Create the submission's folder atomically, with `owner` in it. If several processes try, one succeeds.
+
+        The runs of a sweep that are submitted together share the `submission_id`, because they share a job array.
+        """
+        is_alone, submission_id = submission_id is None, submission_id or new_submission_id()
+        owner = dataclasses.replace(
+            owner, submission_id=submission_id, run_path=str(self.run.path), claimed=time.time()
+        )
         scratch = files.temporary_sibling(self.path)
-        scratch.mkdir(parents=True)
-        files.replace_records(scratch / "owner.json", [dataclasses.asdict(owner)])
+        (scratch / self.gate(submission_id).name).mkdir(parents=True)
+        files.write_file(scratch / "owner.json", f"{files.as_json(vars(owner))}\n".encode(), durable=is_alone)
         try:
             scratch.rename(self.path)
         except OSError:
             shutil.rmtree(scratch)
             raise RequestError(f"{self.run.path} has just been started by another process. See its status.") from None
+        Submission(self.run, self.number - 1).close_gate()
 
     def owner(self) -> Owner:
         """Return the job or process that runs this submission."""
         return records.read_owner(self.path / "owner.json")
 
     def set_owner(self, owner: Owner) -> None:
-        files.replace_records(self.path / "owner.json", [dataclasses.asdict(owner)])
+        """Record the job or process that now runs this submission."""
+        earlier = self.owner()
+        kept = {"submission_id": earlier.submission_id, "run_path": earlier.run_path, "claimed": earlier.claimed}
+        files.replace_records(self.path / "owner.json", [vars(owner) | kept])
 
     def record(self, event: str, **details: Any) -> None:
         """Append an event of this submission to the run's `events.jsonl`."""
@@ -217,8 +262,8 @@ class Submission:
         return [path for path in paths if RunDirectory(Path(path)).exists()]
 
     def state_events(self) -> list[Record]:
-        """Return this submission's `attempt_started` and `ended` events, from which its state is derived."""
-        events = self.events("attempt_started", "ended")
+        """Return this submission's `attempt_started`, `requeued` and `ended` events, which give its state."""
+        events = self.events("attempt_started", "requeued", "ended")
         if not events:
             self.run.require_events()
         return events
@@ -245,8 +290,7 @@ class Submission:
         for gate in self.run.path.glob(f"attempts/*/{attempt.gate.name}"):
             if int(gate.parent.name) < attempt.number:
                 gate.rmdir()
-        for folder in (attempt.log(0).parent, self.run.checkpoints):
-            folder.mkdir(exist_ok=True)
+        self.run.create_outputs()
         return attempt
 
 

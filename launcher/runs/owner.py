@@ -1,5 +1,6 @@
 """The record of which job or process is running a submission."""
 
+import secrets
 import socket
 from dataclasses import dataclass
 
@@ -15,8 +16,12 @@ class Owner:
     pid: int | None = None
     started: float | None = None  # the process's start in seconds after boot, which tells it from a reuse of its pid
     restarts: int = 0  # how often the scheduler had requeued the job when the process started
-    waits_for: str | None = None  # why the run is pending, if the process is a local queue that has yet to start it
-    scheduler: str | None = None  # the name of the scheduler that `job_id` belongs to
+    waits_for: str | None = None  # why the run is pending, if the process has yet to submit or start it
+    scheduler: str | None = None  # the name of the scheduler that has the job, or that the process is submitting it to
+    # `Submission.claim` sets the next three fields, and every later owner of that submission keeps them.
+    submission_id: str | None = None  # a random text that the submission's job carries, because job ids are reused
+    run_path: str | None = None  # where the run was when it was submitted, which tells the run from a copy of it
+    claimed: float | None = None  # when the submission was made, in Unix seconds
 
     @classmethod
     def process(cls, pid: int, waits_for: str | None = None) -> "Owner":
@@ -25,14 +30,14 @@ class Owner:
 
     @property
     def scheduler_name(self) -> str:
-        """The scheduler of the job that the owner is or runs in, or `local` for a process outside any job."""
+        """The scheduler of the job that the owner is, runs in or submits, or `local` if there is no such job."""
         # Older releases stored no name, because Slurm was the only scheduler with job ids.
-        return (self.scheduler or "slurm") if self.job_id else "local"
+        return self.scheduler or ("slurm" if self.job_id else "local")
 
     @property
     def is_batch_job(self) -> bool:
         """Whether the whole job belongs to the run, as opposed to an allocation in which the user started the run."""
-        return self.pid is None and self.job_id is not None
+        return self.pid is None and self.scheduler_name != "local"
 
     def is_alive(self) -> bool | None:
         """Return whether the process is still running, or None if the owner is not a process on this host."""
@@ -40,6 +45,10 @@ class Owner:
             return None
         started = _start_time(self.pid)
         return started is not None and abs(started - (self.started or 0)) < 2
+
+
+def new_submission_id() -> str:
+    return secrets.token_hex(8)
 
 
 def _start_time(pid: int) -> float | None:

@@ -43,7 +43,7 @@ def shape_of(cls: Any) -> Shape:
 
 
 RUN = {"name": str, "purpose": str, "created": is_amount}
-SWEEP = {"name": str, "created": is_amount, "at_once": int | None, "settings": [{"*": str}]}
+SWEEP = {"name": str, "created": is_amount, "at_once": int | None, "settings": [{"*": str}], "after?": [str]}
 OWNER = shape_of(Owner) | {"pid?": lambda pid: pid is None or is_count(pid), "scheduler?": (None, *SCHEDULERS)}
 PROVENANCE = {"commit": str | None, "changed": bool | None}
 FAILURE = {"message": str, "cause?": str | None, "step?": int | None}
@@ -68,6 +68,7 @@ EVENTS: dict[str, Shape] = {
     | {"interruption?": str | None, "sign?": str | None},
     "diagnosis": {"cause": str, "action": str, "rank": int | None, "node": str | None, "evidence": str, "advice": str}
     | {"lines?": [str], "verdict?": str},
+    "interrupted": {"interruption": ("cancelled", "time_limit", "preempted")},
     "ended": {"state": ("completed", "failed", "cancelled"), "reason?": str | None, "by_slurm?": bool},
 }
 
@@ -126,7 +127,7 @@ def read_owner(path: Path) -> Owner:
     remedy = "Restore it from a backup, or delete it once the run's job has ended."
     stored = read(path, OWNER, remedy)
     owner = Owner(**{field.name: stored[field.name] for field in dataclasses.fields(Owner) if field.name in stored})
-    if not (owner.job_id or (owner.pid and owner.host and "started" in stored)):
+    if not (owner.job_id or owner.submission_id or (owner.pid and owner.host and "started" in stored)):
         raise DamagedError(f"{path} is damaged: it names neither a job nor a process. {remedy}")
     return owner
 

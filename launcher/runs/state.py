@@ -1,6 +1,7 @@
 """A run's state, derived from its events and from the state of the job or process that runs it."""
 
 from dataclasses import InitVar, dataclass
+from pathlib import Path
 from typing import Literal
 
 from launcher.errors import Cause
@@ -22,6 +23,7 @@ class SchedulerState:
     reason: str | None = None  # for the user, such as why the job is pending
     cause: Cause | None = None  # why the job failed, if the scheduler knows
     scheduler_is_down: bool = False
+    job_id: str | None = None  # the job that was found for an owner whose job id was never recorded
 
 
 @dataclass(frozen=True)
@@ -53,8 +55,8 @@ def scheduler_state_of(status: Status) -> SchedulerState:
 
 
 def last_state_event(events: list[Record]) -> Record:
-    """Return the last `attempt_started` or `ended` event, or an empty record if there is none."""
-    return next((event for event in reversed(events) if event["event"] in ("attempt_started", "ended")), {})
+    """Return the last `attempt_started`, `requeued` or `ended` event, or an empty record if there is none."""
+    return next((event for event in reversed(events) if event["event"] in ("attempt_started", "requeued", "ended")), {})
 
 
 def is_settled(events: list[Record]) -> bool:
@@ -71,14 +73,23 @@ def derive_state(
 ) -> tuple[State, str | None]:
     """Return a submission's state and the reason for it. `has_log` says that the submission's script has started."""
     last_event = last_state_event(events)
-    if is_settled(events) or (last_event.get("event") == "ended" and scheduler.state in ("gone", "unknown")):
+    if is_settled(events):
         return last_event["state"], last_event.get("reason")
-    if cancel_asked and scheduler.state not in ACTIVE_STATES and not (last_event and scheduler.state == "unknown"):
-        return "cancelled", None
-    if scheduler.state == "unknown":
-        return "running" if last_event else "pending", scheduler.reason
-    if scheduler.state != "gone":
+    if scheduler.state in ("pending", "running"):
         return scheduler.state, scheduler.reason
+    if scheduler.state == "unknown":  # Silence is no evidence, so the state stays the last one known.
+        is_running = last_event["event"] == "attempt_started" if last_event else has_log
+        return "running" if is_running else "pending", scheduler.reason
+    # A job that the scheduler calls completed has only exited with status 0. Only the run's own event completes it.
+    is_gone = scheduler.state in ("gone", "completed")
+    if last_event.get("event") == "ended" and is_gone:
+        return last_event["state"], last_event.get("reason")
+    if cancel_asked:
+        return "cancelled", None
+    if scheduler.state in ("failed", "cancelled"):
+        return scheduler.state, scheduler.reason
+    if last_event.get("event") == "requeued":
+        return "failed", "it was requeued, but the scheduler no longer has its job"
     if last_event:
         return "failed", "its process ended without a record of why: it was killed, or its machine went down"
     return ("failed", "it ended before its ranks were started") if has_log else ("cancelled", "it never started")
@@ -92,7 +103,9 @@ def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
     run = submission.run
     events = submission.state_events()
     state, reason = derive_state(events, scheduler, submission.cancel_file.exists(), submission.log.exists())
-    attempts = run.last_attempt().number
+    owner, attempts = submission.owner(), run.last_attempt().number
+    if state == "failed" and not is_settled(events) and owner.run_path and not Path(owner.run_path).exists():
+        reason = f"{reason}. It has been moved from {owner.run_path}, and a job cannot follow its run"
     reports = (Attempt(run, number).progress() for number in range(attempts, 0, -1))
     progress = next((report for report in reports if "step" in report), {})
     seconds_left = None
@@ -102,7 +115,7 @@ def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
         state=state,
         step=progress.get("step", 0),
         attempts=attempts,
-        job_id=submission.owner().job_id,
+        job_id=owner.job_id or scheduler.job_id,
         reason=reason,
         total_steps=progress.get("total_steps"),
         name=run.metadata()["name"],

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from launcher.errors import DamagedError
 from launcher.runs import files, records
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 from launcher.runs.state import State, Status
 
 FORMAT = 1
-SWEEP_FILE = "sweep.json"
+SWEEP_FILE, JOBS_FILE = "sweep.json", "jobs.jsonl"
 
 
 @dataclass(frozen=True)
@@ -31,20 +32,46 @@ class Sweep:
         """Return the contents of `sweep.json`."""
         return records.read(self.path / SWEEP_FILE, records.SWEEP, version=FORMAT)
 
-    def write_metadata(self, name: str, settings: list[dict[str, str]], at_once: int | None) -> None:
-        """Write `sweep.json`. `settings` has each run's swept values, and `at_once` limits how many run together."""
-        (self.path / ".gitignore").write_text("*\n")
-        record = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "settings": settings}
-        files.replace_records(self.path / SWEEP_FILE, [record])
+    def write_metadata(
+        self, name: str, settings: list[dict[str, str]], job_texts: list[str], at_once: int | None, after: list[str]
+    ) -> None:
+        """Write all that is needed to create the sweep's runs, ending with `sweep.json`.
+
+        `settings` has each run's swept values, and `job_texts` its job file. `at_once` limits how many runs may run
+        together, and `after` has the paths of the runs that they wait for.
+        """
+        files.replace_records(self.path / JOBS_FILE, ({"job": text} for text in job_texts))
+        record = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "after": after}
+        files.replace_records(self.path / SWEEP_FILE, [record | {"settings": settings}])
+
+    def planned_runs(self) -> list[RunDirectory]:
+        """Return all the runs that the sweep should have, in order."""
+        return [RunDirectory(self.path / str(number)) for number in range(len(self.metadata()["settings"]))]
 
     def runs(self) -> list[RunDirectory]:
-        """Return the sweep's runs in order, except for any that the user has removed."""
-        runs = (RunDirectory(self.path / str(number)) for number in range(len(self.metadata().get("settings", ()))))
-        return [run for run in runs if run.exists()]
+        """Return the sweep's runs in order, except for any that were never created or have been removed."""
+        return [run for run in self.planned_runs() if run.exists()]
 
+    def jobs_of_missing_runs(self) -> dict[RunDirectory, str]:
+        """Return the text of the job file of each run that the sweep should have, but lacks.
 
-def sweep_state(statuses: Sequence[Status], has_damaged_runs: bool = False) -> State:
-    """Return the state of a sweep whose runs have these statuses. It is `completed` only if all of them are."""
-    states = {status.state for status in statuses} | ({"failed"} if has_damaged_runs else set())
-    by_priority: tuple[State, ...] = ("running", "pending", "failed", "cancelled")
-    return next((state for state in by_priority if state in states), "completed")
+        The first release did not keep those files, so the result is empty for its sweeps.
+        """
+        planned, path = self.planned_runs(), self.path / JOBS_FILE
+        if not path.exists() or all(run.exists() for run in planned):
+            return {}
+        texts = [record["job"] for record in files.read_records(path) if isinstance(record.get("job"), str)]
+        if len(texts) != len(planned):
+            raise DamagedError(f"{path} is damaged. Restore it from a backup, or delete it to resume the other runs.")
+        return {run: text for run, text in zip(planned, texts, strict=True) if not run.exists()}
+
+    def state(self, statuses: Sequence[Status]) -> State:
+        """Return the state of the sweep whose readable runs have these `statuses`.
+
+        The sweep is `completed` only if every run that it should have is there and has completed.
+        """
+        states = {status.state for status in statuses}
+        if len(statuses) < len(self.metadata()["settings"]):
+            states.add("failed")
+        by_priority: tuple[State, ...] = ("running", "pending", "failed", "cancelled")
+        return next((state for state in by_priority if state in states), "completed")

@@ -2,12 +2,14 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from driving import ENV, TESTS, commit_all, eventually, launcher, records, script_job, status, submit, why, write_job
+from killing import starting_with
 
 WAIT = "while not os.path.exists('go'): time.sleep(0.05)\n"
 
@@ -126,3 +128,26 @@ def test_the_shell_completes_commands_runs_and_keys():
     submit(script_job(""), "name=mine")
     assert completed("launcher wh") == ["why"] and "mine" in completed("launcher why mi")
     assert completed("launcher submit job.yaml train.epo") == ["train.epochs="]
+
+
+# The process signals itself at its first file operation after `created` has appeared, so there is no race.
+SIGNAL_ITSELF = """
+import os, signal, sys
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signals = [{number}]
+def hook(event, arguments):
+    if signals and event in ("open", "os.mkdir") and os.path.exists("sweep/{created}"):
+        os.kill(os.getpid(), signals.pop())
+sys.addaudithook(hook)
+"""
+
+
+@pytest.mark.parametrize(("created", "number"), [("sweep.json", signal.SIGINT), ("2", signal.SIGKILL)])
+def test_a_sweep_whose_submission_was_interrupted_is_finished_by_resume(created, number):
+    env = starting_with(SIGNAL_ITSELF.format(created=created, number=int(number)))
+    job = write_job("job.yaml", {"command": ["sh", "-c", "echo $A"]})
+    launcher("submit", job, "--local", "--sweep", "env.A=[0,1,2,3]", "--run-dir", "sweep", env=env, status=None)
+    assert status("sweep")["state"] == "failed" and "missing" in launcher("status", "sweep").stdout
+    assert "is missing" in launcher("submit", job, "--local", "--after", "sweep", status=2).stderr
+    assert "4 completed" in launcher("resume", "sweep", "--wait").stderr
+    assert [Path(f"sweep/{n}/logs/attempt-1.rank-0.log").read_text() for n in range(4)] == ["0\n", "1\n", "2\n", "3\n"]

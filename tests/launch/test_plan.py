@@ -10,12 +10,13 @@ from driving import write_job
 
 from launcher import RequestError, load_job
 from launcher.launch.allocation import Machine
-from launcher.launch.command import Command, supervisor_lines
+from launcher.launch.command import Command
 from launcher.launch.dependencies import NO_DEPENDENCIES
 from launcher.launch.placement import place_job
 from launcher.launch.plan import make_plan
 from launcher.launch.schedulers.slurm.sbatch import hidden_from_sbatch
 from launcher.launch.schedulers.slurm.scheduler import SlurmScheduler
+from launcher.launch.setup_lines import setup_lines
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.snapshot import Snapshot
 from launcher.spec.parse.dump import dump_job
@@ -64,13 +65,14 @@ def test_any_text_survives_the_shell(tmp_path):
     for _ in range(40):
         word, value = ("".join(rng.choices(pieces, k=5)) for _ in range(2))
         command = Command(("/bin/sh", "-c", 'printf "%s|%s" "$0" "$VALUE"', word), tmp_path, {"VALUE": value})
-        for text in (str(command), "\n".join(supervisor_lines(["true"], tmp_path, command, "/bin"))):
+        setup = setup_lines(["true"], tmp_path, tmp_path / word, tmp_path / "failure")
+        for text in (str(command), "\n".join([*setup, *command.exec_lines()])):
             assert subprocess.check_output(["bash", "-c", text], text=True) == f"{word}|{value}"
 
 
-def test_a_new_job_inherits_the_site_but_not_the_enclosing_job():
-    names = ["SLURM_CONF", "SLURM_JOB_ID", "SLURM_MEM_PER_CPU", "RANK", "PATH", "SBATCH_ACCOUNT", "SBATCH_TIMELIMIT"]
-    assert set(names) - set(hidden_from_sbatch(names, ["time"])) == {"SLURM_CONF", "PATH", "SBATCH_ACCOUNT"}
+def test_a_variable_never_overrides_an_option_of_the_job():
+    names = ["PATH", "SBATCH_ACCOUNT", "SBATCH_TIMELIMIT"]
+    assert hidden_from_sbatch(names, ["time"]) == ["SBATCH_TIMELIMIT"]
 
 
 @pytest.mark.parametrize(

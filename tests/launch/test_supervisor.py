@@ -115,3 +115,28 @@ def test_run_continues_its_own_job_and_refuses_another():
         stderr = launcher("run", job, "--run-dir", "run").stderr
     assert "attempt 2" in stderr
     assert "different job" in launcher("run", job, "command=['true']", "--run-dir", "run", status=2).stderr
+
+
+@pytest.mark.parametrize("line", ["exec sh", "exit 0", "source leaves.sh"])
+def test_a_setup_line_that_ends_the_shell_is_a_failure(line):
+    Path("leaves.sh").write_text("exit 0")
+    job = script_job("", setup=["true", line, "true"])
+    found = why(submit(job, status=1))
+    assert (found["state"], found["cause"]) == ("failed", "setup") and found["summary"].endswith(line)
+    assert line in launcher("run", job, status=1, before=["sh", "-c", 'exec "$@" </dev/null', "-"]).stderr
+
+
+def test_a_failing_shell_function_is_named_by_the_users_line():
+    job = script_job("", setup=["conda() { local status=3; return $status; }", "conda activate missing"])
+    assert why(submit(job, status=1))["summary"] == "setup failed with status 3: conda activate missing"
+
+
+def test_cancelling_a_copy_leaves_the_original_running_and_a_removed_run_ends_its_ranks(tmp_path):
+    run = submit(script_job("open('ready', 'w'); time.sleep(600)"), wait=False)
+    eventually(Path("ready").exists)
+    subprocess.run(["cp", "-a", run, "copy"], check=True)
+    assert f"its job belongs to {run}" in launcher("cancel", "copy").stdout
+    assert status(run)["state"] == "running"
+    subprocess.run(["rm", "-r", run], check=True)
+    eventually(lambda: not processes_of(run), 20)
+    assert not run.exists()

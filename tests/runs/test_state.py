@@ -5,6 +5,7 @@ from launcher.runs.state import SchedulerState, derive_state
 
 STARTED = {"event": "attempt_started"}
 COMPLETED = {"event": "ended", "state": "completed"}
+REQUEUED = {"event": "requeued"}
 TERMINATED = {"event": "ended", "state": "cancelled", "by_slurm": True}
 
 
@@ -23,6 +24,13 @@ TERMINATED = {"event": "ended", "state": "cancelled", "by_slurm": True}
         ([STARTED, TERMINATED], parse_state("REQUEUED"), False, True, "pending"),
         ([STARTED, TERMINATED], parse_state("TIMEOUT"), False, True, "failed"),
         ([STARTED, TERMINATED], SchedulerState("gone"), False, True, "cancelled"),
+        ([STARTED, TERMINATED], SchedulerState("unknown"), False, True, "pending"),
+        ([STARTED], parse_state("SUSPENDED"), False, True, "pending"),
+        ([STARTED], parse_state("COMPLETED"), False, True, "failed"),
+        ([], parse_state("COMPLETED"), False, True, "failed"),
+        ([], SchedulerState("unknown"), True, False, "pending"),
+        ([STARTED, REQUEUED], SchedulerState("unknown"), False, True, "pending"),
+        ([STARTED, REQUEUED], SchedulerState("gone"), False, True, "failed"),
         ([STARTED, TERMINATED, STARTED], parse_state("RUNNING"), False, True, "running"),
     ],
 )

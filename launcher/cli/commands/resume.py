@@ -1,5 +1,6 @@
 """`launcher resume`."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -10,7 +11,7 @@ from launcher.cli.output.follow import report_submitted
 from launcher.cli.output.printing import say
 from launcher.errors import RequestError
 from launcher.launch.dependencies import Dependencies
-from launcher.launch.submit import resume_run
+from launcher.launch.resume import resume_run
 from launcher.launch.sweeps import retry_sweep
 from launcher.runs.lookup import find_run_or_sweep
 from launcher.runs.sweep import Sweep
@@ -24,12 +25,14 @@ def resume(
     after: AfterRuns = None,
     at_once: AtOnce = None,
 ) -> None:
-    """Continue a run from its latest checkpoint, or continue a sweep's failed and cancelled runs."""
+    """Continue a run from its latest checkpoint, or continue a sweep's failed, cancelled and missing runs."""
     target = find_run_or_sweep(run)
     runs = target.runs() if isinstance(target, Sweep) else [target]
     # Without --after, a run that never started goes on waiting for the runs that it was submitted to follow.
-    earlier = sorted({path for directory in runs for path in directory.last_submission().dependencies()})
-    dependencies = Dependencies.find(after or earlier)
+    earlier = {path for directory in runs for path in directory.last_submission().dependencies()}
+    if isinstance(target, Sweep) and not all(planned.events.exists() for planned in target.planned_runs()):
+        earlier.update(path for path in target.metadata().get("after", ()) if Path(path).exists())
+    dependencies = Dependencies.find(after or sorted(earlier))
     if not isinstance(target, Sweep):
         if at_once:
             raise RequestError(f"--at-once is for sweeps, and {run} is one run. Leave it out.")

@@ -1,7 +1,10 @@
 """`launcher run`."""
 
 import os
+import signal
+import subprocess
 import sys
+import tempfile
 import threading
 from pathlib import Path
 from typing import NoReturn
@@ -10,16 +13,19 @@ from typer import Exit
 
 from launcher.cli.arguments import JobFile, Overrides, RunDir, Site
 from launcher.cli.output.follow import follow, report_outcome
+from launcher.cli.output.printing import say
 from launcher.errors import RequestError
 from launcher.launch.checks.preflight import job_problems, raise_if_problems
-from launcher.launch.command import Command, supervisor_lines
+from launcher.launch.command import Command
 from launcher.launch.placement import fit_to_allocation
 from launcher.launch.plan import SUBMISSION_VARIABLE
 from launcher.launch.schedulers import current_owner, scheduler_named
-from launcher.launch.submit import claim_foreground_run, record_notices
+from launcher.launch.setup_lines import PROFILE, setup_lines
+from launcher.launch.submit import claim_foreground_run
 from launcher.launch.supervisor.supervisor import Supervisor
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.runs.state import SchedulerState, status_of
+from launcher.runs.failures.explanation import describe_early_exit
+from launcher.runs.state import SchedulerState, last_state_event, status_of
 from launcher.spec.job import Job
 from launcher.spec.parse.load import load_job
 
@@ -40,28 +46,37 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, 
         )
     job, notices = fit_to_allocation(given.changed(launch={"executor": scheduler_name}), allocation)
     submitted = os.environ.pop(SUBMISSION_VARIABLE, None)
-    if submitted and run_dir:
+    if submitted and run_dir:  # The output goes to the submission's log, so nothing is explained here.
         submission = Submission(RunDirectory.open(run_dir), int(submitted))
-        record_notices(submission, notices)
-        Supervisor(job, allocation, submission).run()
-    else:
-        has_checkpoint = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
-        raise_if_problems(job_problems(job, fresh=not has_checkpoint))
-        submission = claim_foreground_run(job, run_dir, notices)
-        print(submission.run.path, flush=True)
-        follower = threading.Thread(target=follow, args=[submission], daemon=True)
-        follower.start()
-        Supervisor(job, allocation, submission).run()
-        follower.join(3)
+        raise Exit(0 if Supervisor(job, allocation, submission).run(notices) else 1)
+    has_checkpoint = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
+    raise_if_problems(job_problems(job, fresh=not has_checkpoint))
+    submission = claim_foreground_run(job, run_dir, notices)
+    print(submission.run.path, flush=True)
+    follower = threading.Thread(target=follow, args=[submission], daemon=True)
+    follower.start()
+    Supervisor(job, allocation, submission).run()
+    follower.join(3)
     # The state comes from the events alone, because the scheduler shows this job as running until this process exits.
-    final = status_of(submission, SchedulerState("gone"))
-    if submitted:  # the output goes to the submission's log, and an explanation would quote that log into itself
-        raise Exit(int(final.state != "completed"))
-    report_outcome(submission, final)
+    is_requeued = last_state_event(submission.state_events()).get("event") == "requeued"
+    report_outcome(
+        submission,
+        status_of(submission, SchedulerState("pending", "requeued") if is_requeued else SchedulerState("gone")),
+    )
 
 
 def _start_again_after_setup(job: Job) -> NoReturn:
-    """Replace this process with a login shell that runs the job's `setup`, and then this same command again."""
+    """Start a login shell that runs the job's `setup` and then this same command again, and exit as that shell does."""
     again = Command((sys.executable, "-m", "launcher", *sys.argv[1:]), Path.cwd(), {SETUP_DONE_VARIABLE: "1"})
-    lines = supervisor_lines(job.setup_lines, Path(job.workdir), again, os.environ["PATH"])
-    os.execvp("bash", ["bash", "-lc", "\n".join(lines)])
+    with tempfile.TemporaryDirectory() as folder:
+        line_file, failure_file = Path(folder, "line"), Path(folder, "failure")
+        line_file.write_text(PROFILE)
+        lines = [*setup_lines(job.setup_lines, Path(job.workdir), line_file, failure_file), *again.exec_lines()]
+        shell = subprocess.Popen(["bash", "-lc", "\n".join(lines)])
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR2):
+            signal.signal(number, lambda number, frame: shell.send_signal(number))
+        status = shell.wait()
+        if line_file.exists() and not failure_file.exists():
+            say(f"The job never started: {describe_early_exit(line_file.read_text())}.")
+            status = 1
+    raise Exit(status if status >= 0 else 128 - status)

@@ -8,7 +8,15 @@ from dataclasses import replace
 
 import typer
 
-from launcher.cli.output.printing import command_for, explanation_lines, job_label, print_notices, say, status_line
+from launcher.cli.output.printing import (
+    UNCONFIRMED,
+    command_for,
+    explanation_lines,
+    job_label,
+    print_notices,
+    say,
+    status_line,
+)
 from launcher.launch import control
 from launcher.runs import files, records
 from launcher.runs.directory import Attempt, Submission
@@ -26,6 +34,8 @@ def report_submitted(submission: Submission, wait: bool) -> None:
     print(submission.run.path, flush=True)
     if job := job_label(submission):
         say(f"Submitted as {job}.")
+    elif submission.owner().scheduler_name != "local":
+        say(UNCONFIRMED)
     if wait:
         report_outcome(submission, follow(submission))
     else:
@@ -61,8 +71,8 @@ def follow(submission: Submission, seconds: float | None = None, metrics: bool =
         for text in reader.last_output():
             say(text)
     except KeyboardInterrupt:
-        if job := job_label(submission):
-            say(f"{job} goes on. To end it: {command_for('cancel', run)}")
+        if submission.owner().scheduler_name != "local":
+            say(f"{job_label(submission) or 'The job'} goes on. To end it: {command_for('cancel', run)}")
             raise
         say("Stopping cleanly.")
         return control.cancel(run)

@@ -16,6 +16,7 @@ from launcher.runs.sweep import Sweep
 from launcher.spec.parse.units import format_roughly
 
 LINE_WIDTH, LABEL_WIDTH = 120, 9
+UNCONFIRMED = "The scheduler has not said whether it has the job. `status` finds that out once it answers."
 
 
 def say(message: str) -> None:

@@ -7,8 +7,16 @@ from pathlib import Path
 
 import typer
 
-from launcher.cli.output.printing import command_for, format_table, print_left_out, print_notices, progress_cells, say
-from launcher.errors import DamagedError
+from launcher.cli.output.printing import (
+    UNCONFIRMED,
+    command_for,
+    format_table,
+    print_left_out,
+    print_notices,
+    progress_cells,
+    say,
+)
+from launcher.errors import DamagedError, RequestError
 from launcher.launch import control
 from launcher.launch.schedulers import scheduler_named
 from launcher.launch.sweeps import cancel_sweep
@@ -16,8 +24,9 @@ from launcher.runs import metrics
 from launcher.runs.directory import RunDirectory
 from launcher.runs.failures.explanation import explain
 from launcher.runs.files import Record
+from launcher.runs.records import noting_damage
 from launcher.runs.state import ACTIVE_STATES
-from launcher.runs.sweep import Sweep, sweep_state
+from launcher.runs.sweep import Sweep
 
 
 def status_record(sweep: Sweep) -> Record:
@@ -27,7 +36,7 @@ def status_record(sweep: Sweep) -> Record:
     print_left_out(left_out)
     runs = [asdict(status) | {"settings": about["settings"][int(Path(status.path).name)]} for status in statuses]
     return {
-        "state": sweep_state(statuses, bool(left_out)),
+        "state": sweep.state(statuses),
         "name": about["name"],
         "path": str(sweep.path),
         "runs": runs,
@@ -49,7 +58,8 @@ def results_table(sweep: Sweep) -> str:
         settings = about["settings"][int(run.path.name)]
         row = {"run": run.path.name, **settings, "state": status.state, **progress_cells(status)}
         rows.append(row | {name: value for name, value in scores.items() if name not in row} | cause)
-    states = Counter([*(status.state for status in statuses), *["damaged"] * len(left_out)])
+    missing = len(about["settings"]) - len(statuses) - len(left_out)
+    states = Counter([*(status.state for status in statuses), *["damaged"] * len(left_out), *["missing"] * missing])
     counts = ", ".join(f"{count} {state}" for state, count in states.items())
     return f"{about['name']}: {counts}\n{format_table(rows)}"
 
@@ -60,18 +70,27 @@ def report_submitted(sweep: Sweep, wait: bool) -> None:
     With `wait`, follow the sweep to its end, print its results, and exit with status 1 unless all runs completed.
     """
     print(sweep.path, flush=True)
-    runs = sweep.runs()
-    print_notices(runs[0].last_submission())
-    job_ids = dict.fromkeys(filter(None, (run.last_submission().owner().job_id for run in runs)))
-    arrays = ", ".join(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids))
-    title = scheduler_named(runs[0].last_submission().owner().scheduler_name).title
-    say(f"{len(runs)} runs, " + (f"as {title} array {arrays}." if arrays else "one after another."))
+    if not (runs := sweep.runs()):
+        raise RequestError(f"{sweep.path} is a sweep whose runs have all been removed. Submit it again.")
+    submissions = [run.last_submission() for run in runs]
+    print_notices(max(submissions, key=lambda submission: submission.number))
+    owners = []
+    for submission in submissions:
+        with noting_damage([]):
+            owners.append(submission.owner())
+    arrays = list(dict.fromkeys(owner.job_id.partition("_")[0] for owner in owners if owner.job_id))
+    scheduler = next((owner.scheduler_name for owner in owners if owner.scheduler_name != "local"), None)
+    if arrays:
+        listed = ", ".join(arrays[:10]) + (f" and {len(arrays) - 10} more" if len(arrays) > 10 else "")
+        say(f"{len(runs)} runs, as {scheduler_named(str(scheduler)).title} array {listed}.")
+    else:
+        say(f"{len(runs)} runs, " + (f"which may be queued. {UNCONFIRMED}" if scheduler else "one after another."))
     if not wait:
         return say(f"See how they are doing with: {command_for('status', sweep)}")
     try:
-        completed = _follow(sweep, is_on_cluster=bool(arrays))
+        completed = _follow(sweep, is_on_cluster=scheduler is not None)
     except KeyboardInterrupt:
-        if arrays:
+        if scheduler:
             say(f"The sweep goes on. To end it: {command_for('cancel', sweep)}")
             raise
         say("Stopping cleanly.")
@@ -93,6 +112,6 @@ def _follow(sweep: Sweep, is_on_cluster: bool) -> bool:
             if last_states.get(status.path, "pending") != status.state:
                 say(f"{status.name}: {status.state}")
             last_states[status.path] = status.state
-        if (state := sweep_state(statuses, bool(left_out))) not in ACTIVE_STATES:
+        if (state := sweep.state(statuses)) not in ACTIVE_STATES:
             return state == "completed"
         time.sleep(control.query_interval(time.monotonic() - began) if is_on_cluster else 0.3)

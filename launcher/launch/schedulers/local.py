@@ -9,13 +9,13 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from launcher.launch import control
 from launcher.launch.allocation import Allocation, Machine
-from launcher.launch.environment import enclosing_job_variables
+from launcher.launch.environment import environment_for_new_job, reset_signals
 from launcher.launch.plan import Plan
 from launcher.launch.schedulers.scheduler import Scheduler
 from launcher.runs.directory import RunDirectory, Submission
@@ -33,13 +33,14 @@ class LocalScheduler(Scheduler):
     def submit(self, plan: Plan) -> None:
         if plan.dependencies.runs:
             return self.submit_sweep([plan], 1)
-        _reap_later(_start_supervisor(plan.submission, plan.needs_login_shell))
+        _reap_later(_start_supervisor(plan.submission, environment_for_new_job(plan.job.pass_env)))
 
     def submit_sweep(self, plans: Sequence[Plan], at_once: int | None) -> None:
         """Run the plans one at a time, whatever `at_once` is, because each has been fitted to the whole machine."""
         queue = subprocess.Popen(
             [sys.executable, "-m", __name__],
             cwd=Path(__file__).parents[3],
+            env=environment_for_new_job({name for plan in plans for name in plan.job.pass_env}),
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -49,7 +50,7 @@ class LocalScheduler(Scheduler):
         waits_for = f"waiting for {dependencies.runs[0].name}" if dependencies.runs else "its turn has not come"
         for plan in plans:
             plan.submission.set_owner(Owner.process(queue.pid, waits_for))
-        runs = [(str(plan.submission.run.path), plan.submission.number, plan.needs_login_shell) for plan in plans]
+        runs = [(str(plan.submission.run.path), plan.submission.number) for plan in plans]
         assert queue.stdin is not None
         with queue.stdin:  # last, so that the lines above cannot overwrite an owner that the queue has set
             queue.stdin.write(json.dumps([dependencies.paths, runs]).encode())
@@ -80,6 +81,7 @@ class LocalScheduler(Scheduler):
 
 
 def _process_state(owner: Owner) -> SchedulerState:
+    """Return the state of the process that runs a submission, or that has yet to submit or start it."""
     if (alive := owner.is_alive()) is None and owner.host:
         return SchedulerState("unknown", f"only {owner.host} can see its process")
     if not alive:
@@ -95,13 +97,13 @@ def _terminate(owner: Owner, with_children: bool) -> None:
             kill(owner.pid, signal.SIGTERM)
 
 
-def _start_supervisor(submission: Submission, login: bool) -> subprocess.Popen[bytes]:
-    """Start the submission's script in a session of its own, in a login shell if `login`, and make it the owner."""
-    hidden = enclosing_job_variables(os.environ)
+def _start_supervisor(submission: Submission, environment: Mapping[str, str]) -> subprocess.Popen[bytes]:
+    """Start the submission's script in a session of its own, and make it the owner."""
     with submission.log.open("ab") as log:
         process = subprocess.Popen(
-            ["bash", *(["-l"] if login else []), submission.script],
-            env={name: value for name, value in os.environ.items() if name not in hidden},
+            ["bash", submission.script],
+            env=environment,
+            preexec_fn=reset_signals,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
@@ -116,28 +118,28 @@ def _reap_later(process: subprocess.Popen[bytes]) -> None:
     threading.Thread(target=process.wait, daemon=True).start()
 
 
-def _run_queue(dependencies: list[str], queued: list[tuple[str, int, bool]]) -> None:
+def _run_queue(dependencies: list[str], queued: list[tuple[str, int]]) -> None:
     """Wait for the runs at the paths `dependencies` to complete, then run the `queued` submissions one at a time.
 
-    Each entry of `queued` is a run's path, its submission's number, and whether it needs a login shell.
+    Each entry of `queued` is a run's path and its submission's number.
     """
-    waiting = [(Submission(RunDirectory(Path(path)), number), login) for path, number, login in queued]
+    waiting = [Submission(RunDirectory(Path(path)), number) for path, number in queued]
     unmet = None
     for path in dependencies:
         for status in control.watch(RunDirectory(Path(path))):  # noqa: B007
-            if all(submission.cancel_file.exists() for submission, _ in waiting):
+            if all(submission.cancel_file.exists() for submission in waiting):
                 return
         if status.state != "completed":
             unmet = f"it was to follow {status.name}, which did not complete"
             break
-    for submission, login in waiting:
+    for submission in waiting:
         with suppress(FileNotFoundError):  # the user has removed that run
             if submission.cancel_file.exists():
                 continue
             if unmet:
                 submission.record("ended", state="cancelled", reason=unmet)
             else:
-                _start_supervisor(submission, login).wait()
+                _start_supervisor(submission, os.environ).wait()
 
 
 if __name__ == "__main__":

@@ -5,15 +5,17 @@ from __future__ import annotations
 import shutil
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from launcher.launch.allocation import Allocation, Machine
+from launcher.launch.command import SHEBANG
 from launcher.launch.starters import local_commands, mpirun_commands
 
 if TYPE_CHECKING:
     from launcher.launch.checks.finding import Finding
     from launcher.launch.command import Command
     from launcher.launch.plan import Plan
+    from launcher.launch.time_limit import Period
     from launcher.runs.directory import Submission
     from launcher.runs.failures.diagnosis import Interruption
     from launcher.runs.owner import Owner
@@ -22,7 +24,10 @@ if TYPE_CHECKING:
 
 
 class Scheduler(ABC):
-    """A scheduler must provide the abstract methods. The others default to doing without the feature."""
+    """A scheduler must provide the abstract methods. The others default to doing without the feature.
+
+    If the scheduler does not answer, `states` returns `unknown`, and the other methods raise SchedulerUnavailableError.
+    """
 
     title: str  # the scheduler's name in messages
     submit_program: str  # the program whose presence shows that the scheduler is installed
@@ -48,7 +53,7 @@ class Scheduler(ABC):
 
     def render(self, plan: Plan) -> str:
         """Return the batch script of `plan`. It is stored as `plan.submission.script` before `submit` is called."""
-        return "\n".join([plan.shebang, *plan.lines, ""])
+        return "\n".join([SHEBANG, *plan.lines, ""])
 
     def render_sweep(self, plans: Sequence[Plan], at_once: int | None) -> list[str]:
         """Return the scripts that `submit_sweep` would queue in place of the runs' own, such as job arrays."""
@@ -105,12 +110,21 @@ class Scheduler(ABC):
         """Return the nodes that the starter's output reports as having failed."""
         return []
 
-    def interruption(self, job_id: str) -> Interruption | Literal["unknown"] | None:
-        """Return why the scheduler is ending the current job, None if it is not, or `unknown` if it does not answer."""
+    def was_unreachable(self, starter_log: list[str]) -> bool:
+        """Return whether the starter's output says that it could not reach the scheduler."""
+        return False
+
+    def period(self, owner: Owner) -> Period | None:
+        """Return when the current job started and when it will reach its time limit, or None if it has no limit."""
         return None
 
-    def requeue(self, job_id: str, after_lost_node: bool) -> None:  # noqa: B027
-        """Put the current job back in the queue. If this does nothing, the run fails and `resume` continues it."""
+    def interruption(self, job_id: str) -> Interruption | None:
+        """Return why the scheduler is ending the current job, or None if it is not."""
+        return None
+
+    def requeue(self, owner: Owner, after_lost_node: bool) -> str | None:
+        """Put the current job back in the queue. Return None, or why that is refused, in which case the run fails."""
+        return f"{self.title} cannot requeue a job"
 
     def excluding_node(self, job: Job, node: str) -> Job | None:
         """Return `job` changed so that it avoids `node`, or None if it could not run without that node."""

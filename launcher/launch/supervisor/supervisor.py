@@ -4,6 +4,7 @@ import signal
 import socket
 import time
 import uuid
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -11,22 +12,30 @@ from launcher.errors import RequestError
 from launcher.launch.allocation import Allocation
 from launcher.launch.checks.node_probe import probe_arguments
 from launcher.launch.containers.images import describe_image, fetch_in_allocation
-from launcher.launch.schedulers import scheduler_for
+from launcher.launch.dependencies import unmet_dependency
+from launcher.launch.schedulers import current_owner, scheduler_for
 from launcher.launch.submit import submit_successor
 from launcher.launch.supervisor import processes, reaper
 from launcher.launch.supervisor.attempt import attempt_commands, free_port
+from launcher.launch.supervisor.current_job import CurrentJob
 from launcher.launch.supervisor.watch import watch_ranks
+from launcher.launch.time_limit import TimeLimit
 from launcher.runs import checkpoints, files
 from launcher.runs.directory import EXIT_STOPPED, Attempt, Submission
 from launcher.runs.failures.diagnosis import AttemptResult, Diagnosis, Evidence, Interruption, diagnose
 from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.final_copy import copy_finished
-from launcher.runs.snapshot import Snapshot
+from launcher.runs.owner import Owner
+from launcher.runs.snapshot import Snapshot, last_output_ns
 from launcher.runs.snapshot.guard import SnapshotGuard
-from launcher.runs.state import State
+from launcher.runs.state import State, is_settled, last_state_event
 from launcher.spec.job import Job
 
 NODE_TIMEOUT_SECONDS = 20  # a node that does not answer within this time counts as lost
+
+
+class _AbandonedError(Exception):
+    """The run directory has been moved or removed, or another job has taken the run over, so nothing may be written."""
 
 
 class Supervisor:
@@ -42,28 +51,101 @@ class Supervisor:
         self.guard = SnapshotGuard(self.snapshot, job, self._notify)
         self.signals: set[int] = set()  # the signals received so far
         self.attempt: Attempt | None = None
+        self.restarts = current_owner().restarts
+        self._take_ownership()
+        owner = submission.owner()
+        self.gate = submission.gate(owner.submission_id) if owner.submission_id else submission.path
+        owner = replace(owner, job_id=allocation.job_id)
+        self.current_job = CurrentJob(
+            self.scheduler, owner, self._notify, lambda: self._is_cancelled() or self._is_abandoned()
+        )
+        self._interruption_is_recorded = False
 
-    def run(self) -> None:
-        """Start attempts until the run completes, fails, is cancelled or is handed back to the scheduler."""
+    def _take_ownership(self) -> None:
+        """Record this job as the submission's owner if `submit` has not. Raise RequestError if another job is."""
+        job_id, owner = self.allocation.job_id, self.submission.owner()
+        if job_id and not owner.job_id:
+            self.submission.set_owner(Owner(job_id, scheduler=self.job.launch.executor))
+        elif job_id and str(owner.job_id).partition("_")[0] != job_id.partition("_")[0]:
+            # For example, a site's wrapper has repeated an sbatch that timed out.
+            raise RequestError(f"{self.submission.run.path} belongs to another job, {owner.job_id}.")
+
+    def run(self, notices: Iterable[str] = ()) -> bool:
+        """Start attempts until the run ends or is handed back to the scheduler. Return whether it completed."""
         for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # respect nohup
                 signal.signal(number, lambda number, frame: self.signals.add(number))
         self.submission.setup_failure_file.unlink(missing_ok=True)  # an earlier start of this job may have left one
+        try:
+            if not is_settled(self.submission.state_events()):  # The job may have been requeued as its run ended.
+                self._supervise(notices)
+        except _AbandonedError:
+            return False
+        return last_state_event(self.submission.state_events()).get("state") == "completed"
+
+    def _supervise(self, notices: Iterable[str]) -> None:
         if self.submission.cancel_file.exists() or self.submission != self.submission.run.last_submission():
             return self._end("cancelled")
+        if awaited := unmet_dependency(self.submission):
+            return self._end("cancelled", f"it was to follow {awaited}, which did not complete")
         try:
-            fetch_in_allocation(self.job, self.allocation, self.snapshot.scripts)
-            while self._act_on(self._diagnose(self._run_attempt())):
-                pass
+            for message in notices:
+                self._notify(message)
+            if self._finish_earlier_attempt():
+                self.current_job.interruption()  # The starter needs the scheduler, so this waits for it.
+                self.time_limit = TimeLimit(self.job, self.current_job.period)
+                fetch_in_allocation(self.job, self.allocation, self.snapshot.scripts)
+                while self._act_on(self._diagnose(self._run_attempt())):
+                    pass
         except (RequestError, OSError) as error:  # such as an mpirun that `setup` was to provide
-            if not (self.attempt and self.attempt.is_superseded()):
-                self._end("cancelled" if self.submission.cancel_file.exists() else "failed", str(error))
+            self._end("cancelled" if self.submission.cancel_file.exists() else "failed", str(error))
+
+    def _finish_earlier_attempt(self) -> bool:
+        """If the previous supervisor was killed during an attempt, record that end. Return whether to go on."""
+        events = self.submission.events("attempt_started", "interrupted", "attempt_ended")
+        started = next((event for event in reversed(events) if event["event"] == "attempt_started"), None)
+        if not started or events[-1]["event"] == "attempt_ended":
+            return True
+        is_same_start = started.get("restarts") == self.restarts
+        if not is_same_start and events[-1] is started:
+            return True  # The scheduler has requeued the job without a warning, as it does when this node is lost.
+        attempt, began = Attempt(self.submission.run, started["attempt"]), started["time"]
+        result = AttemptResult(
+            -signal.SIGKILL,
+            step=attempt.progress().get("step"),
+            seconds=round(events[-1]["time"] - began, 3),
+            saved=checkpoints.last_modified_ns(attempt.run) > began * 1e9,
+            interruption=events[-1].get("interruption"),
+            supervisor_killed=events[-1] is started,
+        )
+        self._record("attempt_ended", attempt=attempt.number, **asdict(result))
+        diagnosis = self._diagnose(result)
+        if diagnosis.action == "requeue" and not is_same_start:  # This start of the job is the result of that requeue.
+            self._record("diagnosis", **asdict(diagnosis))
+            return True
+        return self._act_on(diagnosis)
+
+    def _is_abandoned(self) -> bool:
+        """Return whether the run has gone from its path, or has been taken over by a later submission or attempt."""
+        try:
+            self.gate.stat()
+            return self.attempt is not None and self.attempt.is_superseded()
+        except OSError as error:  # Any other error may be a passing fault of the file system.
+            return isinstance(error, FileNotFoundError | NotADirectoryError)
+
+    def _is_cancelled(self) -> bool:
+        return self.submission.cancel_file.exists() or bool(self.signals & {signal.SIGINT, signal.SIGHUP})
+
+    def _require_run(self) -> None:
+        if self._is_abandoned():
+            raise _AbandonedError
 
     def _record(self, event: str, **details: object) -> None:
         """Record an event through the attempt's fence, so that the write fails once a newer attempt has started.
 
         After a requeue, this supervisor may still be alive beside the next supervisor.
         """
+        self._require_run()
         (self.attempt.fenced(self.submission) if self.attempt else self.submission).record(event, **details)
 
     def _notify(self, message: str) -> None:
@@ -72,6 +154,7 @@ class Supervisor:
 
     def _run_attempt(self) -> AttemptResult:
         """Start the ranks, wait for their end, clean up the nodes, and record and return what is known of the end."""
+        self._require_run()
         self.attempt = attempt = self.submission.claim_attempt(after=self.attempt)
         probe = probe_arguments(self.job) if attempt.run.metadata()["purpose"] == "check" else None
         commands = attempt_commands(self.job, self.allocation, attempt, self.snapshot, free_port(), probe)
@@ -86,23 +169,34 @@ class Supervisor:
             ranks=resources.ranks,
             gpus=resources.nodes * resources.gpus_per_node,
             image=describe_image(self.job),
+            restarts=self.restarts,
+            resumable=self.job.resumable,
         )
         finder = FailureFinder(attempt, [host for host in hosts for _ in range(resources.local_ranks)])
         tag, began, saved_before = uuid.uuid4().hex, time.monotonic(), checkpoints.last_modified_ns(attempt.run)
+        written_before = last_output_ns(attempt.run) if self.job.command else 0
         with self.guard.around_attempt(), processes.run_commands(commands, attempt.starter_log, tag) as running:
-            result = watch_ranks(running, self.job, attempt, self._must_end, lambda: signal.SIGUSR2 in self.signals)
+            result = watch_ranks(
+                running, self.job, attempt, self._must_end, self._time_limit_is_near, self._is_abandoned
+            )
             result = finder.examine_hang(result) if result.hung else result
+        self._require_run()
+        seconds, starter_log = round(time.monotonic() - began, 3), files.last_lines(attempt.starter_log)
+        # This waits for the scheduler, without which no node could be reached and every node would look lost.
+        interruption = self._interruption(result)
         lost = self._clean_up_nodes(tag) if result.status not in (0, EXIT_STOPPED) else []
         # The scheduler may notice a failed node first, and then ends the job just as it would for any other reason.
-        failed = self.scheduler.failed_nodes(files.last_lines(attempt.starter_log))
+        failed = self.scheduler.failed_nodes(starter_log)
         result = replace(
             result,
-            step=files.read_record(attempt.progress_file).get("step") if result.step is None else result.step,
-            seconds=round(time.monotonic() - began, 3),
+            step=attempt.progress().get("step") if result.step is None else result.step,
+            seconds=seconds,
             saved=checkpoints.last_modified_ns(attempt.run) > saved_before,
+            wrote_output=bool(self.job.command) and last_output_ns(attempt.run) > written_before,
             lost=lost or failed,
-            interruption=None if failed and not self.submission.cancel_file.exists() else self._interruption(result),
+            interruption=None if failed and not self.submission.cancel_file.exists() else interruption,
             terminated=result.terminated or signal.SIGTERM in self.signals,
+            scheduler_was_down=self.scheduler.was_unreachable(starter_log) and not attempt.logged_ranks(),
         )
         result = finder.examine(result)
         self._record("attempt_ended", attempt=attempt.number, **asdict(result))
@@ -110,7 +204,29 @@ class Supervisor:
 
     def _must_end(self) -> bool:
         """Return whether the run has been cancelled, or a signal other than the time limit's warning has arrived."""
-        return bool(self.signals - {signal.SIGUSR2}) or self.submission.cancel_file.exists()
+        if signal.SIGTERM in self.signals and self.attempt and self.attempt.stop_file.exists():
+            self._prepare_to_be_killed()
+        return signal.SIGTERM in self.signals or self._is_cancelled()
+
+    def _prepare_to_be_killed(self) -> None:
+        """Record why the scheduler is ending the job, and requeue it now if that is its time limit.
+
+        The scheduler's SIGKILL may come before the ranks have ended, and they should have all the time until then.
+        """
+        if not self._interruption_is_recorded and not self._is_cancelled():
+            self._interruption_is_recorded = True
+            if interruption := self.current_job.interruption():
+                self._record("interrupted", interruption=interruption)
+            if interruption == "time_limit" and self._can_continue():
+                self.current_job.requeue()
+
+    def _time_limit_is_near(self) -> bool:
+        signalled = signal.SIGUSR2 in self.signals
+        self.signals.discard(signal.SIGUSR2)
+        return self.time_limit.update(signalled)
+
+    def _can_continue(self) -> bool:
+        return self.job.resumable and self.submission.run.metadata()["purpose"] != "check"
 
     def _clean_up_nodes(self, tag: str) -> list[str]:
         """Kill the leftover processes with the attempt's `tag` on every node, and return the nodes that do not answer.
@@ -126,25 +242,27 @@ class Supervisor:
 
     def _interruption(self, result: AttemptResult) -> Interruption | None:
         """Return what ended the attempt from outside (a cancel, a preemption or the time limit), or None."""
-        job_id = self.allocation.job_id
-        if self.submission.cancel_file.exists() or self.signals & {signal.SIGINT, signal.SIGHUP}:
+        if self._is_cancelled():
             return "cancelled"
         # A scheduler sends the same SIGTERM for a cancel, a preemption and the time limit, so it must be asked which
         # this is. The signal may reach the ranks before it reaches the supervisor.
-        answer = self.scheduler.interruption(job_id) if job_id and (result.status or self.signals) else None
-        if answer and answer != "unknown":
+        is_plain_success = not (
+            result.status or result.terminated or result.told_to_stop or signal.SIGTERM in self.signals
+        )
+        if not is_plain_success and (answer := self.current_job.interruption()):
             return answer
-        if signal.SIGTERM in self.signals:
+        if signal.SIGTERM in self.signals or self._is_cancelled():
             return "cancelled"
-        return "time_limit" if signal.SIGUSR2 in self.signals else None
+        return "time_limit" if self._time_limit_is_near() else None
 
     def _diagnose(self, result: AttemptResult) -> Diagnosis:
         """Diagnose the latest `result` together with all attempts since the user last submitted or resumed the run."""
-        events = self.submission.events_with_predecessors()
+        events = self.submission.events_with_predecessors("attempt_ended")
         results = [AttemptResult.from_event(event) for event in events if event["event"] == "attempt_ended"]
-        job, can_requeue = self.job, self.allocation.job_id is not None
-        resumable = job.resumable and self.submission.run.metadata()["purpose"] != "check"
-        return diagnose(Evidence(results or [result], not job.command, resumable, job.launch.max_restarts, can_requeue))
+        job, in_job = self.job, self.allocation.job_id is not None
+        return diagnose(
+            Evidence(results or [result], not job.command, self._can_continue(), job.launch.max_restarts, in_job)
+        )
 
     def _act_on(self, diagnosis: Diagnosis) -> bool:
         """Record `diagnosis` and carry out its action. Return whether this supervisor should start another attempt."""
@@ -160,11 +278,11 @@ class Supervisor:
             action = "requeue" if diagnosis.cause == "lost_node" else "restart"
         if action == "restart":
             if diagnosis.cause == "time_limit":  # the warning came without a scheduler that could requeue the run
-                self.signals.discard(signal.SIGUSR2)
+                self.time_limit.is_near = False
             self._notify(f"Restarting: {diagnosis}.")
             return True
         if action == "requeue" and job_id:
-            self._requeue(job_id, diagnosis)
+            self._requeue(diagnosis)
         elif action == "complete":
             if self.job.copy_to:
                 self._notify(copy_finished(self.submission, Path(self.job.copy_to)))
@@ -176,27 +294,24 @@ class Supervisor:
             self._end("failed", str(diagnosis))
         return False
 
-    def _requeue(self, job_id: str, diagnosis: Diagnosis) -> None:
+    def _requeue(self, diagnosis: Diagnosis) -> None:
         """Ask the scheduler to put the job back in its queue, unless the job has been cancelled meanwhile."""
+        if self.current_job.interruption() == "cancelled" or self._is_cancelled():
+            return self._end_as_cancelled()
         self._notify(f"Requeueing: {diagnosis}.")
-        # The failure is recorded first, because the requeue ends this process. The record counts only if the
-        # scheduler does not show the job again.
-        self._end("failed", f"{diagnosis}, and it was not requeued", by_scheduler=True)
-        if self.scheduler.interruption(job_id) != "cancelled" and not self.submission.cancel_file.exists():
-            self.scheduler.requeue(job_id, after_lost_node=diagnosis.cause == "lost_node")
+        self._record("requeued")  # This is recorded first, because the requeue may end this process.
+        if refusal := self.current_job.requeue(after_lost_node=diagnosis.cause == "lost_node"):
+            self._end("failed", f"{diagnosis}, and it could not be requeued: {refusal}")
 
     def _end_as_cancelled(self) -> None:
         """End the run as cancelled, with a reason if its ranks did not manage to save."""
-        results = [event for event in self.submission.events() if event["event"] == "attempt_ended"]
-        unsaved = self.job.resumable and results[-1]["status"] not in (0, EXIT_STOPPED)
-        # A SIGTERM from the scheduler may yet turn out to have been a requeue.
-        by_scheduler = self.allocation.job_id is not None and not self.submission.cancel_file.exists()
-        by_scheduler = by_scheduler and self.scheduler.interruption(str(self.allocation.job_id)) is not None
+        unsaved = self.job.resumable and self.submission.events("attempt_ended")[-1]["status"] not in (0, EXIT_STOPPED)
+        # The scheduler may be ending the job for a reason of its own, and then has the last word on the state.
+        by_scheduler = not self.submission.cancel_file.exists() and self.current_job.interruption() is not None
         self._end("cancelled", "its ranks were ended before they could save" if unsaved else None, by_scheduler)
 
     def _end(self, state: State, reason: str | None = None, by_scheduler: bool = False) -> None:
         """Record the run's final state. With `by_scheduler`, `state` counts only if the scheduler forgets the job."""
         self._record("ended", state=state, reason=reason, by_slurm=by_scheduler)
-        owner = self.submission.owner()
-        if state == "cancelled" and not by_scheduler and owner.is_batch_job:
-            self.scheduler.cancel([owner])  # so that the scheduler shows the job as cancelled, and never requeues it
+        if not by_scheduler and (state == "cancelled" or (state == "failed" and self.current_job.is_requeued)):
+            self.current_job.cancel()

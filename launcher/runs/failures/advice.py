@@ -22,7 +22,9 @@ ADVICE = {
     "stopped": "Exit status 75 asks to be continued. Set launch.resumable: true, or `resume` the run.",
     "non_finite_loss": "Lower the learning rate, warm up for longer, or use bf16 or fp32.",
     "refused": "Do what the error message says, and give any changed option to `resume` as KEY=VALUE.",
-    "setup": "Correct that line of setup or modules, and submit again. They run in a login bash on the first node.",
+    "setup": "Correct that line, and submit again. The lines of setup and modules run in a login bash on the first "
+    "node. Neither they nor your profile may `exit` or `exec` there.",
+    "scheduler": "Nothing needs to change: the ranks are started when the scheduler answers again.",
     "cancelled": "`resume` continues it.",
     "unknown": "The logs show no known cause. Read them with `logs --rank all --tail 20` and `--supervisor`.",
 }
@@ -31,17 +33,21 @@ TRAINER_ADVICE = {
     "gpu_out_of_memory": "Resume with a lower train.micro_batch_size. The global batch stays the same.",
     "host_out_of_memory": "Resume with a higher resources.memory_per_node, or fewer data.workers.",
     "shared_memory": "/dev/shm is full. Resume with fewer data.workers, or a lower train.micro_batch_size.",
+    "non_finite_loss": "Resume with a lower optimizer.lr, a longer warm-up, or another train.precision.",
+}
+# For a program that can be continued, these entries replace the advice to make it so.
+RESUMABLE_ADVICE = {
     "time_limit": "If the run gets no further from one allocation to the next, raise resources.time.",
     "preempted": "Nothing needs to change: the run continues from where it stopped.",
-    "non_finite_loss": "Resume with a lower optimizer.lr, a longer warm-up, or another train.precision.",
+    "stopped": "Exit status 75 asks to be continued. Use it only after saving.",
 }
 SIGKILL_ADVICE = "SIGKILL comes from a person or a memory limit. If it was the limit, raise resources.memory_per_node."
 
 
-def advice_for(cause: str, is_trainer: bool, node: str | None = None) -> str:
+def advice_for(cause: str, is_trainer: bool, node: str | None = None, resumable: bool = False) -> str:
     """Return what the user should do about `cause`, or "" if there is nothing to do.
 
     `is_trainer` says that the run uses the built-in trainer. `node` is the node to blame, which some advice names.
     """
-    advice = (TRAINER_ADVICE.get(cause) if is_trainer else None) or ADVICE.get(cause, "")
-    return advice.replace("{node}", node or "NODE")
+    table = ADVICE | (RESUMABLE_ADVICE if resumable or is_trainer else {}) | (TRAINER_ADVICE if is_trainer else {})
+    return table.get(cause, "").replace("{node}", node or "NODE")

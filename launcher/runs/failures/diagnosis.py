@@ -21,7 +21,9 @@ Interruption = Literal["cancelled", "time_limit", "preempted"]
 
 FAILURES_TO_EXCLUDE_NODE = 3  # consecutive failures on one node
 MAX_STALLED_STOPS = 10  # consecutive stops without progress, after which the run fails
-STOP_CAUSES = ("time_limit", "preempted", "stopped")  # These do not count towards launch.max_restarts.
+# A command may save where the launcher does not look. After an attempt of this length, its status 75 is believed.
+TRUSTED_ATTEMPT_SECONDS = 900
+STOP_CAUSES = ("time_limit", "preempted", "stopped", "scheduler")  # These do not count towards launch.max_restarts.
 EXCEPTION_CAUSES = ("exception", "missing_module", "gpu_out_of_memory", "host_out_of_memory", "shared_memory")
 # The causes that a faulty node can explain. A Python exception or a hang says nothing about the node it showed on.
 NODE_CAUSES = ("lost_node", "signal", "ecc", "hardware", "container", "unknown")
@@ -43,6 +45,9 @@ class AttemptResult:
     interruption: Interruption | None = None  # why the user or the scheduler ended the attempt, if either did
     terminated: bool = False  # whether the supervisor or a rank was sent SIGTERM from outside
     told_to_stop: bool = False  # whether the stop file had been created before the ranks ended
+    wrote_output: bool = False  # whether a command changed a file in its working folder or its `outputs`
+    scheduler_was_down: bool = False  # whether no rank was started, because the starter could not reach the scheduler
+    supervisor_killed: bool = False  # whether the attempt ended with its supervisor, so that the next one recorded this
     sign: Cause | None = None  # the cause that the rank's failure record or its log points to
     lines: Sequence[str] = ()  # the few lines of the log that show that cause
 
@@ -88,13 +93,18 @@ class Diagnosis:
         return f"{self.evidence}. {self.verdict}" if self.verdict else self.evidence
 
 
-def determine_cause(result: AttemptResult, is_trainer: bool) -> Cause:
+def determine_cause(result: AttemptResult, is_trainer: bool, resumable: bool = False) -> Cause:
     """Return why an attempt ended. `is_trainer` says that it ran the built-in trainer, and not a user's command."""
-    # A user's command may exit with status 0 when it is told to end, which does not mean that it has finished.
-    if result.status == 0 and (is_trainer or not (result.terminated or result.interruption == "cancelled")):
+    # A command may exit with status 0 because it was told to end. If it had finished, its next attempt ends at once.
+    was_told = result.terminated or result.interruption == "cancelled" or (resumable and result.told_to_stop)
+    if result.status == 0 and (is_trainer or not was_told):
         return "completed"
     if result.interruption:
         return result.interruption
+    if result.scheduler_was_down:
+        return "scheduler"
+    if result.status == 0:
+        return "stopped"
     if result.lost or result.hung:
         return "lost_node" if result.lost else "hang"
     if result.status == EXIT_STOPPED:
@@ -108,10 +118,10 @@ def determine_cause(result: AttemptResult, is_trainer: bool) -> Cause:
 def diagnose(evidence: Evidence) -> Diagnosis:
     """Return why the last attempt in `evidence` ended, and what the supervisor should do next."""
     last = evidence.results[-1]
-    cause = determine_cause(last, evidence.is_trainer)
+    cause = determine_cause(last, evidence.is_trainer, evidence.resumable)
     action, verdict = _choose_action(cause, evidence)
     killed = cause == "signal" and last.status == -signal.SIGKILL
-    advice = SIGKILL_ADVICE if killed else advice_for(cause, evidence.is_trainer, last.blamed_node)
+    advice = SIGKILL_ADVICE if killed else advice_for(cause, evidence.is_trainer, last.blamed_node, evidence.resumable)
     # After an interruption, the first rank to stop is not to blame.
     rank, node = (None, None) if last.interruption else (last.rank, last.blamed_node)
     return Diagnosis(cause, action, rank, node, _describe(cause, last), last.lines, advice, verdict)
@@ -124,10 +134,15 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
     refused = evidence.is_trainer and evidence.results[-1].status == EXIT_BAD_REQUEST and cause == "missing_module"
     if refused or cause in ("full_disk", "refused", "non_finite_loss"):
         return "fail", ""
+    if cause == "scheduler":  # No rank has run, so even a command that is not resumable can be started.
+        return "restart", ""
     if not evidence.resumable:
         return "fail", "" if cause in EXCEPTION_CAUSES else "A command is continued only with launch.resumable: true"
     # The history is newest first.
-    history = [(determine_cause(result, evidence.is_trainer), result) for result in reversed(evidence.results)]
+    history = [
+        (determine_cause(result, evidence.is_trainer, evidence.resumable), result)
+        for result in reversed(evidence.results)
+    ]
     if cause in STOP_CAUSES:
         if len(history) >= MAX_STALLED_STOPS and _made_no_progress(history[:MAX_STALLED_STOPS], evidence.is_trainer):
             return "fail", f"That is {MAX_STALLED_STOPS} stops in a row with no progress. Is resources.time too short?"
@@ -150,7 +165,7 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
         and nodes[0] is not None
     ):
         return "exclude", f"That is {FAILURES_TO_EXCLUDE_NODE} failures in a row on {nodes[0]}"
-    return "requeue" if cause == "lost_node" else "restart", ""
+    return "requeue" if cause == "lost_node" or evidence.results[-1].supervisor_killed else "restart", ""
 
 
 def _made_no_progress(history: list[tuple[Cause, AttemptResult]], is_trainer: bool) -> bool:
@@ -162,11 +177,18 @@ def _made_no_progress(history: list[tuple[Cause, AttemptResult]], is_trainer: bo
         steps = {result.step for _, result in history}
         if len(steps) == 1 and steps != {None}:  # For example, a validation outlasts the allocation.
             return True
-        if is_trainer and steps == {None} and not any(result.saved for _, result in history):
-            return True  # The scan of the data, before the first step, outlasts the allocation.
+        # For example, the scan of the data outlasts the allocation, or a command stops when told but never saves.
+        may_have_saved = not is_trainer and any(
+            result.wrote_output or result.seconds > TRUSTED_ATTEMPT_SECONDS for _, result in history
+        )
+        if steps == {None} and not may_have_saved and not any(result.saved for _, result in history):
+            return True
     return all(
         not result.saved
-        and ((cause == "time_limit" and result.status != EXIT_STOPPED) or (cause == "stopped" and result.seconds < 5))
+        and (
+            (cause == "time_limit" and result.status not in (0, EXIT_STOPPED))
+            or (cause == "stopped" and result.seconds < 5)
+        )
         for cause, result in history
     )
 
@@ -186,10 +208,13 @@ def _describe(cause: Cause, result: AttemptResult) -> str:
         "cancelled": "it was cancelled",
         "time_limit": "it reached its time limit",
         "preempted": "the scheduler took its nodes back",
-        "stopped": "it saved, and asked to be continued",
+        "stopped": "it saved, and asked to be continued" if result.status else "it was told to end before it finished",
+        "scheduler": "the scheduler did not answer when the ranks were to be started",
         "lost_node": f"{', '.join(result.lost)} stopped answering",
     }.get(cause):
         return description
+    if result.supervisor_killed:
+        return "its supervisor was killed"
     culprit = "the starter of the ranks" if result.rank is None else f"rank {result.rank} on {result.host}"
     if cause == "hang":
         symptom = "it made no progress for launch.hang_timeout" if result.hung else "a collective operation timed out"

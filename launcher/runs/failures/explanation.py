@@ -107,16 +107,20 @@ def _explain_failure(submission: Submission, status: Status) -> Explanation:
         return replace(from_log, cause="setup", summary=message, advice=ADVICE["setup"])
     started = next((event for event in reversed(events) if event["event"] == "attempt_started"), {})
     diagnosis = next(reversed(_diagnosis_events(events)), None)
-    if (
-        diagnosis
-        and diagnosis["attempt"] == started.get("attempt")
-        and diagnosis["action"] not in ("restart", "cancel")
-    ):
-        return _explain_diagnosis(run, diagnosis)
+    is_final = (
+        diagnosis and diagnosis["action"] not in ("restart", "cancel") and not submission.setup_line_file.exists()
+    )
+    if diagnosis and is_final and diagnosis["attempt"] == started.get("attempt"):
+        explanation = _explain_diagnosis(run, diagnosis)
+        return replace(explanation, summary=from_log.summary) if diagnosis["action"] == "requeue" else explanation
     is_trainer = any(event["event"] == "training" for event in events)
     for cause, pattern in SLURM_MESSAGES.items():
         if cause == scheduler_state_of(status).cause or re.search(pattern, "\n".join(log[-3:])):
-            return replace(from_log, cause=cause, advice=advice_for(cause, is_trainer))
+            return replace(
+                from_log, cause=cause, advice=advice_for(cause, is_trainer, resumable=started.get("resumable", False))
+            )
+    if line := "\n".join(files.last_lines(submission.setup_line_file)):
+        return replace(from_log, cause="setup", summary=describe_early_exit(line), advice=ADVICE["setup"])
     if started:
         attempt, hosts = Attempt(run, started["attempt"]), started.get("hosts", [])
         node = hosts[0] if len(hosts) == 1 else None
@@ -129,3 +133,8 @@ def _explain_failure(submission: Submission, status: Status) -> Explanation:
         return Explanation("full_disk", "the run directory's disk or quota is full", ADVICE["full_disk"])
     cause = "refused" if last_state_event(events).get("state") == "failed" else "unknown"
     return replace(from_log, cause=cause, advice=advice_for(cause, is_trainer))
+
+
+def describe_early_exit(line: str) -> str:
+    """Return why a script never reached the supervisor, given the `line` of `setup` that it had begun."""
+    return f"the shell exited, or was replaced with `exec`, in {line.strip()}"

@@ -71,7 +71,9 @@ def _read_attempts(run: RunDirectory) -> list[AttemptUsage]:
             usages[-1].cause, usages[-1].evidence = event["cause"], event["evidence"]
         elif kind == "ended" and usages and usages[-1].cause is None and queued is None:
             usages[-1].cause, usages[-1].ended = event["state"], time
-        if kind in ("submitted", "attempt_started") or event.get("by_slurm"):  # `by_slurm` marks a possible requeue.
+        if kind in ("submitted", "attempt_started", "requeued") or event.get(
+            "by_slurm"
+        ):  # `by_slurm` marks a possible requeue.
             queued = None if kind == "attempt_started" else time
     return usages
 

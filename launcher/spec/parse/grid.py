@@ -11,7 +11,7 @@ import yaml
 from launcher.errors import RequestError
 from launcher.spec.parse import document
 
-MAX_RUNS = 1000  # Slurm's default limit on the size of a job array
+MAX_RUNS = 10_000  # Slurm's default limit on the jobs of a whole cluster
 
 
 def sweep_combinations(axes: Iterable[str]) -> list[dict[str, str]]:

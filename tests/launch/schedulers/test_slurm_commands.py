@@ -8,7 +8,7 @@ RUNNING = "JobState=RUNNING Reason=None Restarts=1 StartTime=2026-01-02T10:00:00
 @pytest.mark.parametrize(
     ("shown", "why"),
     [
-        ("", "unknown"),
+        ("", None),
         (RUNNING + "None", None),
         (RUNNING + "2026-01-01T10:00:00", None),
         (RUNNING + "2026-01-02T11:00:00", "preempted"),

@@ -61,3 +61,29 @@ def test_the_results_of_the_attempts_decide_what_happens_next(results, cause, ac
 def test_a_command_that_is_not_resumable_never_starts_again(result):
     diagnosis = diagnose(Evidence([result], is_trainer=False, resumable=False, max_restarts=3, in_scheduler_job=True))
     assert diagnosis.action == "fail" and "launch.resumable" in diagnosis.verdict
+
+
+STOPPED_UNSAVED = AttemptResult(75, interruption="time_limit", told_to_stop=True, seconds=60)
+
+
+@pytest.mark.parametrize(
+    ("results", "cause", "action"),
+    [
+        ([AttemptResult(0)], "completed", "complete"),
+        ([AttemptResult(0, interruption="time_limit")], "completed", "complete"),
+        ([AttemptResult(0, interruption="time_limit", told_to_stop=True)], "time_limit", "requeue"),
+        ([AttemptResult(0, terminated=True)], "stopped", "restart"),
+        ([STOPPED_UNSAVED] * 9, "time_limit", "requeue"),
+        ([STOPPED_UNSAVED] * 10, "time_limit", "fail"),
+        ([replace(STOPPED_UNSAVED, status=0)] * 10, "time_limit", "fail"),
+        ([replace(STOPPED_UNSAVED, wrote_output=True)] * 10, "time_limit", "requeue"),
+        ([replace(STOPPED_UNSAVED, seconds=7200)] * 10, "time_limit", "requeue"),
+        ([replace(STOPPED_UNSAVED, step=step) for step in range(10)], "time_limit", "requeue"),
+        ([AttemptResult(1, scheduler_was_down=True)] * 20, "scheduler", "restart"),
+        ([AttemptResult(-9, supervisor_killed=True)], "signal", "requeue"),
+        ([AttemptResult(-9, supervisor_killed=True)] * 4, "signal", "fail"),
+    ],
+)
+def test_a_resumable_command_is_continued_until_it_ends_by_itself_or_gets_nowhere(results, cause, action):
+    diagnosis = diagnose(Evidence(results, is_trainer=False, resumable=True, max_restarts=3, in_scheduler_job=True))
+    assert (diagnosis.cause, diagnosis.action) == (cause, action) and "launch.resumable" not in diagnosis.advice

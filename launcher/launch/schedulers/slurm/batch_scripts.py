@@ -1,11 +1,11 @@
-"""The batch scripts and job arrays that Slurm is given, as pure functions of the plans."""
+"""The batch script that Slurm is given, as a pure function of the plan."""
 
-import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 from launcher.launch.plan import Plan
-from launcher.runs.directory import Submission
+from launcher.launch.time_limit import requested_lead
 from launcher.spec.job import Job
 from launcher.spec.options.fields import BOOLEAN_WORDS
 from launcher.spec.parse.units import format_memory
@@ -15,9 +15,9 @@ Options = dict[str, str | bool]  # by their long names; True is an option that t
 
 @dataclass(frozen=True)
 class BatchScript:
-    shebang: str
     options: Options
     lines: list[str]
+    pass_env: Sequence[str] = ()  # the variables that sbatch must have with the values that they have now
 
     def after(self, kind: str, job_ids: Sequence[str]) -> "BatchScript":
         """Return the script with a dependency on `job_ids`, whose `kind` is `afterok` or `afterany`."""
@@ -29,37 +29,24 @@ class BatchScript:
 
 
 def script_for(plan: Plan) -> BatchScript:
-    script = BatchScript(plan.shebang, sbatch_options(plan.job, plan.submission), plan.lines)
-    return script.after("afterok", plan.dependencies.job_ids())
+    options = {"output": escape_pattern(gated_log(plan))} | sbatch_options(plan.job)
+    return BatchScript(options, plan.lines, plan.job.pass_env).after("afterok", plan.dependencies.job_ids())
 
 
-def job_arrays(plans: Sequence[Plan], at_once: int | None) -> list[tuple[BatchScript, list[Submission]]]:
-    """Group the runs of a sweep into one job array, or into several if they ask Slurm for different things."""
-    groups: dict[str, tuple[BatchScript, list[Submission]]] = {}
-    for plan in plans:
-        script = script_for(plan)
-        shared = {name: value for name, value in script.options.items() if name not in ("job-name", "output")}
-        key = repr((shared, script.shebang, plan.submission.number))
-        groups.setdefault(key, (script, []))[1].append(plan.submission)
-    return [(_array_script(first, submissions, at_once), submissions) for first, submissions in groups.values()]
+def gated_log(plan: Plan) -> Path:
+    """Return the path of the submission's log by way of its gate.
+
+    Slurm cannot start the job once the gate has gone, and squeue shows this path, with the submission's id in it.
+    """
+    return plan.submission.gate(plan.submission_id) / ".." / plan.submission.log.name
 
 
-def _array_script(first: BatchScript, submissions: list[Submission], at_once: int | None) -> BatchScript:
-    """Return the script of an array whose task N sources the stored script of run N. `first` is the first run's."""
-    submission, numbers = submissions[0], [int(member.run.path.name) for member in submissions]
-    sweep = submission.run.path.parent
-    script, log = (file.relative_to(submission.run.path) for file in (submission.script, submission.log))
-    indices = f"0-{numbers[-1]}" if numbers == list(range(len(numbers))) else ",".join(map(str, numbers))
-    options = {
-        "job-name": str(first.options["job-name"]).rpartition("-")[0] or sweep.name,
-        "array": indices + (f"%{at_once}" if at_once else ""),
-        "output": f"{str(sweep).replace('%', '%%')}/%a/{log}",
-    }
-    line = f'. {shlex.quote(str(sweep))}/"$SLURM_ARRAY_TASK_ID"/{script}'
-    return BatchScript(first.shebang, first.options | options, [line])
+def escape_pattern(path: Path) -> str:
+    """Return `path` as a value of `--output`, in which a percent sign starts a placeholder."""
+    return str(path).replace("%", "%%")
 
 
-def sbatch_options(job: Job, submission: Submission) -> Options:
+def sbatch_options(job: Job) -> Options:
     """Return the `#SBATCH` options that ask for what `job` needs."""
     resources = job.resources
     extra = {name.lower().replace("_", "-"): value for name, value in job.slurm.options.items()}
@@ -83,9 +70,7 @@ def sbatch_options(job: Job, submission: Submission) -> Options:
         "time": resources.time,
         "partition": job.slurm.partition,
         "account": job.slurm.account,
-        # B: to the supervisor alone. Slurm sends it at once if the lead is longer than the job.
-        "signal": f"B:USR2@{round(min(job.launch.stop_timeout + 30, (resources.time or 4000) * 15))}",
-        "output": str(submission.log).replace("%", "%%"),
+        "signal": f"B:USR2@{requested_lead(job)}",  # `B:` signals the batch script alone, and not the ranks.
     }
     switches = {name: BOOLEAN_WORDS[value.lower()] for name, value in extra.items() if value.lower() in BOOLEAN_WORDS}
     # A command that is not resumable would start over, on top of its own output.

@@ -2,14 +2,18 @@
 
 import os
 import re
+import signal
 import subprocess
-import time
-from typing import Literal
 
-from launcher.errors import Cause
+from launcher.errors import Cause, SchedulerUnavailableError
 from launcher.runs.failures.diagnosis import Interruption
 from launcher.runs.state import SchedulerState
 
+# What Slurm's commands print when the controller is down, too busy, or being replaced by its backup.
+NO_ANSWER = re.compile(
+    r"(?i)timed out|unable to contact slurm|temporarily|zero bytes|connection (refused|reset|failure)"
+    r"|communication \w+ failure|transport endpoint|standby mode|unexpected (missing socket|message)"
+)
 PENDING_STATES = ("PENDING", "REQUEUED", "REQUEUE_HOLD", "REQUEUE_FED", "SPECIAL_EXIT", "RESV_DEL_HOLD")
 FAILED_STATES: dict[str, tuple[str, Cause | None]] = {
     "FAILED": ("its Slurm job failed", None),
@@ -26,20 +30,28 @@ def call(*argv: str) -> subprocess.CompletedProcess[str]:
     """Run a Slurm command and capture its output. A command that is missing or takes a minute has status 127."""
     # A user's SQUEUE_PARTITION and the like would filter the answer.
     env = {name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_", "SINFO_"))}
+    env["SLURM_TIME_FORMAT"] = "%s" if argv[0] == "squeue" else "standard"
     try:
-        return subprocess.run(argv, capture_output=True, text=True, timeout=60, env=env, check=False)
+        for _ in range(3):
+            result = subprocess.run(argv, capture_output=True, text=True, errors="replace", timeout=60, env=env)
+            if result.returncode != -signal.SIGTERM:  # Slurm signals every process of a job that it ends.
+                break
+        return result
     except (OSError, subprocess.TimeoutExpired) as error:
         return subprocess.CompletedProcess(argv, 127, "", str(error))
 
 
-def call_with_retries(*argv: str) -> subprocess.CompletedProcess[str]:
-    """Run a Slurm command, up to three times while the controller is too busy, as it is when it preempts many jobs."""
-    for pause in (1, 4):
-        result = call(*argv)
-        if not re.search("(?i)timed out|unable to contact|temporarily|zero bytes", result.stderr):
-            return result
-        time.sleep(pause)
-    return call(*argv)
+def ask(*argv: str) -> subprocess.CompletedProcess[str]:
+    """Run a Slurm command as `call` does, but raise SchedulerUnavailableError if the controller did not answer."""
+    result = call(*argv)
+    if result.returncode and NO_ANSWER.search(result.stderr):
+        raise unavailable(result)
+    return result
+
+
+def unavailable(result: subprocess.CompletedProcess[str]) -> SchedulerUnavailableError:
+    detail = result.stderr.strip().rpartition("\n")[2] or f"{result.args[0]} ended with status {result.returncode}"
+    return SchedulerUnavailableError(f"Slurm's controller could not be asked: {detail}")
 
 
 def rows(table: str) -> list[list[str]]:
@@ -57,6 +69,8 @@ def parse_state(state: str, reason: str = "None") -> SchedulerState:
     state = state.split()[0].rstrip("+")  # as in "CANCELLED by 123"
     if state in PENDING_STATES:
         return SchedulerState("pending", None if reason == "None" else reason)
+    if state in ("SUSPENDED", "STOPPED"):
+        return SchedulerState("pending", "Slurm has suspended it")
     if state in FAILED_STATES:
         return SchedulerState("failed", *FAILED_STATES[state])
     if state == "CANCELLED":
@@ -64,14 +78,14 @@ def parse_state(state: str, reason: str = "None") -> SchedulerState:
     return SchedulerState("completed" if state == "COMPLETED" else "running")
 
 
-def parse_interruption(shown: str, restarts: int) -> Interruption | Literal["unknown"] | None:
+def parse_interruption(shown: str, restarts: int) -> Interruption | None:
     """Return why Slurm is ending a job, from what `scontrol show job` printed. The state alone says only COMPLETING.
 
     `restarts` is how often the job had been requeued when it last started.
     """
     fields = dict(reversed(re.findall(r"\b(JobState|Reason|Restarts|StartTime|PreemptTime)=(\S+)", shown)))
     if "JobState" not in fields:
-        return "unknown"
+        return None  # The controller has lost the job.
     preempted_at = fields.get("PreemptTime", "None")
     if fields["JobState"] in ("RUNNING", "SUSPENDED"):  # a preempted job is still RUNNING during its GraceTime
         return "preempted" if preempted_at != "None" and preempted_at >= fields["StartTime"] else None

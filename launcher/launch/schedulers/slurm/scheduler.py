@@ -7,35 +7,46 @@ import os
 import re
 import time
 from collections.abc import Sequence
-from typing import Literal
+from contextlib import suppress
+from dataclasses import replace
 
-from launcher.errors import RequestError
+from launcher.errors import RequestError, SchedulerUnavailableError
 from launcher.launch.allocation import Allocation
 from launcher.launch.checks.finding import Finding
 from launcher.launch.plan import Plan
 from launcher.launch.schedulers.scheduler import Scheduler
 from launcher.launch.schedulers.slurm import srun
-from launcher.launch.schedulers.slurm.batch_scripts import BatchScript, job_arrays, sbatch_options, script_for
+from launcher.launch.schedulers.slurm.batch_scripts import BatchScript, sbatch_options, script_for
 from launcher.launch.schedulers.slurm.commands import (
+    NO_ANSWER,
+    ask,
     call,
-    call_with_retries,
     host_names,
     parse_interruption,
     parse_state,
     rows,
 )
+from launcher.launch.schedulers.slurm.job_arrays import job_arrays, max_array_size
 from launcher.launch.schedulers.slurm.partitions import partition_problems, read_partitions, remedy_for
+from launcher.launch.schedulers.slurm.queue import find_jobs, past_states
+from launcher.launch.schedulers.slurm.queueing import queue_script
+from launcher.launch.time_limit import Period
 from launcher.rendezvous import node_address
-from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.directory import Submission
 from launcher.runs.failures.diagnosis import Interruption
 from launcher.runs.owner import Owner
-from launcher.runs.state import ACTIVE_STATES, SchedulerState
+from launcher.runs.state import SchedulerState
 from launcher.spec.job import Job
 
 # What sbatch says of a job that fits, but not on the nodes that are up now.
 NODES_UNAVAILABLE = re.compile(r"(?i)nodes? (configuration is )?not available|not available now|nodes are busy")
 # A summary and advice for each reason that squeue gives for a pending job. The keys are patterns.
 PENDING_REASONS = {
+    "suspended": (
+        "it has stopped for now",
+        "Wait: it goes on when the job that took its nodes ends, or it is resumed.",
+    ),
+    "could not be asked": ("nothing new is known", "Ask again when `squeue` answers."),
     "Priority": ("other jobs are ahead of it", "Wait. A shorter resources.time lets Slurm fit it into a gap."),
     "Resources": ("it is next, but its nodes are busy", "Wait, or ask for fewer nodes, GPUs or memory."),
     "DependencyNever": ("the job that it waits for has failed", "Cancel it, resume that run, and then this one."),
@@ -88,47 +99,51 @@ class SlurmScheduler(Scheduler):
     def render_sweep(self, plans: Sequence[Plan], at_once: int | None) -> list[str]:
         from launcher.launch.schedulers.slurm import sbatch
 
-        return [sbatch.render(array) for array, _ in job_arrays(plans, at_once)]
+        return (
+            [sbatch.render(array.script(at_once)) for array in job_arrays(plans, size)]
+            if (size := max_array_size())
+            else []
+        )
 
     def submit(self, plan: Plan) -> None:
-        from launcher.launch.schedulers.slurm import sbatch
-
-        plan.submission.set_owner(Owner(sbatch.submit(script_for(plan)), scheduler="slurm"))
+        _queue(script_for(plan), {"": plan})
 
     def submit_sweep(self, plans: Sequence[Plan], at_once: int | None) -> None:
-        """Queue every run of the sweep, as job arrays. If Slurm refuses one array, cancel the others."""
-        from launcher.launch.schedulers.slurm import sbatch
+        """Queue every run of the sweep, as job arrays where possible. If Slurm refuses one, cancel the rest."""
+        job_ids: list[str | None] = []
 
-        array_ids: list[str] = []
+        def after_turn(script: BatchScript, side_by_side: int) -> BatchScript:
+            """Make `script` wait for an earlier job, because Slurm applies `at_once` only within one array."""
+            earlier = job_ids[-side_by_side] if at_once and len(job_ids) >= side_by_side else None
+            return script.after("afterany", [earlier] if earlier else [])
+
         try:
-            for array, submissions in job_arrays(plans, at_once):
-                # Slurm applies `at_once` within one array, so several arrays must take turns.
-                array_ids.append(sbatch.submit(array.after("afterany", array_ids[-1:] if at_once else [])))
-                for submission in submissions:
-                    submission.set_owner(Owner(f"{array_ids[-1]}_{submission.run.path.name}", scheduler="slurm"))
+            if size := max_array_size():
+                for array in job_arrays(plans, size):
+                    array.create_links()
+                    tasks = {f"_{index}": plan for index, plan in array.plans.items()}
+                    job_ids.append(_queue(after_turn(array.script(at_once), 1), tasks))
+            else:
+                for plan in plans:
+                    job_ids.append(_queue(after_turn(script_for(plan), at_once or 1), {"": plan}))
         except RequestError:
-            for array_id in array_ids:
-                call("scancel", array_id)
+            if queued := list(filter(None, job_ids)):
+                call("scancel", *queued)
             raise
 
     def states(self, owners: Sequence[Owner]) -> list[SchedulerState]:
         """Ask squeue, which remembers a job for minutes after its end, and then sacct about the jobs that are left."""
-        job_ids = [str(owner.job_id) for owner in owners]
-        jobs = f"--jobs={','.join(set(job_ids))}"
-        queue = call("squeue", "--noheader", "--states=all", "--array", jobs, "--format=%i|%T|%r")
-        if queue.returncode and "Invalid job id" not in queue.stderr:
-            reason = f"Slurm could not be asked: {queue.stderr.strip()}"
-            return [SchedulerState("unknown", reason, scheduler_is_down=True)] * len(owners)
-        states = {row[0]: parse_state(*row[1:3]) for row in rows(queue.stdout)}
-        if forgotten := ",".join(set(job_ids) - states.keys()):
-            layout = ("--noheader", "--parsable2", "--allocations", "--format=JobID,State")
-            past = call("sacct", *layout, f"--jobs={forgotten}")
-            remembered = {job_id: parse_state(state) for job_id, state in rows(past.stdout)}
-            # The database can lag, or miss an end altogether. The controller is right that the job is over.
-            states = {
-                job_id: state for job_id, state in remembered.items() if state.state not in ACTIVE_STATES
-            } | states
-        return [states.get(job_id, SchedulerState("gone")) for job_id in job_ids]
+        try:
+            jobs = list(zip(owners, find_jobs(owners), strict=True))
+        except SchedulerUnavailableError as error:
+            return [SchedulerState("unknown", str(error), scheduler_is_down=True)] * len(owners)
+        past = past_states([owner for owner, job in jobs if owner.job_id and not job])
+        return [
+            replace(parse_state(job.state, job.reason), job_id=job.job_id)
+            if job
+            else past.get(owner, SchedulerState("gone"))
+            for owner, job in jobs
+        ]
 
     def explain_wait(self, submission: Submission, reason: str | None) -> tuple[str, str]:
         job_id = str(submission.owner().job_id)
@@ -138,16 +153,22 @@ class SlurmScheduler(Scheduler):
             matches = (texts for pattern, texts in PENDING_REASONS.items() if re.search(pattern, reason))
             summary, advice = next(matches, unknown)
             summary += f" ({reason})"
-        if (start := call("squeue", "--noheader", f"--jobs={job_id}", "--format=%S").stdout.strip())[:1].isdecimal():
-            summary += f". Slurm expects it to start at {start}"
+        with suppress(SchedulerUnavailableError):
+            if (job := find_jobs([submission.owner()])[0]) and job.state == "PENDING" and job.start.isdecimal():
+                summary += f". Slurm expects it to start at {time.strftime('%FT%T', time.localtime(int(job.start)))}"
         return summary, advice.replace("{job_id}", job_id)
 
     def cancel(self, owners: Sequence[Owner]) -> str | None:
-        result = call("scancel", *(str(owner.job_id) for owner in owners))
-        return result.stderr.strip() if result.returncode else None
+        indices: dict[str, list[str]] = {}  # by job id. One request for each task of an array would take minutes.
+        for job in filter(None, find_jobs(owners)):
+            job_id, _, index = job.job_id.partition("_")
+            indices.setdefault(job_id, []).append(index)
+        names = [f"{job_id}_[{','.join(tasks)}]" if tasks[0] else job_id for job_id, tasks in indices.items()]
+        return result.stderr.strip() if names and (result := ask("scancel", *names)).returncode else None
 
     def signal_supervisor(self, owner: Owner) -> None:
-        call("scancel", "--batch", "--signal=TERM", str(owner.job_id))  # the batch script has become the supervisor
+        if job := find_jobs([owner])[0]:
+            ask("scancel", "--batch", "--signal=TERM", job.job_id)  # the batch script passes the signal on
 
     def current_job(self) -> Owner | None:
         # An array task is named like 12_3, because one task's SLURM_JOB_ID is the array's own and stands for them all.
@@ -167,16 +188,32 @@ class SlurmScheduler(Scheduler):
         host_lists = re.findall(r"srun: error: Node failure on (\S+)", "\n".join(starter_log))
         return host_names(",".join(host_lists)) if host_lists else []
 
-    def interruption(self, job_id: str) -> Interruption | Literal["unknown"] | None:
-        shown = call_with_retries("scontrol", "--oneliner", "show", "job", job_id)
-        return parse_interruption(shown.stdout, _restarts())
+    def was_unreachable(self, starter_log: list[str]) -> bool:
+        return any(NO_ANSWER.search(line) for line in starter_log if line.startswith("srun: "))
 
-    def requeue(self, job_id: str, after_lost_node: bool) -> None:
-        call_with_retries("scontrol", "requeue", job_id)  # Slurm refuses if it has requeued the job itself
+    def period(self, owner: Owner) -> Period | None:
+        job = find_jobs([owner])[0]
+        return (int(job.start), int(job.end)) if job and job.start.isdecimal() and job.end.isdecimal() else None
+
+    def interruption(self, job_id: str) -> Interruption | None:
+        return parse_interruption(ask("scontrol", "--oneliner", "show", "job", job_id).stdout, _restarts())
+
+    def requeue(self, owner: Owner, after_lost_node: bool) -> str | None:
+        if not (job := find_jobs([owner])[0]):
+            return "Slurm no longer has the job"
+        # Slurm may have requeued the job itself, or have obeyed an earlier request whose answer was lost.
+        result = ask("scontrol", "requeue", job.job_id) if int(job.restarts) <= _restarts() else None
+        if (
+            result
+            and result.returncode
+            and not any(now and int(now.restarts) > _restarts() for now in find_jobs([owner]))
+        ):
+            return result.stderr.strip()
         if after_lost_node:
             # If Slurm now sets that node down, it starts the job again as soon as this process has gone. Within
             # the second of the requeue, the nodes mistake the new credential for the revoked one, and the job fails.
             time.sleep(2)
+        return None
 
     def excluding_node(self, job: Job, node: str) -> Job | None:
         # The job has started once, so whatever it waited for is over.
@@ -197,8 +234,24 @@ def _test_only(job: Job) -> tuple[bool, str]:
     """Return whether Slurm would accept the resources of `job`, and what `sbatch --test-only` printed."""
     from launcher.launch.schedulers.slurm import sbatch
 
-    options = sbatch_options(job, Submission(RunDirectory.with_unused_name(job), 1))
-    return sbatch.test_only(BatchScript("#!/bin/bash", options, ["true"]))
+    done = sbatch.run_sbatch(
+        BatchScript({"output": os.devnull} | sbatch_options(job), ["true"]), "job.sh", "--test-only"
+    )
+    return not done.returncode, done.stderr.strip()
+
+
+def _queue(script: BatchScript, plans: dict[str, Plan]) -> str | None:
+    """Queue `script`, and make it the owner of the `plans`, whose keys are what follows the job id for each of them.
+
+    Without a job id, as after Ctrl-C or from a silent controller, the job is looked for whenever its state is needed.
+    """
+    job_id = None
+    try:
+        job_id = queue_script(script, next(iter(plans.values())).submission.owner())
+    finally:
+        for suffix, plan in plans.items():
+            plan.submission.set_owner(Owner(job_id and job_id + suffix, scheduler="slurm"))
+    return job_id
 
 
 def _restarts() -> int:

@@ -1,6 +1,7 @@
 """Starting ranks, and other commands, on the nodes of a Slurm allocation."""
 
 import re
+import select
 import shutil
 import subprocess
 from dataclasses import replace
@@ -58,10 +59,13 @@ def run_on_nodes(hosts: list[str], command: list[str], timeout: float | None = N
     report = ["/bin/sh", "-c", '"$@" >&2; echo "$SLURMD_NODENAME $?"', "-"]
     argv = ["srun", *one_task_per_node, "--overlap", "--export=ALL", *report, *command]
     errors = subprocess.DEVNULL if timeout else None
-    try:
-        done = subprocess.run(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors, timeout=timeout)
-        if not (answers := done.stdout):
-            return None
-    except subprocess.TimeoutExpired as late:
-        answers = late.stdout or b""
-    return {host: int(status) for host, status in re.findall(r"(?m)(\S+) (\d+)$", answers.decode())}
+    with subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=errors) as process:
+        assert process.stdout
+        try:
+            # The hosts' time starts with the first answer, so that a slow controller does not use it up.
+            has_started = select.select([process.stdout], [], [], timeout)[0]
+            answers = process.communicate(timeout=timeout if has_started else 0)[0]
+        except subprocess.TimeoutExpired as late:
+            answers = late.stdout or b""
+        process.kill()
+    return {host: int(status) for host, status in re.findall(r"(?m)(\S+) (\d+)$", answers.decode())} or None

@@ -1,0 +1,78 @@
+"""Submitting runs again that have stopped."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from launcher.errors import RequestError
+from launcher.launch.allocation import Machine
+from launcher.launch.control import next_submission, status
+from launcher.launch.dependencies import Dependencies
+from launcher.launch.placement import place_job
+from launcher.launch.plan import Plan
+from launcher.launch.schedulers import scheduler_for
+from launcher.launch.submit import check_before_submit, store_plan, submitter
+from launcher.runs import files
+from launcher.runs.directory import RunDirectory, Submission
+from launcher.runs.owner import new_submission_id
+from launcher.runs.snapshot import Snapshot, take_snapshot
+from launcher.runs.state import Status
+from launcher.spec.changes import check_resumable
+from launcher.spec.job import Job
+
+# Gives each run a new snapshot for its job, and returns notices for the user.
+CodeUpdate = Callable[[dict[RunDirectory, Job]], list[str]]
+
+
+def resume_run(run: RunDirectory, overrides: list[str], update_code: bool, dependencies: Dependencies) -> Submission:
+    """Submit a stopped run again, with `overrides` applied to its job, and with a new snapshot if `update_code`."""
+    update = (lambda jobs: take_snapshot(jobs[run], run)) if update_code else None
+    with plan_resumptions([status(run)], overrides, update, dependencies) as [plan]:
+        scheduler_for(plan.job).submit(plan)
+    return plan.submission
+
+
+@contextmanager
+def plan_resumptions(
+    statuses: Sequence[Status], overrides: Iterable[str], update_code: CodeUpdate | None, dependencies: Dependencies
+) -> Iterator[list[Plan]]:
+    """Check the runs that have these `statuses`, and yield the plans of their next submissions for the block to submit.
+
+    If the block raises RequestError, the runs get their earlier jobs back, and the new submissions count as failed.
+    """
+    jobs, notices, submissions = {}, {}, []
+    to_check: dict[tuple[str, bool], list[Job]] = {}  # by the runs' purpose, and by whether they lack a checkpoint
+    for current in statuses:
+        run = RunDirectory(Path(current.path))
+        submissions.append(next_submission(run, current))
+        stored, has_checkpoint = run.job(), (run.checkpoints / "latest").exists()
+        requested = run.job(overrides) if overrides else stored
+        check_resumable(stored, requested, has_checkpoint)
+        jobs[run], notices[run] = place_job(requested, Machine.here(requested), local=False)
+        # A command's files are looked for in the snapshot, because the originals may have changed or gone.
+        job = jobs[run] if update_code else jobs[run].changed(workdir=str(Snapshot.from_run(run).start))
+        to_check.setdefault((run.metadata()["purpose"], not has_checkpoint), []).append(job)
+    require_one_scheduler(jobs.values())
+    shared_notices = [
+        warning for key, group in to_check.items() for warning in check_before_submit(group, dependencies, [], *key)
+    ]
+    submission_id, earlier_jobs = new_submission_id() if len(jobs) > 1 else None, {}
+    try:
+        for submission in submissions:
+            submission.claim(submitter(jobs[submission.run]), submission_id)
+            earlier_jobs[submission] = submission.run.job_file.read_bytes()
+        shared_notices += update_code(jobs) if update_code else []
+        for run, job in jobs.items():
+            run.store_job(job, defaults=update_code is not None)
+        yield [store_plan(jobs[new.run], new, notices[new.run] + shared_notices, dependencies) for new in submissions]
+    except RequestError as error:
+        for submission, text in earlier_jobs.items():
+            files.replace_file(submission.run.job_file, text)
+            submission.close_gate()
+            submission.record("ended", state="failed", reason=str(error))
+        raise
+
+
+def require_one_scheduler(jobs: Iterable[Job]) -> None:
+    if len({job.launch.executor for job in jobs}) > 1:
+        raise RequestError("These runs would go to different schedulers. Give them all the same launch.executor.")

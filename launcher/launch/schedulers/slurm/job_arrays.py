@@ -1,0 +1,62 @@
+"""Grouping the runs of a sweep into Slurm job arrays."""
+
+import re
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from launcher.launch.plan import Plan
+from launcher.launch.schedulers.slurm.batch_scripts import BatchScript, escape_pattern, gated_log, script_for
+from launcher.launch.schedulers.slurm.commands import call
+
+DEFAULT_MAX_ARRAY_SIZE = 1001
+
+
+@dataclass(frozen=True)
+class JobArray:
+    """Runs that ask Slurm for the same things. The task with the index N runs the run at `folder`/N."""
+
+    folder: Path  # the sweep's directory or, for runs whose numbers are too high to be indices, a folder of links
+    plans: dict[int, Plan]  # by index
+
+    def script(self, at_once: int | None) -> BatchScript:
+        """Return the script of the array, in which each task hands over to the stored script of its run."""
+        indices, first = list(self.plans), next(iter(self.plans.values()))
+        run, options = first.submission.run.path, script_for(first).options
+        is_range = indices == list(range(indices[0], indices[-1] + 1))
+        listed = f"{indices[0]}-{indices[-1]}" if is_range else ",".join(map(str, indices))
+        options |= {
+            "job-name": str(options["job-name"]).rpartition("-")[0] or run.parent.name,
+            "array": listed + (f"%{at_once}" if at_once else ""),
+            "output": f"{escape_pattern(self.folder)}/%a/{gated_log(first).relative_to(run)}",
+        }
+        script = f'{shlex.quote(str(self.folder))}/"$SLURM_ARRAY_TASK_ID"/{first.submission.script.relative_to(run)}'
+        return BatchScript(options, [f'exec "$BASH" {script}'], first.job.pass_env)
+
+    def create_links(self) -> None:
+        """Make each index in `folder` lead to its run."""
+        self.folder.mkdir(exist_ok=True)
+        for index, plan in self.plans.items():
+            if not (link := self.folder / str(index)).exists():
+                link.symlink_to(Path("..", plan.submission.run.path.name))
+
+
+def max_array_size() -> int:
+    """Return the number that the indices of an array must stay below on this cluster. With 0 there are no arrays."""
+    limits = re.findall(r"\b(?:MaxArraySize\s*=\s*|max_array_tasks=)(\d+)", call("scontrol", "show", "config").stdout)
+    return min(map(int, limits), default=DEFAULT_MAX_ARRAY_SIZE)
+
+
+def job_arrays(plans: Sequence[Plan], max_size: int) -> list[JobArray]:
+    """Group the runs into one array, or into several if they ask for different things or are more than `max_size`."""
+    arrays: dict[str, JobArray] = {}
+    for plan in plans:
+        run = plan.submission.run.path
+        index = int(run.name) % max_size
+        offset = int(run.name) - index
+        folder = run.parent / f".runs-from-{offset}" if offset else run.parent
+        shared = {name: value for name, value in script_for(plan).options.items() if name not in ("job-name", "output")}
+        key = repr((shared, offset, plan.submission.number))
+        arrays.setdefault(key, JobArray(folder, {})).plans[index] = plan
+    return list(arrays.values())

@@ -1,0 +1,70 @@
+"""The supervisor's dealings with the scheduler's job that it runs in. A silent scheduler is waited for."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TypeVar
+
+from launcher.errors import SchedulerUnavailableError
+from launcher.launch.schedulers.scheduler import Scheduler
+from launcher.launch.time_limit import Period
+from launcher.runs.failures.diagnosis import Interruption
+from launcher.runs.owner import Owner
+
+T = TypeVar("T")
+
+
+class CurrentJob:
+    """The job of `owner`. Outside a scheduler's job, `owner` has no job id, and no method asks anything.
+
+    `notify` records a message for the user. `is_pointless` returns whether to stop waiting, as after a cancel.
+    """
+
+    def __init__(
+        self, scheduler: Scheduler, owner: Owner, notify: Callable[[str], None], is_pointless: Callable[[], bool]
+    ) -> None:
+        self._scheduler, self.owner, self._notify, self._is_pointless = scheduler, owner, notify, is_pointless
+        self._interruption: Interruption | None = None
+        self.is_requeued = False
+
+    def _patiently(self, question: Callable[[], T | None]) -> T | None:
+        """Call `question` until the scheduler answers. Return None if there is no job, or no more point in waiting."""
+        has_notified = False
+        while self.owner.job_id:
+            try:
+                return question()
+            except SchedulerUnavailableError as error:
+                if self._is_pointless():
+                    break
+                if not has_notified:
+                    self._notify(f"{error}. Waiting for it.")
+                    has_notified = True
+                # The pause is short, because a returning scheduler may end the job within seconds.
+                time.sleep(0.5)
+        return None
+
+    def interruption(self) -> Interruption | None:
+        """Return why the scheduler is ending the job, or None if it is not."""
+        if not self.is_requeued:  # After our own requeue, the scheduler no longer shows why the job was ending.
+            self._interruption = self._patiently(lambda: self._scheduler.interruption(str(self.owner.job_id)))
+        return self._interruption
+
+    def period(self) -> Period | None:
+        """Return when the job started and when it must end, or None if that is unknown or the job is the user's own."""
+        with suppress(SchedulerUnavailableError):
+            return self._scheduler.period(self.owner) if self.owner.is_batch_job else None
+        return None
+
+    def requeue(self, after_lost_node: bool = False) -> str | None:
+        """Put the job back in the queue, unless that has been done. Return None, or why the scheduler refuses."""
+        refusal = (
+            None if self.is_requeued else self._patiently(lambda: self._scheduler.requeue(self.owner, after_lost_node))
+        )
+        self.is_requeued = refusal is None
+        return refusal
+
+    def cancel(self) -> None:
+        """End the job if it is the run's alone, so that the scheduler shows it as cancelled and never requeues it."""
+        if self.owner.is_batch_job:
+            with suppress(SchedulerUnavailableError):  # If the job starts again, it finds that its run has ended.
+                self._scheduler.cancel([self.owner])
