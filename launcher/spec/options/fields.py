@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from copy import deepcopy
 from pathlib import Path
 from typing import Annotated, Any, get_args
 
@@ -16,6 +17,14 @@ class Section(BaseModel):
     """A mapping of options. The docstring under each option is its help, in editors and in the job reference."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, defer_build=True)
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Any:
+        """Copy only the values that can change. Each validation copies every default section, and a sweep has many."""
+        copied = self.__copy__()
+        vars(copied).update(
+            (name, deepcopy(v)) for name, v in vars(self).items() if isinstance(v, list | dict | Section)
+        )
+        return copied
 
     @model_validator(mode="before")
     @classmethod

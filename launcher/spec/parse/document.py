@@ -6,6 +6,7 @@ type of the option that receives a scalar decides how it is read.
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -110,6 +111,16 @@ def origin_of(tree: Tree, path: KeyPath) -> Origin | None:
     return origin
 
 
+def _events(content: bytes | str) -> Iterator[Any]:
+    """Yield the YAML parser's events. Those of a short text are kept, because a sweep loads its files for each run."""
+    yield from _all_events(content) if len(content) < 2**14 else yaml.parse(content, Loader=yaml.SafeLoader)
+
+
+@lru_cache(maxsize=256)
+def _all_events(content: bytes | str) -> tuple[Any, ...]:
+    return tuple(yaml.parse(content, Loader=yaml.SafeLoader))
+
+
 class _Reader:
     """Builds a tree from the YAML parser's events, so that an oversized document is refused before it is built.
 
@@ -117,7 +128,7 @@ class _Reader:
     """
 
     def __init__(self, content: bytes | str, name: str, folder: Path, problems: list[Problem], numbered: bool) -> None:
-        self.events: Iterator[Any] = yaml.parse(content, Loader=yaml.SafeLoader)
+        self.events: Iterator[Any] = _events(content)
         self.name, self.folder, self.problems, self.numbered = name, folder, problems, numbered
         self.anchors: dict[str, Tree] = {}
         self.value_count = 0

@@ -1,6 +1,8 @@
 """Writing a job as YAML that loads as the same job."""
 
+import pickle
 import re
+from functools import lru_cache
 from typing import Any
 
 import yaml
@@ -29,7 +31,13 @@ def dump_job(job: Job, defaults: bool = True) -> str:
         unused.add("compress")
     options = job.model_dump(exclude=unused, exclude_unset=not defaults)
     escaped = {key: value if key == "setup" else _escape_variables(value) for key, value in options.items()}
-    return yaml.dump(escaped, Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)
+    return "".join(_dump_entry(pickle.dumps({key: value})) for key, value in escaped.items())
+
+
+@lru_cache(maxsize=256)
+def _dump_entry(pickled: bytes) -> str:
+    """Return the YAML of a pickled mapping. PyYAML is slow, and the runs of a sweep have most sections in common."""
+    return yaml.dump(pickle.loads(pickled), Dumper=_Dumper, sort_keys=False, width=1000, allow_unicode=True)
 
 
 def _escape_variables(value: Any) -> Any:
