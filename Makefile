@@ -49,4 +49,4 @@ bench:
 	$(ANY_PYTHON) benchmarks/training.py
 
 bench-costs: install
-	for name in startup recovery pack supervision inspection scale; do $(BIN)/python benchmarks/$$name.py || exit; done
+	for name in startup recovery pack supervision inspection scale sweeps; do $(BIN)/python benchmarks/$$name.py || exit; done
