@@ -133,11 +133,13 @@ def test_a_package_that_is_linked_into_the_environment_is_imported_from_the_snap
         ({"command": ["sh", "-c", "uv pip install -q -e . && .venv/bin/show"]}, True),
     ],
 )
-def test_uv_leaves_the_environment_pointed_at_the_checkout(job, is_repaired, monkeypatch):
+def test_uv_leaves_the_environment_pointed_at_the_checkout(job, is_repaired, monkeypatch, tmp_path):
+    Path("a folder").mkdir()
+    monkeypatch.chdir("a folder")
     monkeypatch.setenv("UV_OFFLINE", "1")
     package = make_project("src/proj", ("uv_build", "uv_build"))  # uv has this backend built in
     subprocess.run(["uv", "sync", "-q"], cwd="project", check=True)
-    run = submit(write_job("project/job.yaml", job, workdir="."))
+    run = submit(write_job("project/job.yaml", job, workdir="."), "--run-dir", tmp_path / "run")
     assert launcher("logs", run).stdout.split() == ["before", "None", "before"]
     assert ("now points at" in notices(run)) == is_repaired and (is_repaired or not notices(run))
     run.rename("moved")

@@ -14,8 +14,9 @@ from launcher.runs.snapshot.locations import SNAPSHOT_FILE, Snapshot
 from launcher.spec.job import Job
 
 # The files of an environment in which an installer records where a project is, or which Python runs its scripts.
-SITE_FILES = ("*.pth", "*.egg-link", "_*editable*.py", "*.dist-info/direct_url.json")
+SITE_FILES = ("*.pth", "*.egg-link", "_*editable*.py", "*.dist-info/direct_url.json", "*.dist-info/RECORD")
 MAX_FILE_BYTES = 2**16
+MAX_SHEBANG = 127
 CLOCK_SKEW_SECONDS = 3600
 
 
@@ -93,13 +94,20 @@ def _repair(path: Path, snapshot: Snapshot) -> bool:
 
     def in_checkout(match: re.Match[str]) -> str:
         original = encode(str(snapshot.checkout)) + match[1]
-        # A project that only the snapshot has, such as one that `setup` has cloned, stays where it is.
-        return original if os.path.exists(decode(original)) or os.path.exists(f"{original}.py") else match[0]  # noqa: PTH110
+        if not any(os.access(decode(original) + suffix, os.F_OK) for suffix in ("", ".py")):
+            return match[0]  # A project that only the snapshot has, such as one that `setup` has cloned, stays there.
+        return re.sub("['\"]", r"\\\g<0>", original) if path.suffix == ".py" else original
 
-    pattern = re.escape(encode(str(snapshot.root))) + r"((/[^'\"\n]*)?)(?=['\"\n]|$)"
-    repaired = os.fsencode(re.sub(pattern, in_checkout, os.fsdecode(content)))
-    if repaired != content:
-        mode = path.stat().st_mode
-        files.replace_file(path, repaired)
-        path.chmod(mode)
-    return repaired != content
+    ends = ",\n" if path.name == "RECORD" else "'\"\n"
+    pattern = re.escape(encode(str(snapshot.root))) + f"((/[^{ends}]*)?)(?=[{ends}]|$)"
+    text = re.sub(pattern, in_checkout, os.fsdecode(content))
+    if os.fsencode(text) == content:
+        return False
+    first_line, _, rest = text.partition("\n")
+    if first_line.startswith(f"#!{snapshot.checkout}/") and (" " in first_line or len(first_line) > MAX_SHEBANG):
+        # The kernel cannot start such a Python. A shell runs the second line, which Python reads as a string.
+        text = f"#!/bin/sh\n'''exec' \"{first_line[2:]}\" \"$0\" \"$@\" #'''\n{rest}"
+    mode = path.stat().st_mode
+    files.replace_file(path, os.fsencode(text))
+    path.chmod(mode)
+    return True

@@ -44,7 +44,7 @@ def _outside_links(contents: Contents) -> list[str]:
 
 def _remedy(link: Path, start: Path) -> str:
     """Return the sentence that says how each run gets its own version of what `link` leads to."""
-    if is_environment(link):
+    if is_environment(link) or link.suffix == ".egg-info":
         return "Install packages before you submit."
     if link.is_dir() and link.is_relative_to(start):
         return f"To give each run its own, add `outputs: [{link.relative_to(start)}]` to the job."
