@@ -1,10 +1,17 @@
-"""The address at which the ranks meet rank 0. This module imports only the standard library."""
+"""The address at which the ranks meet rank 0.
 
+A user's Python loads this module too, so it imports only the standard library.
+"""
+
+from __future__ import annotations
+
+import ipaddress
 import os
 import re
 import socket
 import subprocess
 from contextlib import suppress
+from typing import Any
 
 
 def node_address(node: str) -> str:
@@ -14,6 +21,38 @@ def node_address(node: str) -> str:
     """
     with suppress(OSError, subprocess.TimeoutExpired):
         shown = subprocess.run(["scontrol", "show", "node", node], capture_output=True, timeout=30, check=False).stdout
-        if address := re.search(rb"\bNodeAddr=(\S+)", shown):
+        address = re.search(rb"\bNodeAddr=(\S+)", shown)
+        if address:
             return address[1].decode()
     return socket.gethostname() if node == os.environ.get("SLURMD_NODENAME") else node
+
+
+def limit_listening(torch_rendezvous: Any) -> None:
+    """Change the module torch.distributed.rendezvous so that rank 0 listens only on the address that the ranks use.
+
+    torch's store has no authentication, and by default it listens on every address of the host.
+    """
+    open_store: Any = getattr(torch_rendezvous, "TCPStore", None)
+
+    def open_limited_store(
+        host_name: str, port: int, world_size: Any, is_master: bool, *more: Any, **options: Any
+    ) -> Any:
+        can_limit = is_master and "master_listen_fd" in str(open_store.__init__.__doc__)  # since torch 2.1
+        listener = _listen_on(host_name, port) if can_limit else None
+        if listener:
+            options["master_listen_fd"] = listener.detach()
+        return open_store(host_name, port, world_size, is_master, *more, **options)
+
+    if isinstance(open_store, type):  # and so not yet replaced
+        torch_rendezvous.TCPStore = open_limited_store
+
+
+def _listen_on(host: str, port: int) -> socket.socket | None:
+    """Return a socket that listens on the address of `host`, or None if that is impossible or would lock ranks out."""
+    with suppress(OSError):  # For example, an earlier store of this process has the port, and torch will share it.
+        family, _, _, _, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda a: a[0])
+        is_one_node = host in ("localhost", address[0]) or os.getenv("WORLD_SIZE") == os.getenv("LOCAL_WORLD_SIZE", "")
+        # Debian resolves a host's own name to a loopback address, which the other nodes cannot reach.
+        if port and (is_one_node or not ipaddress.ip_address(address[0]).is_loopback):
+            return socket.create_server(address, family=family, backlog=socket.SOMAXCONN)
+    return None

@@ -1,7 +1,7 @@
 #!/bin/sh
 # Usage: rank.sh PROGRAM [ARGUMENT...]
 # Runs one rank. It sets torchrun's variables from the starter's, runs the program with its output in the rank's log,
-# and reports to the supervisor if the program fails.
+# and reports the program's exit status to the supervisor.
 set -u
 
 case $LAUNCHER_VIA in
@@ -15,12 +15,26 @@ tag=${LAUNCHER_TAG-}-$RANK
 # Copy each variable of pass_env to a name that the image's own variables cannot replace. inside.sh copies it back.
 for name in ${LAUNCHER_PASS_ENV-}; do eval "[ -z \"\${$name+set}\" ] || export LAUNCHER_PASSED_$name=\"\$$name\""; done
 
+# Note the variables that srun or mpirun added, so that a job which the program submits does not inherit them.
+[ -z "${LAUNCHER_KNOWN_NAMES-}" ] || LAUNCHER_STARTER_NAMES=$(awk 'BEGIN {
+  for (name in ENVIRON) if (!index(" " ENVIRON["LAUNCHER_KNOWN_NAMES"] " ", " " name " ")) printf "%s ", name }')
+export LAUNCHER_STARTER_NAMES
+
 # Starters signal a rank's whole process group, so the program gets each signal too. This script waits for its exit.
-trap : HUP INT TERM USR1 USR2
-# Before a preemption Slurm sends TERM to everything. A resumable program ignores it and obeys the stop file.
-[ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM
+trap : HUP INT USR1 USR2
+got_term=
+trap got_term=1 TERM
+# In a session of its own, term_notice.sh gets Slurm's TERM but not that of a program which runs `kill 0`.
+if [ "$LAUNCHER_VIA" != local ]; then
+  LAUNCHER_RANK_TAG=$tag $(command -v setsid) /bin/sh "${0%/*}/term_notice.sh" $$ >&2 &
+fi
+
 log=$LAUNCHER_RUN_DIR/logs/attempt-$LAUNCHER_ATTEMPT.rank-$RANK.log
 failure_file=$LAUNCHER_RUN_DIR/attempts/$LAUNCHER_ATTEMPT/rank-$RANK.failure.json
+# The status file is filled and opened now, so that it can be overwritten on a full disk or after the run has moved.
+export LAUNCHER_STATUS_FILE="$LAUNCHER_RUN_DIR/attempts/$LAUNCHER_ATTEMPT/rank-$RANK.status"
+echo --- >"$LAUNCHER_STATUS_FILE"
+command exec 0<>"$LAUNCHER_STATUS_FILE"  # any other descriptor may be MPI's
 
 # Print how many processes the kernel has killed for lack of memory: in this control group, or else on this node.
 oom_kills() {
@@ -30,28 +44,57 @@ oom_kills() {
 } 2>/dev/null
 kills=$(oom_kills)
 
+# Print the last $1 lines of the log that are not blank. A progress bar's line can have gigabytes, so only the end of
+# the log is read, and a carriage return ends a line too.
+last_lines() { tail -c 65536 "$log" | LC_ALL=C tr '\r' '\n' | LC_ALL=C grep -a '[^[:space:]]' | tail -n "$1"; }
+
+# Usage: record_failure CAUSE MESSAGE
+record_failure() {
+  echo "$2" >>"$log"
+  printf '{"cause": "%s", "message": "%s"}' "$1" "$2" >"$failure_file"
+}
+
 # If rank 0 runs Python, record the versions of its packages.
 case $RANK:${1##*/} in 0:python*) "$1" "${0%/*}/../packages.py" 2>/dev/null ;; esac
-{ LAUNCHER_RANK_TAG=$tag "$@"; } </dev/null >>"$log" 2>&1
+{
+  (
+    # Before a preemption Slurm sends TERM to everything. A resumable program ignores it and obeys the stop file.
+    [ -z "${LAUNCHER_RESUMABLE-}" ] || trap '' TERM
+    LAUNCHER_RANK_TAG=$tag "$@"
+  )
+} </dev/null >>"$log" 2>&1
 status=$?
+trap '' TERM
+[ -z "$got_term" ] || sleep 0.3  # lets term_notice.sh report first
+
+# A container runtime, or a site's wrapper around it, can exit with 0 whatever became of the program. So the program's
+# own status counts, which the script that started it inside the container has written.
+case "$status $* " in "0 "*"/containers/inside.sh "*)
+  read -r status <"$LAUNCHER_STATUS_FILE"
+  case "$status" in '' | *[!0-9]*)
+    status=1
+    record_failure container "The container runtime exited with status 0, but the program did not run to its end."
+    ;;
+  esac
+  ;;
+esac
 # If the program or one of its loader workers was killed, find out whether the kernel did it for lack of memory.
-if [ $status = 137 ] || { [ $status = 1 ] && tail -n 3 "$log" | grep -q 'DataLoader worker'; }; then
-  if [ "$(oom_kills)" != "$kills" ]; then
-    message="The kernel killed a process for lack of memory."
-    echo "$message" >>"$log"
-    printf '{"cause": "host_out_of_memory", "message": "%s"}' "$message" >"$failure_file"
-  fi
+if [ "$status" = 137 ] || { [ "$status" = 1 ] && last_lines 3 | grep -q 'DataLoader worker'; }; then
+  [ "$(oom_kills)" = "$kills" ] || record_failure host_out_of_memory "The kernel killed a process for lack of memory."
 fi
+
 # The report goes through the starter's output, because NFS can hide a file from the supervisor's node for a minute.
-if [ $status != 0 ]; then
-  if [ -s "$failure_file" ]; then
-    details="\"failure\": $(cat "$failure_file")"
-  else
-    details="\"last_line\": \"$(tail -n 1 "$log" | cut -c 1-500 | LC_ALL=C sed 's/[\\"]/\\&/g')\""
-  fi
-  printf '{"rank": %s, "host": "%s", "status": %s, %s}\n' "$RANK" "${SLURMD_NODENAME:-$(uname -n)}" $status "$details" >&2
+# The supervisor reads the status file only if the starter has lost the report.
+printf '%-3s\n' "$status" >&0
+if [ "$status" = 0 ]; then
+  details=
+elif [ -s "$failure_file" ]; then
+  details=", \"failure\": $(cat "$failure_file")"
+else
+  details=", \"last_line\": \"$(last_lines 1 | cut -c 1-500 | LC_ALL=C sed 's/[\\"]/\\&/g')\""
 fi
+printf '{"rank": %s, "host": "%s", "status": %s%s}\n' "$RANK" "${SLURMD_NODENAME:-$(uname -n)}" "$status" "$details" >&2
 /bin/sh "${0%/*}/sweep.sh" "LAUNCHER_RANK_TAG=$tag"
 # Status 75 means that the rank has saved and can be continued. The starter must not see it, because the starter would
 # take it for a failure and kill the ranks that are still saving.
-[ $status = 75 ] || exit $status
+[ "$status" = 75 ] || exit "$status"

@@ -3,10 +3,13 @@
 A starter runs one command once for each rank. LAUNCHER_VIA tells rank.sh which variable holds the rank's number.
 """
 
+import functools
 import os
+import re
 import shlex
 import shutil
 import subprocess
+from collections.abc import Mapping
 from dataclasses import replace
 
 from launcher.launch.command import Command
@@ -19,10 +22,14 @@ def uses_mpirun(job: Job) -> bool:
     return job.launch.via == "mpirun" or is_local_horovod
 
 
+@functools.cache
+def _mpirun_version() -> str:
+    return subprocess.getoutput("mpirun --version") if shutil.which("mpirun") else ""
+
+
 def mpirun_kind() -> str:
     """Return `mpich` if mpirun is Hydra (MPICH, Intel MPI), and otherwise `openmpi`, even if there is no mpirun."""
-    version = subprocess.getoutput("mpirun --version") if shutil.which("mpirun") else ""
-    return "mpich" if "HYDRA" in version or "Intel" in version else "openmpi"
+    return "mpich" if "HYDRA" in _mpirun_version() or "Intel" in _mpirun_version() else "openmpi"
 
 
 def local_commands(rank: Command, job: Job) -> list[Command]:
@@ -34,17 +41,48 @@ def local_commands(rank: Command, job: Job) -> list[Command]:
 def mpirun_commands(rank: Command, job: Job) -> list[Command]:
     """Return the one mpirun command that starts the command `rank` once for each rank of `job`."""
     kind, resources = mpirun_kind(), job.resources
-    env = rank.env | {"LAUNCHER_VIA": kind}
+    env, program = rank.env | {"LAUNCHER_VIA": kind}, list(rank.argv)
     if kind == "mpich":
         # Hydra copies its own environment over each node's, and every failure would be blamed on this node.
         mpirun = ["env", "-u", "SLURMD_NODENAME", "mpirun", "-ppn", str(resources.local_ranks)]
     else:
         # By default Open MPI binds a rank to one core, with all its loader workers.
         mpirun = ["mpirun", "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
-        # By default Open MPI kills the ranks one second after the scheduler's SIGTERM, before they can save.
-        mpirun += ["--mca", "odls_base_sigkill_timeout", str(round(job.launch.stop_timeout))]
         mpirun += ["--allow-run-as-root"] if os.getuid() == 0 else []
         mpirun += [word for name in (*env, *job.pass_env) for word in ("-x", name)]
+    if job.launch.executor != "local":
+        # A scheduler's SIGTERM goes to every process. It would make mpirun, and its daemon on each node, kill the ranks
+        # before they can save. Those programs install handlers, so ignoring the signal is not enough.
+        mpirun = [*_sigterm_prefix(block=True), *mpirun]
+        env |= _daemon_variables(kind, os.environ | env)
+        program = [*_sigterm_prefix(block=False), *program] if kind == "mpich" else program  # Open MPI unblocks it
     # The rank's command is passed as one word, because mpirun would interpret a `:` or an `--mca` among its arguments.
-    argv = (*mpirun, "-np", str(resources.ranks), "/bin/sh", "-c", f"exec {shlex.join(rank.argv)}")
+    argv = (*mpirun, "-np", str(resources.ranks), "/bin/sh", "-c", f"exec {shlex.join(program)}")
     return [replace(rank, argv=argv, env=env)]
+
+
+def _sigterm_prefix(block: bool) -> list[str]:
+    """Return the words that run a program with SIGTERM blocked, or unblocked. MPI splits such a prefix at spaces."""
+    prefix = ["/usr/bin/env", "--block-signal=TERM" if block else "--default-signal=TERM"]
+    if subprocess.run([*prefix, "true"], capture_output=True, check=False).returncode == 0:
+        return prefix
+    # These options came with coreutils 8.31, which Red Hat 8 does not have.
+    how = "SIG_BLOCK" if block else "SIG_UNBLOCK"
+    return ["perl", "-MPOSIX", "-e", f"sigprocmask({how},POSIX::SigSet->new(SIGTERM));exec(@ARGV)", "--"]
+
+
+def _daemon_variables(kind: str, present: Mapping[str, str]) -> dict[str, str]:
+    """Return the variables that make mpirun start its daemons with SIGTERM blocked, if it starts them with srun."""
+    if "SLURM_JOB_ID" not in present:
+        return {}
+    prefix = " ".join(_sigterm_prefix(block=True))
+    if kind == "mpich":  # Hydra puts these words between srun's options and its daemon
+        name = "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS" if "Intel" in _mpirun_version() else "HYDRA_LAUNCHER_EXTRA_ARGS"
+        value = f"{present.get(name, '')} {prefix}".strip()
+    else:
+        is_before_5 = re.search(r"\) [1-4]\.", _mpirun_version())
+        name, daemon = (
+            ("OMPI_MCA_orte_launch_agent", "orted") if is_before_5 else ("PRTE_MCA_prte_launch_agent", "prted")
+        )
+        value = f"{prefix} {present.get(name, daemon)}"
+    return {name: value, "SLURM_OVERLAP": "1"}  # the daemons share their CPUs with the supervisor's other steps

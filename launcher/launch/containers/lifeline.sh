@@ -3,8 +3,9 @@
 # Runs the program as the first process of a Docker or Podman container, and kills it when standard input closes.
 # Such a container belongs to a daemon, so the scheduler's KILL ends only the engine's client. The client's end closes
 # this script's standard input.
-exec 3<&0
-"$@" 3<&- &
+exec 3<&0 4<>"${LAUNCHER_STATUS_FILE:-/dev/null}"
+unset LAUNCHER_STATUS_FILE
+"$@" 3<&- 4>&- &
 program=$!
 (
   trap '' TERM INT
@@ -22,4 +23,5 @@ while [ "$interrupted" ]; do
   status=$?
 done
 kill -KILL $watcher
+printf '%-3s\n' "$status" >&4  # rank.sh explains why
 exit "$status"

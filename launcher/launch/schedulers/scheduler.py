@@ -31,6 +31,7 @@ class Scheduler(ABC):
 
     title: str  # the scheduler's name in messages
     submit_program: str  # the program whose presence shows that the scheduler is installed
+    step_prefix: tuple[str, ...] = ()  # runs a command beside the ranks, where it gets the signals meant for them
 
     # These methods are called where a job is submitted.
 

@@ -1,8 +1,6 @@
-"""Lets a resumable command survive SIGTERM, while the command's children can still be terminated.
+"""Adapts the Python processes of a user's command to the run. Python loads this file at start-up, from PYTHONPATH.
 
-rank.sh starts such a command with SIGTERM ignored, and Python loads this file at start-up. Children would inherit the
-ignored signal, and `Process.terminate()` would then wait for ever. So this file installs a handler that does nothing,
-which other programs do not inherit and which is removed in forked children.
+The command's Python may be older than the launcher's, and may have none of its dependencies.
 """
 
 import os
@@ -10,23 +8,63 @@ import signal
 import sys
 from importlib import machinery, util
 
+TYPE_CHECKING = False  # importing `typing` would slow the start of every process
+if TYPE_CHECKING:
+    from typing import Any
 
-def _ignore_sigterm(number: int, frame: object) -> None:
-    """Do nothing on SIGTERM, because the stop file tells the program when to save."""
-
-
-def _restore_sigterm() -> None:
-    """Restore the default action of SIGTERM, unless the program has installed its own handler."""
-    if signal.getsignal(signal.SIGTERM) is _ignore_sigterm:
-        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_patches: "dict[str, Any]" = {}  # for a module's name, the function that changes the module after its import
 
 
-if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
-    signal.signal(signal.SIGTERM, _ignore_sigterm)
-    signal.siginterrupt(signal.SIGTERM, False)
-    os.register_at_fork(after_in_child=_restore_sigterm)
+class _PatchingFinder:
+    """Applies `_patches` as their modules are imported. Importing torch here would take seconds in every process."""
 
-# This file hides the Python installation's own sitecustomize, so that module is run here.
-_others = [folder for folder in sys.path if not folder.endswith("launch/shielded")]
-if (_spec := machinery.PathFinder.find_spec("sitecustomize", _others)) and _spec.loader:
-    _spec.loader.exec_module(util.module_from_spec(_spec))
+    @staticmethod
+    def find_spec(name: str, path: "Any" = None, target: object = None) -> "Any":
+        spec = machinery.PathFinder.find_spec(name, path) if name in _patches else None
+        if not (spec and isinstance(spec.loader, machinery.SourceFileLoader)):
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: "Any") -> None:
+            execute(module)
+            _patches[name](module)
+
+        spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+def _load(spec: "Any") -> "Any":
+    module = util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _load_ours(file: str) -> "Any":
+    """Load a file of the launcher by its path, because the name `launcher` may mean a module of the user's."""
+    return _load(util.spec_from_file_location("_launcher_startup", os.path.join(_FOLDER, file)))
+
+
+def _limit_listening(module: "Any") -> None:
+    if sys.version_info >= (3, 8):  # noqa: UP036
+        _load_ours("../../rendezvous.py").limit_listening(module)
+
+
+def _adapt() -> None:
+    _patches["torch.distributed.rendezvous"] = _limit_listening
+    if os.environ.get("LAUNCHER_RESUMABLE") and signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
+        sigterm = _load_ours("sigterm.py")
+        if sigterm.install():
+            _patches["torch.utils.data._utils.signal_handling"] = sigterm.protect_loader_workers
+    sys.meta_path.insert(0, _PatchingFinder)
+
+    # This file hides any other sitecustomize, so that module is run here.
+    others = [folder for folder in sys.path if not folder.endswith("launch/shielded")]
+    spec = machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        _load(spec)
+
+
+# The other sitecustomize may in turn run this file.
+if not any(getattr(finder, "__name__", "") == _PatchingFinder.__name__ for finder in sys.meta_path):
+    _adapt()

@@ -1,9 +1,11 @@
 """The commands that start the ranks of one attempt. `--dry-run` prints the same commands."""
 
 import os
+import shlex
 import socket
 import sys
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from launcher.launch.allocation import Allocation
@@ -54,8 +56,20 @@ def attempt_commands(
         env["PYTHONPATH"] = f"{python_path}:{env.get('PYTHONPATH', os.environ.get('PYTHONPATH', ''))}".rstrip(":")
     rank = Command(("/bin/sh", str(snapshot.scripts / "rank.sh"), *container.prefix, *program), cwd, env)
     if uses_mpirun(job):
-        return mpirun_commands(rank, job)
+        return [_with_term_notice(command, job, snapshot) for command in mpirun_commands(rank, job)]
     return scheduler_for(job).rank_commands(rank, job, allocation, container.srun_flags)
+
+
+def _with_term_notice(mpirun: Command, job: Job, snapshot: Snapshot) -> Command:
+    """Return `mpirun` with term_notice.sh started beside it, as a step of the scheduler's job.
+
+    The ranks that mpirun starts on its own node belong to no step, so a preemption would not warn them.
+    """
+    step_prefix = scheduler_for(job).step_prefix
+    if not step_prefix:
+        return mpirun
+    notice = shlex.join([*step_prefix, "/bin/sh", str(snapshot.scripts / "term_notice.sh")])
+    return replace(mpirun, argv=("/bin/sh", "-c", f'{notice} 2>/dev/null & exec "$@"', "-", *mpirun.argv))
 
 
 def _launcher_variables(job: Job, allocation: Allocation, attempt: Attempt, port: int) -> dict[str, str]:
@@ -112,8 +126,8 @@ def _rank_program(job: Job, attempt: Attempt, probe: list[str] | None) -> list[s
 def _python_path(job: Job, snapshot: Snapshot, cwd: Path) -> str:
     """Return the start of the ranks' PYTHONPATH, which makes them import from the run's snapshot."""
     paths = [snapshot.root, snapshot.start]
-    if job.command and job.resumable:
-        paths.insert(1, snapshot.scripts / "shielded")  # its sitecustomize.py keeps SIGTERM from ending the command
+    if job.command:
+        paths.insert(0, snapshot.scripts / "shielded")  # its sitecustomize.py adapts the command's Python to the run
     if snapshot.checkout:
         paths.insert(0, snapshot.import_hook)
     # PYTHONPATH has no way to quote a colon. Python makes a relative entry absolute as it starts.

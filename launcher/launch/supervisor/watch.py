@@ -9,7 +9,8 @@ from dataclasses import replace
 from launcher.runs import files
 from launcher.runs.directory import EXIT_STOPPED, Attempt
 from launcher.runs.failures.diagnosis import AttemptResult
-from launcher.runs.failures.failure import parse_rank_exit
+from launcher.runs.failures.failure import TERM_NOTICE, RankExit, parse_rank_exit, read_rank_exit
+from launcher.runs.snapshot import Snapshot
 from launcher.script import allowed_silence
 from launcher.spec.job import Job
 
@@ -17,6 +18,22 @@ from launcher.spec.job import Job
 BRIEF_GRACE_SECONDS = 5
 # The ranks dump their stacks when the hang timeout passes, each by its own clock. This is the time allowed for that.
 STACK_DUMP_SECONDS = 2
+# The time that a starter gets to tidy up after its last rank has completed.
+STARTER_EXIT_SECONDS = 60
+# A longer gap between two readings of the clock means that the job was suspended.
+LONGEST_TICK_SECONDS = 2
+
+
+class RunningClock:
+    """Counts the seconds for which this process has been running, leaving out the time for which it was suspended."""
+
+    def __init__(self) -> None:
+        self._seconds, self._read_at = 0.0, time.monotonic()
+
+    def __call__(self) -> float:
+        before, self._read_at = self._read_at, time.monotonic()
+        self._seconds += min(self._read_at - before, LONGEST_TICK_SECONDS)
+        return self._seconds
 
 
 class HangDetector:
@@ -25,10 +42,11 @@ class HangDetector:
     The silence is timed with this process's clock and not with the file's times, because nodes' clocks may disagree.
     """
 
-    def __init__(self, job: Job, attempt: Attempt) -> None:
+    def __init__(self, job: Job, attempt: Attempt, clock: RunningClock) -> None:
+        self._clock = clock
         self._file, self._timeout, self._is_trainer = attempt.progress_file, job.launch.hang_timeout, not job.command
         self._version: tuple[int, int] | None = None  # the file's modification time and inode at the last look
-        self._changed_at = time.monotonic()
+        self._changed_at = self._clock()
 
     def is_hung(self) -> bool:
         if self._timeout is None:
@@ -36,15 +54,45 @@ class HangDetector:
         try:
             stat = self._file.stat()
             if (version := (stat.st_mtime_ns, stat.st_ino)) != self._version:
-                self._version, self._changed_at = version, time.monotonic()
+                self._version, self._changed_at = version, self._clock()
         except FileNotFoundError:
             if not self._is_trainer:
                 return False  # without heartbeats, a command is never taken for hung
-        silence = time.monotonic() - self._changed_at - STACK_DUMP_SECONDS
+        silence = self._clock() - self._changed_at - STACK_DUMP_SECONDS
         if silence <= self._timeout:
             return False
         starting = self._is_trainer and (self._version is None or "starting" in files.read_record(self._file))
         return silence > allowed_silence(self._timeout, starting)
+
+
+class RankReports:
+    """Collects what the ranks of an attempt report through the starter's output."""
+
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._attempt, self._output = attempt, files.Tail(attempt.starter_log)
+        self.running = set(range(job.resources.ranks))  # the ranks whose exit is not known
+        self.stops: list[AttemptResult] = []  # the exits of the ranks that ask to be continued
+        self.failures: list[AttemptResult] = []
+        self.terminated = False  # whether a rank was sent SIGTERM from outside
+
+    def read(self) -> None:
+        for line in (line.decode(errors="replace") for line in self._output.new_lines()):
+            if report := parse_rank_exit(line):
+                self._add(report)
+            elif TERM_NOTICE in line and not self.failures:  # after a failure, the starter itself ends the other ranks
+                self.terminated = True
+
+    def read_status_files(self) -> None:
+        """Look for the exits whose reports the starter has lost."""
+        for report in filter(None, [read_rank_exit(self._attempt, rank) for rank in sorted(self.running)]):
+            self._add(report)
+
+    def _add(self, report: RankExit) -> None:
+        self.running.discard(report.rank)
+        if report.status:
+            (self.stops if report.status == EXIT_STOPPED else self.failures).append(
+                AttemptResult.from_rank_exit(report)
+            )
 
 
 def watch_ranks(
@@ -58,51 +106,60 @@ def watch_ranks(
     """Wait until the `running` starter commands end, a rank fails or the ranks hang, and return the result.
 
     `must_end` returns whether the run is cancelled or the scheduler is ending its job. When either callback is true,
-    or a rank has exited to be continued, this function creates the stop file, which tells the ranks to save and exit.
+    or a rank has been sent SIGTERM or has exited to be continued, this function creates the stop file, which tells the
+    ranks to save and exit.
+
     `is_abandoned` returns whether the run directory has been deleted or moved. This function then returns at once and
     writes nothing, because the path may now belong to another run.
     """
-    output, hang_detector = files.Tail(attempt.starter_log), HangDetector(job, attempt)
-    exits: list[AttemptResult] = []
+    clock, reports = RunningClock(), RankReports(job, attempt)
+    hang_detector = HangDetector(job, attempt, clock)
+    # The rank.sh of an earlier release, which came without term_notice.sh, does not report status 0.
+    reports_every_exit = (Snapshot.from_run(attempt.run).scripts / "term_notice.sh").exists()
     stopping = trainer_has_stopped = False
-    began, next_check, give_up_at = time.monotonic(), 0.0, float("inf")
-    while True:
-        if is_abandoned():
-            return AttemptResult(-signal.SIGTERM)
-        statuses = [process.poll() for process in running]
-        exits += _reported_exits(output.new_lines())
-        failures = [result for result in exits if result.status != EXIT_STOPPED]
-        failures = failures or [AttemptResult(status) for status in statuses if status]
+    next_check, give_up_at = 0.0, float("inf")
+
+    def ended(result: AttemptResult) -> AttemptResult:
+        return replace(result, told_to_stop=stopping, terminated=reports.terminated)
+
+    while not is_abandoned():
+        now, statuses = clock(), [process.poll() for process in running]
+        reports.read()
+        if None not in statuses and not any(statuses):
+            reports.read_status_files()
+        # Once every rank has reported a stop, neither the starter's end nor its status matters.
+        all_stopped = not reports.running and (stopping or reports.stops)
+        failures = reports.failures or [AttemptResult(status) for status in statuses if status and not all_stopped]
         # While the ranks are stopping, one rank's exit must not cut short another rank's saving.
-        # Once every rank has reported, the starter is not waited for, because mpirun lingers after a SIGTERM.
-        if None not in statuses or len(exits) == job.resources.ranks or (failures and not stopping):
+        if None not in statuses or all_stopped or (failures and not stopping):
             # A killed rank is blamed first, because its peers then exit too, with an ordinary error or by SIGTERM.
             killed = [result for result in failures if result.status < 0 and result.status != -signal.SIGTERM]
-            return replace((killed or failures or exits or [AttemptResult(0)])[0], told_to_stop=stopping)
-        if (now := time.monotonic()) >= next_check:
+            unfinished = len(reports.running) if reports_every_exit else 0
+            otherwise = AttemptResult(1 if unfinished else 0, unfinished_ranks=unfinished)
+            return ended((killed or failures or reports.stops or [otherwise])[0])
+        if now >= next_check:
             next_check = now + 0.2
-            is_ending = bool(exits) or must_end()
-            if not stopping and (is_ending or time_limit_is_near()):
+            has_exits = bool(reports.stops or reports.failures)
+            is_ending, is_near_limit = has_exits or must_end(), time_limit_is_near()
+            if not stopping and reports.running and (is_ending or is_near_limit or reports.terminated):
                 attempt.stop_file.touch()
                 stopping = True
-            # Near the time limit, a command that cannot be resumed is left to use the time that remains.
-            if is_ending or (stopping and job.resumable):
-                grace = job.launch.stop_timeout if job.resumable or exits else BRIEF_GRACE_SECONDS
-                give_up_at = min(give_up_at, now + grace)
-            # After the scheduler's SIGTERM, mpirun may pass on neither the ranks' reports nor their exits. So the
+            # Near the time limit, a command that cannot be resumed is left to use the time that remains. A SIGTERM to
+            # the ranks alone sets no deadline either, because the scheduler ends them when their grace time is over.
+            if is_ending or (is_near_limit and job.resumable):
+                may_be_saving = job.resumable or has_exits or reports.terminated
+                give_up_at = min(give_up_at, now + (job.launch.stop_timeout if may_be_saving else BRIEF_GRACE_SECONDS))
+            # A starter that is ended from outside may pass on neither the ranks' reports nor their exits. So the
             # trainer's own word in the progress file also ends the wait, one check later.
             if trainer_has_stopped:
-                return AttemptResult(EXIT_STOPPED, told_to_stop=True)
+                return ended(AttemptResult(EXIT_STOPPED))
             trainer_has_stopped = stopping and not job.command and "stopped" in files.read_record(attempt.progress_file)
-            if hang_detector.is_hung():
-                return AttemptResult(-signal.SIGTERM, hung=True, told_to_stop=stopping)
+            if not reports.running:
+                give_up_at = min(give_up_at, now + STARTER_EXIT_SECONDS)
+            elif hang_detector.is_hung():
+                return ended(AttemptResult(-signal.SIGTERM, hung=True))
         if now > give_up_at:
-            return replace((failures or [AttemptResult(-signal.SIGTERM)])[0], told_to_stop=True)
+            return ended((failures or [AttemptResult(-signal.SIGTERM if reports.running else 0)])[0])
         # Polling slows down: each round opens a shared file, and a run that has lasted a minute may last for days.
-        time.sleep(min(0.2, 0.02 + (now - began) / 300))
-
-
-def _reported_exits(lines: list[bytes]) -> list[AttemptResult]:
-    """Return a result for each rank whose exit rank.sh has reported in `lines` of the starter's output."""
-    exits = filter(None, (parse_rank_exit(line.decode(errors="replace")) for line in lines))
-    return list(map(AttemptResult.from_rank_exit, exits))
+        time.sleep(min(0.2, 0.02 + now / 300))
+    return AttemptResult(-signal.SIGTERM)

@@ -48,6 +48,7 @@ class AttemptResult:
     wrote_output: bool = False  # whether a command changed a file in its working folder or its `outputs`
     scheduler_was_down: bool = False  # whether no rank was started, because the starter could not reach the scheduler
     supervisor_killed: bool = False  # whether the attempt ended with its supervisor, so that the next one recorded this
+    unfinished_ranks: int = 0  # how many ranks had not run to their end when the starter exited with status 0
     sign: Cause | None = None  # the cause that the rank's failure record or its log points to
     lines: Sequence[str] = ()  # the few lines of the log that show that cause
 
@@ -215,6 +216,8 @@ def _describe(cause: Cause, result: AttemptResult) -> str:
         return description
     if result.supervisor_killed:
         return "its supervisor was killed"
+    if result.unfinished_ranks:
+        return f"the starter exited with status 0, but {result.unfinished_ranks} of its ranks did not run to the end"
     culprit = "the starter of the ranks" if result.rank is None else f"rank {result.rank} on {result.host}"
     if cause == "hang":
         symptom = "it made no progress for launch.hang_timeout" if result.hung else "a collective operation timed out"

@@ -17,6 +17,7 @@ from launcher.runs.failures import old_releases
 
 MAX_MESSAGE_BYTES = 500  # srun splits a line of over 1,024 bytes, and other ranks' lines can get in between.
 REPORT_START = re.compile(r'\{"rank": \d+, "host": "[^"]*", "status": \d+')
+TERM_NOTICE = '{"received": "TERM"}'  # the record that term_notice.sh prints
 
 
 @dataclass(frozen=True)
@@ -37,10 +38,10 @@ class Failure:
 
 @dataclass(frozen=True)
 class RankExit:
-    """What rank.sh reports when its rank exits with a status other than 0."""
+    """What rank.sh reports when its rank exits."""
 
     rank: int
-    host: str
+    host: str | None
     status: int  # the rank's exit status, which is negative for a signal
     last_line: str  # the text of `failure` if there is one, or else the last line of the rank's log
     failure: Failure | None = None
@@ -61,6 +62,18 @@ def read_failure(attempt: Attempt, rank: int, log: list[str]) -> Failure | None:
     return Failure.from_record(record)
 
 
+def read_rank_exit(attempt: Attempt, rank: int) -> RankExit | None:
+    """Return the exit of `rank` from its status file, or None if its program has not run to its end."""
+    with suppress(OSError, ValueError):
+        return RankExit(rank, None, _signed(int((attempt.path / f"rank-{rank}.status").read_text())), "")
+    return None
+
+
+def _signed(status: int) -> int:
+    """Return a shell's exit status with a signal as a negative number. A shell reports signal N as 128 + N."""
+    return 128 - status if 0 < status - 128 < signal.NSIG else status
+
+
 def parse_rank_exit(line: str) -> RankExit | None:
     """Return the report in a line of the starter's output, or None unless rank.sh printed that line."""
     # The starter may put a label in front of the report. Either form of report may quote a log line of the other form.
@@ -75,10 +88,8 @@ def parse_rank_exit(line: str) -> RankExit | None:
         record = old_releases.rank_exit_in(line)
     if not record:
         return None
-    status = record["status"]
+    status = _signed(record["status"])
     failure = Failure.from_record(record.get("failure"))
-    if 0 < status - 128 < signal.NSIG:  # A shell reports signal N as 128 + N.
-        status = 128 - status
     return RankExit(
         record["rank"], record["host"], status, str(failure or record.get("last_line", "").strip()), failure
     )

@@ -43,6 +43,7 @@ NOISE = re.compile(
     r"\s*$|\s*[~^]+$|frame #\d+|Exception raised from|\[W\d* |.*Warning: |\s+warnings\.warn|Aborted|Terminated$"
     r"|wandb: |CUDA kernel errors might|For debugging consider|Compile with `TORCH_USE|Search for `cudaError"
     r"|(Run|See) '(docker|podman) run --help'|Usage: +docker run"
+    r'|\{"rank": \d+, "host": "[^"]*", "status": 0\}$|\{"received": "TERM"\}$'
 )
 MAX_SHOWN_LINES, MAX_LINE_LENGTH = 8, 500
 # With more unindented lines than this after a traceback, the program caught that exception and went on. The second

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
@@ -12,6 +13,7 @@ from torch import nn
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from launcher.rendezvous import limit_listening
 from launcher.runtime.distributed.mpi import exchange_master_address
 from launcher.runtime.distributed.world import World
 
@@ -29,6 +31,7 @@ class DDP:
             with nullcontext(world.master) if world.master else exchange_master_address(world) as (host, port):
                 # torch reuses the store that torchrun has opened only if the address comes from the environment.
                 os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
+                limit_listening(sys.modules["torch.distributed.rendezvous"])
                 dist.init_process_group("gloo", rank=world.rank, world_size=world.size)
         self._device_group: Any = None  # the NCCL group on GPUs; None selects the default gloo group
 

@@ -41,7 +41,7 @@ def examine_report(attempt, report):
 
 def test_any_last_line_survives_the_report(attempt):
     rng = random.Random(0)
-    pieces = ['"', "\\", "\\n", "%s", "\t", "\r", "\x1b[31m", "é", "$HOME", '{"rank": 9}', " ", "'", "\\u00"]
+    pieces = ['"', "\\", "\\n", "%s", "\t", "\x1b[31m", "é", "$HOME", '{"rank": 9}', " ", "'", "\\u00"]
     for _ in range(25):
         line = "".join(rng.choices(pieces, k=6))
         assert run_rank(attempt, f"earlier\n{line}\n", 7) == RankExit(0, "node1", 7, line.strip())

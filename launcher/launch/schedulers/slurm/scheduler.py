@@ -71,6 +71,7 @@ PENDING_REASONS = {
 
 class SlurmScheduler(Scheduler):
     title, submit_program = "Slurm", "sbatch"
+    step_prefix = ("srun", "--nodes=1", "--ntasks=1", "--ntasks-per-node=1", "--overlap", "--mem=0", "--mpi=none")
     starter_problems = staticmethod(srun.mpi_problems)
     rank_commands = staticmethod(srun.rank_commands)
     run_on_nodes = staticmethod(srun.run_on_nodes)
