@@ -66,7 +66,6 @@ def submit(job: Job, *, run_dir: str | os.PathLike[str] | None = None, local: bo
     """
     placed, notices = place_job(job, Machine.here(job), local)
     submission = submit_new(placed, notices, None if run_dir is None else Path(run_dir))
-    for event in submission.events():
-        if event["event"] == "notice":
-            warnings.warn(event["message"], stacklevel=2)
+    for event in submission.events("notice"):
+        warnings.warn(event["message"], stacklevel=2)
     return Run(submission.run.path)

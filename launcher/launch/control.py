@@ -18,6 +18,7 @@ from launcher.runs.state import (
     scheduler_state_of,
     status_of,
 )
+from launcher.spec.options.placement import Launch
 
 MAX_SUBMITTING_SECONDS = 900  # how long a submitting process on another host is believed to be alive
 
@@ -59,16 +60,17 @@ def statuses(runs: Sequence[RunDirectory], left_out: list[DamagedError] | None =
 
     A damaged run raises DamagedError. With `left_out`, that error is added to the list, and the run gets no status.
     """
-    submissions, unsettled, found = [], {}, []
+    settled_events, unsettled, found = {}, {}, []
     for run in runs:
         with noting_damage(left_out):
-            if not is_settled((submission := run.last_submission()).state_events()):
-                unsettled[submission] = submission.owner()
-            submissions.append(submission)
+            events = (submission := run.last_submission()).state_events()
+            if not is_settled(events):
+                unsettled[submission], events = submission.owner(), []
+            settled_events[submission] = events[-1:]
     states = scheduler_states(unsettled)
-    for submission in submissions:
+    for submission, events in settled_events.items():
         with noting_damage(left_out):
-            found.append(status_of(submission, states.get(submission, SchedulerState("unknown"))))
+            found.append(status_of(submission, states.get(submission, SchedulerState("unknown")), events))
     return found
 
 
@@ -128,7 +130,10 @@ def cancel(run: RunDirectory) -> Status:
     if submission.owner().waits_for:  # That process has other work to do. What it starts obeys the cancel file.
         submission.record("ended", state="cancelled", reason="it never started")
         return status(run)
-    deadline, was_told = time.monotonic() + run.job().launch.stop_timeout + 30, False
+    options = Launch()
+    with suppress(DamagedError):  # A run must be cancellable even if its job.yaml is damaged.
+        options = run.job().launch
+    deadline, was_told = time.monotonic() + options.stop_timeout + 30, False
     for current in watch(run):
         if time.monotonic() > deadline or current.state not in ACTIVE_STATES:
             break

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.errors import RequestError
+from launcher.errors import DamagedError, RequestError
 from launcher.launch import control
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import check_run_directory
@@ -75,9 +75,17 @@ def _numbered_runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[J
 
 
 def retry_sweep(
-    sweep: Sweep, overrides: list[str], update_code: bool, dependencies: Dependencies, at_once: int | None
+    sweep: Sweep,
+    overrides: list[str],
+    update_code: bool,
+    dependencies: Dependencies,
+    at_once: int | None,
+    left_out: list[DamagedError],
 ) -> int:
-    """Submit the sweep's runs that failed, were cancelled or are missing, and return how many there were."""
+    """Submit the sweep's runs that failed, were cancelled or are missing, and return how many there were.
+
+    A damaged run must not hold up the others, so its error is added to `left_out`.
+    """
 
     def share_new_snapshot(jobs: dict[RunDirectory, Job]) -> list[str]:
         notices = take_sweep_snapshot(list(jobs.values()), sweep.path)
@@ -85,7 +93,7 @@ def retry_sweep(
 
     for run, text in sweep.jobs_of_missing_runs().items():
         create_sweep_run(run, text)
-    statuses = control.statuses(sweep.runs(), left_out=[])  # A damaged run must not hold up the others.
+    statuses = control.statuses(sweep.runs(), left_out)
     stopped = [status for status in statuses if status.state not in (*ACTIVE_STATES, "completed")]
     if stopped:
         with plan_resumptions(stopped, overrides, share_new_snapshot if update_code else None, dependencies) as plans:

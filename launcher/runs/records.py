@@ -26,7 +26,7 @@ RESTORE_OR_DELETE = "Restore it from a backup, or delete it to go on without it.
 
 def is_amount(value: object) -> bool:
     """Return whether `value` is a number that can be a time, a duration or a size."""
-    return isinstance(value, int | float) and abs(value) < 2**53
+    return isinstance(value, (int, float)) and abs(value) < 2**53
 
 
 def is_count(value: object) -> bool:
@@ -74,7 +74,7 @@ EVENTS: dict[str, Shape] = {
 
 
 def fits(value: Any, shape: Shape) -> bool:
-    if isinstance(shape, type | UnionType):
+    if isinstance(shape, (type, UnionType)):
         return isinstance(value, shape)
     if isinstance(shape, dict):
         return isinstance(value, dict) and _wrong_field(value, shape) is None
@@ -127,7 +127,10 @@ def read_owner(path: Path) -> Owner:
     remedy = "Restore it from a backup, or delete it once the run's job has ended."
     stored = read(path, OWNER, remedy)
     owner = Owner(**{field.name: stored[field.name] for field in dataclasses.fields(Owner) if field.name in stored})
-    if not (owner.job_id or owner.submission_id or (owner.pid and owner.host and "started" in stored)):
+    is_process = owner.pid and owner.host and "started" in stored
+    # A job's id is not known if the scheduler did not answer when the job was submitted.
+    is_job = not (owner.pid or owner.host) and (owner.job_id or (owner.submission_id and owner.scheduler))
+    if not (is_process or is_job):
         raise DamagedError(f"{path} is damaged: it names neither a job nor a process. {remedy}")
     return owner
 
@@ -147,6 +150,11 @@ def read_events(path: Path, *kinds: str) -> Iterator[Record]:
                 yield record
     except OSError as error:
         raise _unreadable(path, error, RESTORE_OR_DELETE) from None
+
+
+def ends_in_damage(path: Path) -> bool:
+    """Return whether the last line of an `events.jsonl` is not an event."""
+    return any(not is_event(files.parse_record(line.encode()) or {}) for line in files.last_lines(path)[-1:])
 
 
 def read_metrics(path: Path) -> Iterator[Record]:

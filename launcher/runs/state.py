@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from launcher.errors import Cause
+from launcher.runs import records
 from launcher.runs.directory import Attempt, Submission
 from launcher.runs.files import Record
 
@@ -95,16 +96,24 @@ def derive_state(
     return ("failed", "it ended before its ranks were started") if has_log else ("cancelled", "it never started")
 
 
-def status_of(submission: Submission, scheduler: SchedulerState) -> Status:
+def status_of(submission: Submission, scheduler: SchedulerState, events: list[Record] | None = None) -> Status:
     """Return the status of a submission whose job or process is in the state `scheduler`.
 
     Look that state up before this call reads the events: a job that is seen to have ended has written all of them.
+    A caller that has read the state `events` may pass them if they are settled, because those no longer change.
     """
     run = submission.run
-    events = submission.state_events()
-    state, reason = derive_state(events, scheduler, submission.cancel_file.exists(), submission.log.exists())
+    events = events or submission.state_events()
+    is_open = not is_settled(events)
+    cancel_asked, has_log = is_open and submission.cancel_file.exists(), is_open and submission.log.exists()
+    state, reason = derive_state(events, scheduler, cancel_asked, has_log)
+    if state == "failed" and is_open and records.ends_in_damage(run.events):
+        if any(event["action"] == "complete" for event in submission.events("diagnosis")):
+            state, reason = "completed", None
+        else:
+            reason = f"{run.events} is damaged, so the record of its end may be lost. By what is left, {reason}"
     owner, attempts = submission.owner(), run.last_attempt().number
-    if state == "failed" and not is_settled(events) and owner.run_path and not Path(owner.run_path).exists():
+    if state == "failed" and is_open and owner.run_path and not Path(owner.run_path).exists():
         reason = f"{reason}. It has been moved from {owner.run_path}, and a job cannot follow its run"
     reports = (Attempt(run, number).progress() for number in range(attempts, 0, -1))
     progress = next((report for report in reports if "step" in report), {})

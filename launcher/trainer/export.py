@@ -9,7 +9,7 @@ import torch
 
 from launcher.models import pruned_widths
 from launcher.models.weight_files import serialize_tensors
-from launcher.runs import files
+from launcher.runs import files, records
 from launcher.runs.directory import RunDirectory
 from launcher.runs.report import compression
 from launcher.runs.snapshot import Snapshot
@@ -46,7 +46,7 @@ def _export_notes(run: RunDirectory, checkpoint: Checkpoint, is_program: bool) -
     if checkpoint.phase == PRUNING:
         yield "This checkpoint is from before the trim, so the model is no smaller yet. Let the run finish."
     if is_program:
-        if files.read_record(run.compression).get("step") == checkpoint.position["step"]:
+        if records.read_optional(run.compression, records.COMPRESSION).get("step") == checkpoint.position["step"]:
             yield from compression.format_table(compression.comparison_table(run))
         return
     if checkpoint.architecture.get("inplace_abn"):

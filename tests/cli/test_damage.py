@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import typer.main
-from driving import TESTS
+from driving import TESTS, launcher, submit, write_job
 
 from launcher import RequestError, Run
 from launcher.__main__ import main
@@ -119,3 +119,41 @@ def test_no_damage_gives_a_traceback_or_a_false_state_or_hides_another_run(runs,
         if path.is_dir():
             path.rmdir()
         path.write_bytes(content)
+
+
+def test_a_run_whose_last_event_is_cut_short_keeps_its_state(runs):
+    for name in ("completed", "failed"):
+        events = runs / name / "events.jsonl"
+        events.write_bytes(events.read_bytes()[:-20])
+        shutil.copy(runs / "killed/submissions/1/owner.json", runs / name / "submissions/1")
+        assert Run(runs / name).status().state == name
+    assert str(events) in Run(runs / "failed").status().reason
+
+
+def test_a_damaged_run_is_neither_resumed_nor_waited_for_but_the_rest_of_its_sweep_is_resumed(command):
+    job = write_job("job.yaml", {"command": ["test", "-e", "mended"], "params": {"x": 0}, "env": {"X": "${params.x}"}})
+    sweep = submit(job, "--sweep", "params.x=[1,2]", status=1)
+    for name in ("job.yaml", "code/.snapshot.json", "events.jsonl", "submissions/1/owner.json", "run.json"):
+        content = (path := sweep / "0" / name).read_bytes()
+        path.write_bytes(b"")
+        code, _, error = command("resume", sweep / "0")
+        assert code == 2 and str(path) in error
+        path.write_bytes(content)
+    path.write_text('{"format": 1}')
+    code, _, error = command("submit", job, "--local", "--after", sweep)
+    assert code == 2 and str(path) in error
+    Path("mended").touch()
+    resumed = launcher("resume", sweep, "--wait", status=1)
+    assert str(path) in resumed.stderr and "1 completed, 1 damaged" in resumed.stderr
+
+
+def test_another_users_private_run_is_named_and_left_out(runs):
+    (runs / "failed").chmod(0)
+    (runs / "completed/submissions").chmod(0)
+    # Root can read anything, unless it gives up that right.
+    before = ["setpriv", "--bounding-set=-dac_override,-dac_read_search"] * (os.geteuid() == 0)
+    listed = json.loads(launcher("ls", "--json", before=before).stdout)
+    assert len(listed["runs"]) == 4 and ["Permission denied" in message for message in listed["left_out"]] == [True] * 2
+    assert "Ask its owner" in launcher("status", runs / "failed", status=2, before=before).stderr
+    for folder in ("failed", "completed/submissions"):
+        (runs / folder).chmod(0o700)

@@ -32,9 +32,8 @@ def print_left_out(errors: Sequence[DamagedError]) -> None:
 
 def print_notices(submission: Submission) -> None:
     """Print the messages for the user that `submission` has recorded, such as how its job was changed."""
-    for event in submission.events():
-        if event["event"] == "notice":
-            say(event["message"])
+    for event in submission.events("notice"):
+        say(event["message"])
 
 
 def short_path(path: Path | str) -> str:
