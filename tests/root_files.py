@@ -20,6 +20,7 @@ def debian(folder, *packages):
     for device in Path(folder, "dev").iterdir():
         if device.is_char_device() and not device.is_symlink():
             device.unlink()  # Runtimes bring their own devices, and a build in a user namespace cannot copy these.
+    Path(folder, "root").chmod(0o755)  # The tests mount their Python in the image, and it may lie in root's home.
     return Path(folder)
 
 

@@ -90,17 +90,16 @@ class Cluster:
     def start_engines(self, host):
         """Set up Docker and rootless Podman on the host, with image stores that no other host shares."""
         require("dockerd", "docker", "podman", "runc", "newuidmap")
-        (state := self.folder / f"{host}-engines").mkdir()
-        (podman := state / "podman").mkdir()
-        store = self.home() / ".local/share/containers"
-        settings = self.home() / ".config/containers/containers.conf"
-        for folder in (store, settings.parent):
-            folder.mkdir(parents=True, exist_ok=True)
-        settings.write_text('[engine]\nruntime = "runc"\n')  # crun needs cgroups v2
-        for folder in (podman, self.home()):
-            give_to_researcher(folder)
-        self.shell("mount", "--bind", podman, store, host=host, user="root")
-        flags = ["--bridge=none", "--iptables=false", "--insecure-registry=head:5000", f"--data-root={state}/docker"]
+        # The stores are in the host's own /run, which is in memory and goes with the host.
+        podman_settings = {
+            "containers.conf": '[engine]\nruntime = "runc"\n',  # crun needs cgroups v2
+            "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = "/run/user/{RESEARCHER_ID}/images"\n',
+        }
+        (folder := self.home() / ".config/containers").mkdir(parents=True, exist_ok=True)
+        for name, text in podman_settings.items():
+            (folder / name).write_text(text)
+        give_to_researcher(self.home())
+        flags = ["--bridge=none", "--iptables=false", "--insecure-registry=head:5000", "--data-root=/run/images"]
         self.start("dockerd", *flags, host=host, log=f"{host}-dockerd.log")
         eventually(lambda: subprocess.run([*self.on(host), "docker", "info"], capture_output=True).returncode == 0)
 

@@ -25,9 +25,10 @@ if [ ! -d "$root" ]; then
   mv --no-target-directory "$partial" "$root"
 fi
 
-# The command reaches the network and the package sources as the machine does.
+# The command reaches the network and the package sources as the machine does. It also gets the machine's MariaDB client
+# library, because with Debian 13's (11.8.9) slurmdbd's first query fails: "maximum allowed number of columns (=0)".
 shopt -s nullglob
-for file in /etc/{hosts,resolv.conf,ssl/certs/ca-certificates.crt} /etc/apt/apt.conf.d/99*; do
+for file in /etc/{hosts,resolv.conf,ssl/certs/ca-certificates.crt} /etc/apt/apt.conf.d/99* /usr/lib/*/libmariadb.so.3; do
   [ ! -e "$file" ] || cmp -s "$file" "$root$file" || cp --remove-destination "$file" "$root$file"
 done
 # shellcheck disable=SC2016

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -72,7 +73,8 @@ def test_a_plain_script_runs_in_an_image_with_none_of_our_packages(runtime, wher
     ]
     user_site = {"PYTHONUSERBASE": str(tmp_path / "home/.local")}
     run = cluster.submit(job, *options, "--wait", cwd=project, host="node1", env=user_site)
-    first, second = (json.loads(log.read_text().splitlines()[-1]) for log in sorted((run / "logs").iterdir()))
+    logs = sorted((run / "logs").iterdir())  # Podman may add warnings of its own.
+    first, second = (json.loads(re.search(r"(?m)^\{.*", log.read_text())[0]) for log in logs)
     assert first | {"heard": None} == second and first["heard"] == "rank 1"
     assert (first["found"], first["env"], first["files"]) == ([], [TEXT, "1", "job"], ["linked", "mounted", False])
     assert first["shm"] > 64 and (run / "from-1").stat().st_uid == RESEARCHER_ID

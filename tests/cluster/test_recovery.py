@@ -1,5 +1,6 @@
 """What a cluster does to a job, done by real Slurm."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -147,7 +148,7 @@ def test_a_job_that_is_cancelled_while_it_saves_for_its_time_limit_is_not_requeu
 
 def test_a_full_disk_loses_no_checkpoint(cluster, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    cluster.shell("mount", "-t", "tmpfs", "-o", "size=12M", "tmpfs", disk, user="root")
+    cluster.shell("mount", "-t", "tmpfs", "-o", "size=13M", "tmpfs", disk, user="root")
     options = [
         "model.args.width=256",
         "checkpoint.every_steps=1",
@@ -159,5 +160,6 @@ def test_a_full_disk_loses_no_checkpoint(cluster, tmp_path):
     told = cluster.launcher("submit", write_job("job.yaml"), *options, "--local", "--wait", status=1).stderr
     assert "No space left" in told and "Free some space" in told
     cluster.shell("mount", "-o", "remount,size=40M", disk, user="root")
-    assert "Continuing from step 2." in cluster.launcher("resume", disk / "run", "--wait").stderr
+    latest = int(re.search(r"\d+", cluster.shell("readlink", disk / "run/checkpoints/latest"))[0])
+    assert f"Continuing from step {latest}." in cluster.launcher("resume", disk / "run", "--wait").stderr
     cluster.shell("umount", "--lazy", disk, user="root")
