@@ -12,7 +12,7 @@ from launcher.launch.placement import place_job
 from launcher.launch.plan import Plan
 from launcher.launch.schedulers import scheduler_for
 from launcher.launch.submit import check_before_submit, store_plan, submitter
-from launcher.runs import files
+from launcher.runs import permissions
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import new_submission_id
 from launcher.runs.snapshot import Snapshot, take_snapshot
@@ -67,7 +67,7 @@ def plan_resumptions(
         yield [store_plan(jobs[new.run], new, notices[new.run] + shared_notices, dependencies) for new in submissions]
     except RequestError as error:
         for submission, text in earlier_jobs.items():
-            files.replace_file(submission.run.job_file, text)
+            permissions.replace_derived_file(submission.run.job_file, text, [submission.run.job_file])
             submission.close_gate()
             submission.record("ended", state="failed", reason=str(error))
         raise

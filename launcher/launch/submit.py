@@ -16,6 +16,7 @@ from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
 from launcher.launch.plan import Plan, make_plan
 from launcher.launch.schedulers import current_owner, scheduler_for, scheduler_named
 from launcher.launch.supervisor.attempt import attempt_commands
+from launcher.runs import permissions
 from launcher.runs.creation import create_run, planned_directory
 from launcher.runs.directory import Attempt, RunDirectory, Submission
 from launcher.runs.lookup import runs_in
@@ -103,7 +104,8 @@ def store_plan(
     plan = make_plan(
         job, submission, Snapshot.from_run(submission.run), dependencies, str(submission.owner().submission_id)
     )
-    submission.script.write_text(scheduler_for(job).render(plan))
+    script = os.fsencode(scheduler_for(job).render(plan))  # It quotes the job's `setup`.
+    permissions.replace_derived_file(submission.script, script, [submission.run.job_file], durable=False)
     # These events are recorded before the job is queued, because from then on the supervisor writes the events.
     submission.record("submitted", executor=job.launch.executor, successor=successor, after=dependencies.paths)
     record_notices(submission, notices)

@@ -46,7 +46,8 @@ def submit_sweep(
         runs = _numbered_runs(members, sweep.path)
         notices += take_sweep_snapshot(jobs, sweep.path)
         texts = [dump_job(job) for job, _ in runs]
-        sweep.write_metadata(jobs[0].name, [member.settings for member in members], texts, at_once, dependencies.paths)
+        sweep.store_jobs(texts, jobs[0].source_files)
+        sweep.write_metadata(jobs[0].name, [member.settings for member in members], at_once, dependencies.paths)
         plans, submission_id, owner = [], new_submission_id(), submitter(jobs[0])
         for member, (job, run), text in zip(members, runs, texts, strict=True):
             create_sweep_run(run, text, job)

@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 
 from launcher.errors import DamagedError, RequestError
-from launcher.runs import files
+from launcher.runs import permissions
 from launcher.runs.directory import RunDirectory
 from launcher.runs.snapshot import borrow_snapshot, share_snapshot, take_snapshot
-from launcher.runs.sweep import Sweep
+from launcher.runs.sweep import JOBS_FILE, Sweep
 from launcher.spec.job import Job
 
 
@@ -85,7 +85,8 @@ def create_sweep_run(run: RunDirectory, job_text: str, job: Job | None = None) -
     if run.last_attempt().number:
         raise DamagedError(f"{run.path} has lost its run.json. Copy that file from another run of the sweep.")
     run.path.mkdir(exist_ok=True)
-    files.write_file(run.job_file, job_text.encode(), durable=False)  # The sweep keeps a durable copy.
+    # The sweep's own copy of the job is durable, and is as private as the user's job files.
+    permissions.replace_derived_file(run.job_file, job_text.encode(), [run.path.parent / JOBS_FILE], durable=False)
     job = job or run.job()
     share_snapshot(run.path.parent, run, job)
     run.write_metadata(job, "train", durable=False)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from launcher.errors import DamagedError
-from launcher.runs import files, records
+from launcher.runs import files, permissions, records
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
 from launcher.runs.state import State, Status
@@ -32,15 +32,17 @@ class Sweep:
         """Return the contents of `sweep.json`."""
         return records.read(self.path / SWEEP_FILE, records.SWEEP, version=FORMAT)
 
-    def write_metadata(
-        self, name: str, settings: list[dict[str, str]], job_texts: list[str], at_once: int | None, after: list[str]
-    ) -> None:
-        """Write all that is needed to create the sweep's runs, ending with `sweep.json`.
+    def store_jobs(self, job_texts: list[str], sources: list[Path]) -> None:
+        """Keep the text of each run's job file, as privately as the files `sources` that the jobs came from."""
+        lines = "".join(f"{files.as_json({'job': text})}\n" for text in job_texts)
+        permissions.replace_derived_file(self.path / JOBS_FILE, lines.encode(), sources)
 
-        `settings` has each run's swept values, and `job_texts` its job file. `at_once` limits how many runs may run
-        together, and `after` has the paths of the runs that they wait for.
+    def write_metadata(self, name: str, settings: list[dict[str, str]], at_once: int | None, after: list[str]) -> None:
+        """Write `sweep.json`. This must follow `store_jobs`, because from then on `resume` can finish the sweep.
+
+        `settings` has each run's swept values. `at_once` limits how many runs may run together, and `after` has the
+        paths of the runs that they wait for.
         """
-        files.replace_records(self.path / JOBS_FILE, ({"job": text} for text in job_texts))
         record = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "after": after}
         files.replace_records(self.path / SWEEP_FILE, [record | {"settings": settings}])
 

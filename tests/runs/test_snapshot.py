@@ -155,15 +155,16 @@ def test_a_snapshot_is_as_open_as_the_way_to_its_checkout(open_folder, closed):
     assert [mode_of(run.path / name) for name in RECORDS] == expected
 
 
-@pytest.mark.parametrize("private", [None, "base.yaml", "job.yaml"])
+@pytest.mark.parametrize("private", [None, "base.yaml"])
 def test_a_stored_job_is_as_private_as_its_files(open_folder, private):
     write_job("base.yaml", {"command": ["true"], "env": {"TOKEN": "secret"}})
     write_job("job.yaml", {"extends": "base.yaml"})
     if private:
         Path(private).chmod(0o600)
-    run = submit("job.yaml")
+    run, sweep = submit("job.yaml", "setup=[': secret']"), submit("job.yaml", "--sweep", "env.N=[1]")
     launcher("resume", run, "--wait")
-    assert mode_of(run / "job.yaml") == (0o600 if private else 0o644)
+    stored = [run / "job.yaml", run / "submissions/2/job.sh", sweep / "jobs.jsonl", sweep / "0/job.yaml"]
+    assert {mode_of(path) for path in stored} == {0o600 if private else 0o644}
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs root, to give a file to another group")

@@ -5,7 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from driving import commit_all, write_job
+from driving import commit_all, launcher, submit, write_job
 
 from launcher import RequestError, load_job
 from launcher.launch.containers.mounts import mounts_for
@@ -100,3 +100,23 @@ def test_containers_see_the_shared_snapshot_and_a_final_copy_does_not_need_it(jo
     assert (Snapshot.from_run(RunDirectory.open(Path("kept/0"))).scripts / "rank.sh").is_file()
     with pytest.raises(RequestError, match="--update-code"):
         Snapshot.from_run(run)
+
+
+def test_a_sweeps_runs_keep_their_own_results_through_an_update(job):
+    line = (
+        "echo ${params.x} | tee -a out/result table.csv ${run.dir}/result; grep second train.py || [ ${params.x} = 1 ]"
+    )
+    path = write_job("project/job.yaml", {"command": ["sh", "-c", line], "workdir": "."}, outputs=["out"])
+    sweep = submit(path, "--sweep", "params.x=[1,2]", status=1)
+    Path("project/train.py").write_text("second")
+    launcher("resume", sweep, "--update-code", "--wait")
+    names = ("code/out/result", "code/table.csv", "result", "code/train.py")
+    assert [(sweep / "0" / name).read_text() for name in names] == ["1\n", "empty1\n", "1\n", "first"]
+    assert [(sweep / "1" / name).read_text() for name in names] == ["2\n2\n", "empty2\n2\n", "2\n2\n", "second"]
+    assert (sweep / "0/code/train.py").samefile(sweep / "snapshots/1/code/train.py")
+
+
+def test_a_sweep_that_writes_through_a_link_says_so_before_and_after(job):
+    path = write_job("project/job.yaml", {"command": ["sh", "-c", "echo ${params.x} > out/result"], "workdir": "."})
+    said = launcher("submit", path, "--local", "--sweep", "params.x=[1,2]", "--wait").stderr
+    assert said.count("out is a link") == said.count("out changed") == 1

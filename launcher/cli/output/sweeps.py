@@ -12,7 +12,6 @@ from launcher.cli.output.printing import (
     command_for,
     format_table,
     print_left_out,
-    print_notices,
     progress_cells,
     say,
 )
@@ -21,12 +20,14 @@ from launcher.launch import control
 from launcher.launch.schedulers import scheduler_named
 from launcher.launch.sweeps import cancel_sweep
 from launcher.runs import metrics
-from launcher.runs.directory import RunDirectory
+from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.failures.explanation import explain
 from launcher.runs.files import Record
 from launcher.runs.records import noting_damage
 from launcher.runs.state import ACTIVE_STATES
 from launcher.runs.sweep import Sweep
+
+MAX_NOTICES = 10  # of those that the runs record while `--wait` follows them
 
 
 def status_record(sweep: Sweep) -> Record:
@@ -73,7 +74,8 @@ def report_submitted(sweep: Sweep, wait: bool) -> None:
     if not (runs := sweep.runs()):
         raise RequestError(f"{sweep.path} is a sweep whose runs have all been removed. Submit it again.")
     submissions = [run.last_submission() for run in runs]
-    print_notices(max(submissions, key=lambda submission: submission.number))
+    for message in (shown := _notices([max(submissions, key=lambda submission: submission.number)])):
+        say(message)
     owners = []
     for submission in submissions:
         with noting_damage([]):
@@ -96,10 +98,21 @@ def report_submitted(sweep: Sweep, wait: bool) -> None:
         say("Stopping cleanly.")
         cancel_sweep(sweep)
         completed = False
+    for message in [message for message in _notices(submissions) if message not in shown][:MAX_NOTICES]:
+        say(message)
     say(results_table(sweep))
     if not completed:
         say(f"Retry the runs that did not complete with: {command_for('resume', sweep)}")
         raise typer.Exit(1)
+
+
+def _notices(submissions: list[Submission]) -> list[str]:
+    """Return the distinct notices that the `submissions` have recorded, the most frequent first."""
+    events: list[Record] = []
+    for submission in submissions:
+        with noting_damage([]):
+            events += submission.events("notice")
+    return [message for message, _ in Counter(event["message"] for event in events).most_common()]
 
 
 def _follow(sweep: Sweep, is_on_cluster: bool) -> bool:
