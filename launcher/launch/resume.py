@@ -20,13 +20,13 @@ from launcher.runs.state import Status
 from launcher.spec.changes import check_resumable
 from launcher.spec.job import Job
 
-# Gives each run a new snapshot for its job, and returns notices for the user.
-CodeUpdate = Callable[[dict[RunDirectory, Job]], list[str]]
+# Gives each run a new snapshot for its job, and returns each run's notices for the user.
+CodeUpdate = Callable[[dict[RunDirectory, Job]], dict[RunDirectory, list[str]]]
 
 
 def resume_run(run: RunDirectory, overrides: list[str], update_code: bool, dependencies: Dependencies) -> Submission:
     """Submit a stopped run again, with `overrides` applied to its job, and with a new snapshot if `update_code`."""
-    update = (lambda jobs: take_snapshot(jobs[run], run)) if update_code else None
+    update = (lambda jobs: {run: take_snapshot(jobs[run], run)}) if update_code else None
     with plan_resumptions([status(run)], overrides, update, dependencies) as [plan]:
         scheduler_for(plan.job).submit(plan)
     return plan.submission
@@ -61,7 +61,8 @@ def plan_resumptions(
         for submission in submissions:
             submission.claim(submitter(jobs[submission.run]), submission_id)
             earlier_jobs[submission] = submission.run.job_file.read_bytes()
-        shared_notices += update_code(jobs) if update_code else []
+        for run, code_notices in (update_code(jobs) if update_code else {}).items():
+            notices[run] += code_notices
         for run, job in jobs.items():
             run.store_job(job, defaults=update_code is not None)
         yield [store_plan(jobs[new.run], new, notices[new.run] + shared_notices, dependencies) for new in submissions]

@@ -88,9 +88,9 @@ def retry_sweep(
     A damaged run must not hold up the others, so its error is added to `left_out`.
     """
 
-    def share_new_snapshot(jobs: dict[RunDirectory, Job]) -> list[str]:
+    def share_new_snapshot(jobs: dict[RunDirectory, Job]) -> dict[RunDirectory, list[str]]:
         notices = take_sweep_snapshot(list(jobs.values()), sweep.path)
-        return notices + [notice for run, job in jobs.items() for notice in share_snapshot(sweep.path, run, job)]
+        return {run: notices + share_snapshot(sweep.path, run, job) for run, job in jobs.items()}
 
     for run, text in sweep.jobs_of_missing_runs().items():
         create_sweep_run(run, text)
