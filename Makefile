@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Without a .venv, the Python on PATH, such as that of a GPU image.
 ANY_PYTHON = PYTHONPATH=$(CURDIR) $(firstword $(wildcard $(BIN)/python) $(PYTHON))
 
-.PHONY: install run test test-gpu test-debian13 verify lint docs bench bench-costs horovod
+.PHONY: install run test test-gpu test-debian13 test-chaos verify lint docs bench bench-costs horovod
 
 install: .venv/.installed
 
@@ -15,7 +15,8 @@ install: .venv/.installed
 
 HOROVOD_WHEELS ?= $(HOME)/.cache/launcher-horovod
 horovod: install
-	wheel=$$(PYTHON=$(BIN)/python containers/build-horovod.sh $(HOROVOD_WHEELS)) && $(BIN)/pip install --quiet "$$wheel"
+	wheel=$$(PYTHON=$(BIN)/python containers/build-horovod.sh $(HOROVOD_WHEELS)) && \
+	  $(BIN)/pip install --quiet "$$wheel" && $(BIN)/pip install --quiet --force-reinstall --no-deps "$$wheel"
 
 run: install
 	$(BIN)/python -m launcher submit jobs/demo.yaml --local --wait
@@ -29,8 +30,13 @@ test-gpu:
 test-debian13: install
 	$(BIN)/python -m pytest --debian13 --numprocesses 2 --dist loadfile tests/cluster
 
+# The five runs go side by side, because they spend most of their time waiting for Slurm.
+test-chaos: install
+	$(BIN)/python -m pytest -m verify -v -rA --numprocesses 5 tests/verify/test_long_chaos.py
+
 verify: install
-	$(BIN)/python -m pytest -m verify -s
+	$(BIN)/python -m pytest -m verify -s --ignore=tests/verify/test_long_chaos.py
+	$(MAKE) test-chaos
 	$(MAKE) test-debian13
 
 lint: install

@@ -56,6 +56,7 @@ class WatchedRun:
 
     def poll(self):
         """Return the run's status, after checking that it is true."""
+        time.sleep(0.2)  # Polls would otherwise take most of a small machine.
         print(file=self._server.stdin, flush=True)
         status = json.loads(self._server.stdout.readline())
         assert status["state"] in self.allowed_states, status
@@ -159,7 +160,7 @@ def cancel(run, status, rng):
 
 def kill_everything(run, status, rng):
     with run.ending_as("failed"):
-        send(signal.SIGKILL, *processes_of(run.path), *[batch_script_of(run)] if run.cluster else [])
+        send(signal.SIGKILL, *([batch_script_of(run)] if run.cluster else []), *processes_of(run.path))
     run.resume()
 
 
@@ -183,34 +184,49 @@ def warn_of_the_time_limit(run, status, rng):
     send(signal.SIGUSR2, batch_script_of(run))  # as the node's slurmd does, which needs no controller for it
 
 
-def sit_out_an_outage(run, status, rng):
-    """End the attempt, so that the supervisor needs the controller, and see that the run's status admits the outage."""
-    rng.choice([kill_a_rank, warn_of_the_time_limit, kill_the_supervisor])(run, status, rng)
-    until = time.monotonic() + rng.uniform(3, 12)
+def sit_out_an_outage(run, seconds):
+    """Check that the run stays active while the controller is silent, and that its status says why it cannot know."""
+    until = time.monotonic() + seconds
     while time.monotonic() < until:
         assert run.poll()["reason"]
 
 
-def stop_the_controller(run, status, rng):
+def end_the_attempt_in_an_outage(run, status, rng):
+    rng.choice([kill_a_rank, warn_of_the_time_limit, kill_the_supervisor])(run, status, rng)
+    sit_out_an_outage(run, rng.uniform(3, 12))
+
+
+def end_the_attempt_with_the_controller_stopped(run, status, rng):
     run.cluster.stop_controller()
-    sit_out_an_outage(run, status, rng)
+    end_the_attempt_in_an_outage(run, status, rng)
     run.cluster.start_controller()
 
 
-def freeze_the_controller(run, status, rng):
+def end_the_attempt_with_the_controller_frozen(run, status, rng):
     with run.cluster.frozen_controller():
-        sit_out_an_outage(run, status, rng)
+        end_the_attempt_in_an_outage(run, status, rng)
 
 
-def restart_the_controller(run, status, rng):
-    """The attempt must go on as if nothing had happened. Then the supervisor must reach the new controller."""
-    run.cluster.stop_controller()
-    run.cluster.start_controller()
+def check_the_attempt_goes_on(run, status, rng):
+    """Check that an outage has not disturbed the attempt. Then end the attempt, which needs the controller again."""
     done = len(run.steps_of(attempt := status["attempts"]))
     eventually(lambda: run.poll()["attempts"] > attempt or len(run.steps_of(attempt)) > done + 5)
     status = run.wait_for_work(after=attempt - 1)
     assert status["attempts"] == attempt or run.hung(attempt)
-    warn_of_the_time_limit(run, status, rng)
+    rng.choice([kill_a_rank, warn_of_the_time_limit])(run, status, rng)
+
+
+def restart_the_controller(run, status, rng):
+    run.cluster.stop_controller()
+    sit_out_an_outage(run, 1)
+    run.cluster.start_controller()
+    check_the_attempt_goes_on(run, status, rng)
+
+
+def freeze_the_controller(run, status, rng):
+    with run.cluster.frozen_controller():
+        sit_out_an_outage(run, 1)
+    check_the_attempt_goes_on(run, status, rng)
 
 
 def lose_the_controllers_state(run, status, rng):
@@ -224,8 +240,21 @@ def lose_the_controllers_state(run, status, rng):
 
 
 LOCAL_FAULTS = [kill_a_rank, freeze_a_rank, kill_during_a_save, cancel, kill_everything]
-CONTROLLER_FAULTS = [stop_the_controller, freeze_the_controller, restart_the_controller, lose_the_controllers_state]
-CLUSTER_FAULTS = [*LOCAL_FAULTS, kill_the_supervisor, preempt, warn_of_the_time_limit, *CONTROLLER_FAULTS]
+QUICK_CLUSTER_FAULTS = [
+    *LOCAL_FAULTS,
+    kill_the_supervisor,
+    preempt,
+    warn_of_the_time_limit,
+    restart_the_controller,
+    freeze_the_controller,
+    lose_the_controllers_state,
+]
+# The last two take a minute each, because a node that cannot report the end of a step waits that long to try again.
+CLUSTER_FAULTS = [
+    *QUICK_CLUSTER_FAULTS,
+    end_the_attempt_with_the_controller_stopped,
+    end_the_attempt_with_the_controller_frozen,
+]
 
 
 def check_queue(run, status):
@@ -248,9 +277,9 @@ def check_no_work_was_lost(run, attempts):
         assert repeated <= run.program.most_steps_lost, f"after attempt {attempt}"
 
 
-def check_run_survives_faults(program, count, seed, cluster=None):
+def check_run_survives_faults(program, count, seed, kinds=LOCAL_FAULTS, cluster=None):
     """Give a run of `program` `count` faults, with the kinds in equal shares, each in a new attempt."""
-    rng, kinds = random.Random(seed), CLUSTER_FAULTS if cluster else LOCAL_FAULTS
+    rng = random.Random(seed)
     faults = rng.sample((kinds * count)[:count], count)
     with ExitStack() as stack:
         run, began = WatchedRun(program, cluster, stack), time.monotonic()
@@ -274,7 +303,7 @@ def check_run_survives_faults(program, count, seed, cluster=None):
     program.check_result(run.path)
 
 
-def check_run_survives_cluster_faults(program, count, seed):
+def check_run_survives_cluster_faults(program, count, seed, kinds=CLUSTER_FAULTS):
     """Do the same on a testbed of its own, with a node for each rank."""
     with running_testbed(nodes=program.ranks) as cluster, cluster.fork_servers():
-        check_run_survives_faults(program, count, seed, cluster)
+        check_run_survives_faults(program, count, seed, kinds, cluster)
