@@ -29,7 +29,7 @@ KNOWN_NAMES = "LAUNCHER_KNOWN_NAMES"  # the names of the variables with which sr
 STARTER_NAMES = "LAUNCHER_STARTER_NAMES"  # the names of the variables that srun or mpirun added, as found by rank.sh
 
 
-def enclosing_job_variables(names: Iterable[str]) -> list[str]:
+def _enclosing_job_variables(names: Iterable[str]) -> list[str]:
     """Return those of the variables `names` that describe the job or the rank that this process runs in."""
     of_a_job = (name for name in set(names) if name.startswith(JOB_PREFIXES) or name in RANK_NAMES)
     return sorted(name for name in of_a_job if name not in SITE_NAMES and not name.startswith("PMIX_MCA_"))
@@ -39,7 +39,7 @@ def with_noted_changes(inherited: Mapping[str, str], changes: Mapping[str, str])
     """Return `inherited` with `changes` applied, and with the notes by which `environment_for_new_job` undoes them."""
     environment = {**inherited, **changes}
     known = " ".join(environment)
-    for name in changes.keys() - enclosing_job_variables(changes):
+    for name in changes.keys() - _enclosing_job_variables(changes):
         environment[GIVEN_PREFIX + name] = changes[name]
         if name in inherited:
             environment[EARLIER_PREFIX + name] = inherited[name]
@@ -53,7 +53,7 @@ def environment_for_new_job(pass_env: Iterable[str] = ()) -> dict[str, str]:
     """
     present = dict(os.environ)
     added_by_starter = set(present.get(STARTER_NAMES, "").split()) - {*GPU_VARIABLES, *SITE_NAMES}
-    dropped = {*enclosing_job_variables(present), *added_by_starter}
+    dropped = {*_enclosing_job_variables(present), *added_by_starter}
     dropped.update(CONTAINER_NAMES if "SINGULARITY_CONTAINER" in present else ())
     restored = {name: _without_given_value(name, present) for name in present.keys() - dropped}
     kept = {name: present[name] for name in pass_env if name in present}

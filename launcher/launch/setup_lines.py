@@ -6,6 +6,8 @@ import shlex
 import sys
 from pathlib import Path
 
+from launcher.launch.environment import environment_for_new_job
+
 PROFILE = "your login profile, such as ~/.bash_profile"  # what the line file says before the first line of `setup`
 
 
@@ -27,7 +29,9 @@ def setup_lines(setup: list[str], workdir: Path, line_file: Path, failure_file: 
     only after the last.
     """
     line, failure = shlex.quote(str(line_file)), shlex.quote(str(failure_file))
-    path = ":".join(dict.fromkeys([str(Path(sys.executable).parent), *os.environ["PATH"].split(":")]))
+    path = ":".join(
+        dict.fromkeys([str(Path(sys.executable).parent), *environment_for_new_job().get("PATH", os.defpath).split(":")])
+    )
     return [
         # A login shell may reset PATH, and with it the environment that was active at submission.
         f'export PATH={shlex.quote(path)}:"$PATH"',

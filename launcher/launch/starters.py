@@ -42,12 +42,14 @@ def mpirun_commands(rank: Command, job: Job) -> list[Command]:
     """Return the one mpirun command that starts the command `rank` once for each rank of `job`."""
     kind, resources = mpirun_kind(), job.resources
     env, program = rank.env | {"LAUNCHER_VIA": kind}, list(rank.argv)
+    # A PATH in the job's `env` must not hide mpirun. Otherwise its path is left out, since Open MPI then changes PATH.
+    path = (shutil.which("mpirun") if "PATH" in env else None) or "mpirun"
     if kind == "mpich":
         # Hydra copies its own environment over each node's, and every failure would be blamed on this node.
-        mpirun = ["env", "-u", "SLURMD_NODENAME", "mpirun", "-ppn", str(resources.local_ranks)]
+        mpirun = ["/usr/bin/env", "-u", "SLURMD_NODENAME", path, "-ppn", str(resources.local_ranks)]
     else:
         # By default Open MPI binds a rank to one core, with all its loader workers.
-        mpirun = ["mpirun", "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
+        mpirun = [path, "--map-by", f"ppr:{resources.local_ranks}:node", "--bind-to", "none", "--oversubscribe"]
         mpirun += ["--allow-run-as-root"] if os.getuid() == 0 else []
         mpirun += [word for name in (*env, *job.pass_env) for word in ("-x", name)]
     if job.launch.executor != "local":
@@ -68,7 +70,7 @@ def _sigterm_prefix(block: bool) -> list[str]:
         return prefix
     # These options came with coreutils 8.31, which Red Hat 8 does not have.
     how = "SIG_BLOCK" if block else "SIG_UNBLOCK"
-    return ["perl", "-MPOSIX", "-e", f"sigprocmask({how},POSIX::SigSet->new(SIGTERM));exec(@ARGV)", "--"]
+    return ["/usr/bin/perl", "-MPOSIX", "-e", f"sigprocmask({how},POSIX::SigSet->new(SIGTERM));exec(@ARGV)", "--"]
 
 
 def _daemon_variables(kind: str, present: Mapping[str, str]) -> dict[str, str]:
@@ -76,9 +78,11 @@ def _daemon_variables(kind: str, present: Mapping[str, str]) -> dict[str, str]:
     if "SLURM_JOB_ID" not in present:
         return {}
     prefix = " ".join(_sigterm_prefix(block=True))
-    if kind == "mpich":  # Hydra puts these words between srun's options and its daemon
-        name = "I_MPI_HYDRA_BOOTSTRAP_EXEC_EXTRA_ARGS" if "Intel" in _mpirun_version() else "HYDRA_LAUNCHER_EXTRA_ARGS"
-        value = f"{present.get(name, '')} {prefix}".strip()
+    if kind == "mpich":
+        # Hydra puts these words between srun's options and its daemon. ssh would take them for the name of a host.
+        uses_srun = all(present.get(name, "slurm") == "slurm" for name in ("HYDRA_BOOTSTRAP", "HYDRA_LAUNCHER"))
+        name = "HYDRA_LAUNCHER_EXTRA_ARGS"
+        value = f"{present.get(name, '')} {prefix if uses_srun else ''}".strip()
     else:
         is_before_5 = re.search(r"\) [1-4]\.", _mpirun_version())
         name, daemon = (

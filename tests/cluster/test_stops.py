@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -95,6 +96,8 @@ def test_a_script_saves_under_every_starter(starter, nodes, stop, cluster):
     "runtime", ["docker", pytest.param("podman", marks=slow), pytest.param("apptainer", marks=slow)]
 )
 def test_a_preempted_script_saves_in_a_container(runtime, cluster, inside):
+    if runtime == "podman" and "version 4.3" in subprocess.getoutput("podman --version"):
+        pytest.skip("the client of Podman 4.3 exits on SIGTERM")
     assert_saved(*stopped_by(preempt, cluster, SAVER, *inside(runtime)))
 
 
@@ -153,3 +156,16 @@ subprocess.run([sys.executable, "-m", "launcher", "submit", "{inner}", "--run-di
     )
     seen = Path("nested/logs/attempt-1.rank-0.log").read_text()
     assert seen.startswith("8 none rank\n") and str(outer) not in seen
+
+
+@slow
+def test_a_job_that_slurm_suspends_is_not_taken_for_hung(cluster):
+    source = 'until [ -e "$LAUNCHER_RUN_DIR/enough" ]; do echo {\\"step\\":1} >"$LAUNCHER_PROGRESS_FILE"; sleep 1; done'
+    run = cluster.submit(write_job("job.yaml", {"command": ["sh", "-c", source], "launch": {"hang_timeout": "4s"}}))
+    eventually((run / "attempts/1/progress.json").exists)
+    job_id = cluster.status(run)["job_id"]
+    for action, seconds in (("suspend", 12), ("resume", 3)):
+        cluster.shell("scontrol", action, job_id, user="root")
+        time.sleep(seconds)
+    (run / "enough").touch()
+    assert first_attempt(run)["status"] == 0

@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import socket
 import sys
 from contextlib import suppress
@@ -68,7 +69,8 @@ def _with_term_notice(mpirun: Command, job: Job, snapshot: Snapshot) -> Command:
     step_prefix = scheduler_for(job).step_prefix
     if not step_prefix:
         return mpirun
-    notice = shlex.join([*step_prefix, "/bin/sh", str(snapshot.scripts / "term_notice.sh")])
+    starter = shutil.which(step_prefix[0]) or step_prefix[0]  # from this process's PATH, not from the ranks' PATH
+    notice = shlex.join([starter, *step_prefix[1:], "/bin/sh", str(snapshot.scripts / "term_notice.sh")])
     return replace(mpirun, argv=("/bin/sh", "-c", f'{notice} 2>/dev/null & exec "$@"', "-", *mpirun.argv))
 
 

@@ -21,7 +21,7 @@ STACK_DUMP_SECONDS = 2
 # The time that a starter gets to tidy up after its last rank has completed.
 STARTER_EXIT_SECONDS = 60
 # A longer gap between two readings of the clock means that the job was suspended.
-LONGEST_TICK_SECONDS = 2
+LONGEST_TICK_SECONDS = 1
 
 
 class RunningClock:

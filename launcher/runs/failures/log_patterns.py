@@ -19,7 +19,7 @@ CAUSE_PATTERNS: dict[Cause, str] = {
     "hardware": r"\bXid\b|uncorrectable NVLink error|fallen off the bus|unspecified launch failure|busy or unavailable"
     r"|CUDA (driver initialization failed|unknown error)",
     "missing_module": r"No module named",
-    "missing_program": r"\.sh: (line )?\d+: .*not found$",
+    "missing_program": r"\.sh: (line )?\d+: .*not found$|^/usr/bin/env: .*: No such file or directory$",
     "container": r"^FATAL: +(container creation failed|.*could not open image)"
     r"|^(docker: )?(Error response from daemon|.*[Cc]onnect to the Docker daemon)",
     "hang": r"Watchdog caught collective operation timeout|Timed out waiting \d+ms for (recv|send) operation",

@@ -74,11 +74,17 @@ def _first_address_of_step(env: Mapping[str, str]) -> str:
     """Return the address of the first node of the srun step whose variables are `env`."""
     node = first_host(env["SLURM_STEP_NODELIST"])
     # Where nodes go by their host names, thousands of ranks need not all ask the controller.
-    if env.get("SLURMD_NODENAME") == socket.gethostname().partition(".")[0]:
-        with suppress(OSError):
-            socket.getaddrinfo(node, None)
-            return node
-    return node_address(node)
+    if env.get("SLURMD_NODENAME") == socket.gethostname().partition(".")[0] and _resolves(node):
+        return node
+    # A container has no scontrol. In a batch job, srun itself runs on the first node.
+    address = node_address(node)
+    return address if _resolves(address) else env.get("SLURM_LAUNCH_NODE_IPADDR", address)
+
+
+def _resolves(host: str) -> bool:
+    with suppress(OSError):
+        return bool(socket.getaddrinfo(host, None))
+    return False
 
 
 def first_host(host_list: str) -> str:
