@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import re
 import shutil
 import time
@@ -128,7 +129,8 @@ class RunDirectory:
 
     def _highest_number(self, folder: str) -> int:
         with suppress(FileNotFoundError):
-            return max((int(path.name) for path in (self.path / folder).iterdir() if path.name.isdecimal()), default=0)
+            names = os.listdir(f"{self.path}/{folder}")  # noqa: PTH208 (pathlib is slow over a sweep's many runs)
+            return max(map(int, filter(str.isdecimal, names)), default=0)
         return 0
 
     def last_submission(self) -> "Submission":

@@ -38,7 +38,7 @@ def print_notices(submission: Submission) -> None:
 
 def short_path(path: Path | str) -> str:
     """Return `path` relative to the working directory if it is below that directory, and otherwise unchanged."""
-    return str(Path(path).relative_to(Path.cwd()) if Path.cwd() in Path(path).parents else path)
+    return str(path).removeprefix(f"{Path.cwd()}".rstrip("/") + "/")
 
 
 def command_for(verb: str, run: RunDirectory | Sweep) -> str:
