@@ -1,13 +1,13 @@
 """Reading the status of a run from any process, waiting for the run, and cancelling it."""
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from launcher.errors import DamagedError, RequestError, SchedulerUnavailableError
+from launcher.launch.owner_states import scheduler_states
 from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.runs.directory import RunDirectory, Submission
-from launcher.runs.owner import Owner
 from launcher.runs.records import noting_damage
 from launcher.runs.state import (
     ACTIVE_STATES,
@@ -19,40 +19,6 @@ from launcher.runs.state import (
     status_of,
 )
 from launcher.spec.options.placement import Launch
-
-MAX_SUBMITTING_SECONDS = 900  # how long a submitting process on another host is believed to be alive
-
-
-def scheduler_states(owners: Mapping[Submission, Owner]) -> dict[Submission, SchedulerState]:
-    """Return the state of each submission's owner.
-
-    Each scheduler is asked once, and not about the processes that this host can see.
-    """
-    states: dict[Submission, SchedulerState] = {}
-    groups: dict[str, dict[Submission, Owner]] = {}
-    for submission, owner in owners.items():
-        if original := submission.original(owner):
-            states[submission] = SchedulerState("cancelled", f"it is a copy, and its job belongs to {original}")
-            continue
-        # A process that died while it was submitting may have left a job behind.
-        is_local = (alive := owner.is_alive()) or (alive is False and owner.job_id is not None)
-        groups.setdefault("local" if is_local else owner.scheduler_name, {})[submission] = owner
-    for name, group in groups.items():
-        for (submission, owner), state in zip(
-            group.items(), scheduler_named(name).states(list(group.values())), strict=True
-        ):
-            if state.job_id and not owner.job_id:
-                with suppress(OSError):  # The run may be another user's.
-                    submission.set_owner(Owner(state.job_id, scheduler=name))
-            elif state.state == "gone" and _may_be_submitting(owner):
-                state = SchedulerState("pending", f"{owner.host} is submitting it")
-            states[submission] = state
-    return states
-
-
-def _may_be_submitting(owner: Owner) -> bool:
-    is_recent = time.time() - (owner.claimed or 0) < MAX_SUBMITTING_SECONDS
-    return bool(owner.waits_for) and owner.is_alive() is None and is_recent
 
 
 def statuses(runs: Sequence[RunDirectory], left_out: list[DamagedError] | None = None) -> list[Status]:
@@ -91,7 +57,7 @@ def watch(run: RunDirectory) -> Iterator[Status]:
         owner, now = submission.owner(), time.monotonic()
         seen = (owner, last_state_event(submission.state_events()))
         if now >= next_query or seen != last_seen or owner.scheduler_name == "local":
-            settled = is_settled([seen[1]] if seen[1] else [])  # Then a silent scheduler need not be waited for.
+            settled = is_settled([seen[1]] if seen[1] else [])  # Asking a silent scheduler would only delay the end.
             scheduler_state = scheduler_state if settled else scheduler_states({submission: owner})[submission]
             next_query, last_seen = now + query_interval(now - began), seen
         yield (current := status_of(submission, scheduler_state))
@@ -114,6 +80,8 @@ def next_submission(run: RunDirectory, current: Status | None = None) -> Submiss
     owner, caller = last.owner(), current_owner()
     # After a requeue the run looks active, but only because its job is the caller's own.
     requeued = caller.job_id is not None and owner.job_id == caller.job_id and caller.restarts > owner.restarts
+    if current and (owner.job_id != current.job_id or owner.is_alive()):
+        current = None  # Another process has submitted the run since.
     if not requeued and (current := current or status(run)).state in ACTIVE_STATES:
         if scheduler_state_of(current).scheduler_is_down:
             raise RequestError(f"{run.path} may still be {current.state}. {current.reason}. Try again later.")
@@ -127,22 +95,22 @@ def cancel(run: RunDirectory) -> Status:
         return current
     submission = run.last_submission()
     submission.cancel_file.touch()  # The supervisor looks for this file too, but NFS can hide it for a minute.
-    if submission.owner().waits_for:  # That process has other work to do. What it starts obeys the cancel file.
+    if submission.owner().waits_for:  # The owner submits or queues other runs too, so it is not signalled.
         submission.record("ended", state="cancelled", reason="it never started")
         return status(run)
     options = Launch()
     with suppress(DamagedError):  # A run must be cancellable even if its job.yaml is damaged.
         options = run.job().launch
-    deadline, was_told = time.monotonic() + options.stop_timeout + 30, False
+    deadline, has_sent_request = time.monotonic() + options.stop_timeout + 30, False
     for current in watch(run):
         if time.monotonic() > deadline or current.state not in ACTIVE_STATES:
             break
-        if not was_told and not scheduler_state_of(current).scheduler_is_down:
+        if not has_sent_request and not scheduler_state_of(current).scheduler_is_down:
             with suppress(SchedulerUnavailableError):
                 _tell_to_end(submission, current)
-                was_told = True
+                has_sent_request = True
     owner = submission.owner()
-    if current.state in ACTIVE_STATES and not was_told:
+    if current.state in ACTIVE_STATES and not has_sent_request:
         raise RequestError(f"{current.reason}. The run is marked as cancelled: if it starts, it ends at once.")
     if owner.is_batch_job:
         with suppress(SchedulerUnavailableError):  # The supervisor has ended, so the job ends by itself.

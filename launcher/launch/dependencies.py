@@ -26,7 +26,7 @@ class Dependencies:
         for target in map(find_run_or_sweep, references):
             runs += target.planned_runs() if isinstance(target, Sweep) else [target]
         if missing := next((run for run in runs if not run.exists()), None):
-            raise RequestError(f"--after: {missing.path} is missing. Resume its sweep first.")
+            raise RequestError(f"--after: {missing.path} is missing. Resume its sweep, or name the other runs.")
         statuses = control.statuses(runs)
         for status in statuses:
             if status.state not in (*ACTIVE_STATES, "completed"):
@@ -42,7 +42,8 @@ class Dependencies:
         """Return the runs' job ids, for a scheduler to wait for. Raise RequestError if a run is a local process."""
         for status in self.runs:
             if status.job_id is None:
-                raise RequestError(f"--after: a job cannot wait for {status.path}, a local run. Add --local, or wait.")
+                problem = "which is a local run or has no job id yet"
+                raise RequestError(f"--after: a job cannot wait for {status.path}, {problem}. Add --local, or wait.")
         return [str(status.job_id) for status in self.runs]
 
 

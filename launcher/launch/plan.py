@@ -12,6 +12,7 @@ from launcher.runs.snapshot import Snapshot
 from launcher.spec.job import Job
 
 SUBMISSION_VARIABLE = "LAUNCHER_SUBMISSION"  # tells `launcher run` the number of the submission that started it
+ID_VARIABLE = "LAUNCHER_SUBMISSION_ID"
 MAX_SUPERVISOR_STARTS = 10  # in one allocation
 
 
@@ -32,42 +33,49 @@ def make_plan(
     """Plan the script that starts the supervisor from the run's snapshot, with the Python and PATH of this process.
 
     The script starts itself a second time, in a login shell if the job has `setup` lines, because only a login shell
-    defines `module` and `conda`. That second shell runs `setup` and becomes the supervisor.
+    defines `module` and `conda`. That inner shell runs `setup` and becomes the supervisor.
     """
     run, line_file = submission.run, shlex.quote(str(submission.setup_line_file))
-    gate_check = f"[ -d {shlex.quote(str(submission.gate(submission_id)))} ] || exit 1"
+    link = shlex.quote(str(submission.log_link(submission_id)))
     before_start = [f"echo {shlex.quote(PROFILE)} >{line_file}"] if job.setup_lines else []
-    second_shell = f'"$BASH"{" -l" if job.setup_lines else ""} "$0"'
+    inner_shell = f'"$BASH"{" -l" if job.setup_lines else ""} "$0"'
     if job.launch.executor == "local":  # The script's process is the run's owner, so it must become the supervisor.
-        first_shell = [*before_start, f"exec {second_shell}"]
+        outer_shell = [*before_start, f"exec {inner_shell}"]
     else:
-        first_shell = _waiting_shell(before_start, second_shell, line_file, job.resumable)
+        outer_shell = _start_and_wait_lines(before_start, inner_shell, line_file, job.resumable)
     lines = [
-        gate_check,
+        exit_if_revoked(link, shlex.quote(str(run.path))),
         "trap '' USR2",  # The time limit's warning would kill the script before the supervisor has set its handler.
-        'if [ -z "${LAUNCHER_SECOND_SHELL-}" ]; then',
-        *(f"  {line}" for line in ["export LAUNCHER_SECOND_SHELL=1", *snapshot.preparation_lines(), *first_shell]),
+        'if [ -z "${LAUNCHER_INNER_SHELL-}" ]; then',
+        *(f"  {line}" for line in ["export LAUNCHER_INNER_SHELL=1", *snapshot.preparation_lines(), *outer_shell]),
         "fi",
-        "unset LAUNCHER_SECOND_SHELL",
+        "unset LAUNCHER_INNER_SHELL",
     ]
     if job.setup_lines:
         lines += setup_lines(job.setup_lines, snapshot.start, submission.setup_line_file, submission.setup_failure_file)
-        lines.append(gate_check)
     # `python -m` imports from the working directory first, so this runs the snapshot.
     argv = (sys.executable, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
-    supervisor = Command(argv, run.code, {SUBMISSION_VARIABLE: str(submission.number)})
+    supervisor = Command(argv, run.code, {SUBMISSION_VARIABLE: str(submission.number), ID_VARIABLE: submission_id})
     return Plan(job, submission, submission_id, [*lines, *supervisor.exec_lines()], dependencies)
 
 
-def _waiting_shell(before_start: list[str], second_shell: str, line_file: str, resumable: bool) -> list[str]:
-    """Return the lines with which a scheduler's job starts the `second_shell`, passes signals on to it, and waits.
+def exit_if_revoked(link: str, *folders: str) -> str:
+    """Return a shell line that exits unless the submission's log `link` exists. The arguments are quoted shell words.
+
+    The line first removes what Slurm may have created to hold the job's output: a file, and those empty `folders`.
+    """
+    return f"[ -L {link} ] || {{ rm -f {link}; rmdir {' '.join(folders)} 2>/dev/null; exit 1; }}"
+
+
+def _start_and_wait_lines(before_start: list[str], inner_shell: str, line_file: str, resumable: bool) -> list[str]:
+    """Return the lines with which a scheduler's job starts the `inner_shell`, passes signals on to it, and waits.
 
     The job fails if `setup` ends that shell, whatever its status. If the supervisor of a `resumable` job is killed,
     another is started, which records that and requeues the job.
     """
     each_start = [
         *before_start,
-        f"trap '' USR2; {second_shell} & child=$!",
+        f"trap '' USR2; {inner_shell} & child=$!",
         "trap 'kill -USR2 $child' USR2; trap 'ending=1; kill -TERM $child' TERM INT HUP",
         # A signal interrupts `wait`. Once the child has gone, `wait` repeats its status.
         "while kill -0 $child 2>/dev/null; do wait $child; done; wait $child; status=$?",

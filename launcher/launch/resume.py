@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from launcher.errors import RequestError
+from launcher.errors import RequestError, SchedulerUnavailableError
 from launcher.launch.allocation import Machine
 from launcher.launch.control import next_submission, status
 from launcher.launch.dependencies import Dependencies
@@ -66,10 +66,12 @@ def plan_resumptions(
         for run, job in jobs.items():
             run.store_job(job, defaults=update_code is not None)
         yield [store_plan(jobs[new.run], new, notices[new.run] + shared_notices, dependencies) for new in submissions]
+    except SchedulerUnavailableError:
+        raise  # Some of the runs may have been queued.
     except RequestError as error:
         for submission, text in earlier_jobs.items():
             permissions.replace_derived_file(submission.run.job_file, text, [submission.run.job_file])
-            submission.close_gate()
+            submission.revoke_jobs()
             submission.record("ended", state="failed", reason=str(error))
         raise
 

@@ -36,11 +36,12 @@ def setup_lines(setup: list[str], workdir: Path, line_file: Path, failure_file: 
         # A login shell may reset PATH, and with it the environment that was active at submission.
         f'export PATH={shlex.quote(path)}:"$PATH"',
         f'launcher_setup_failed() {{ trap - DEBUG; echo "$1" >&2; echo "$1" >|{failure}; exit 1; }}',
-        f'launcher_note() {{ launcher_number=$1 launcher_line=$2; echo "$2" >|{line}; }}',
+        # After a function has failed, BASH_COMMAND is that function's last command, which the user has never seen.
+        'launcher_note() { [[ $1 != 0 && $2 = "${launcher_number-}" ]] && return',
+        f'  launcher_number=$2 launcher_line=$3; echo "$3" >|{line}; }}',
         # Unlike `set -e`, these traps do not reach into the functions of `module` or `conda`.
         """trap 'launcher_setup_failed "setup failed with status $?: $launcher_line"' ERR""",
-        # After a function has failed, BASH_COMMAND is that function's last command, which the user has never seen.
-        """trap '[[ $? != 0 && $LINENO = "${launcher_number-}" ]] || launcher_note $LINENO "$BASH_COMMAND"' DEBUG""",
+        """trap 'launcher_note $? $LINENO "$BASH_COMMAND" "$_"' DEBUG""",  # The last argument restores `$_`.
         f"cd {shlex.quote(str(workdir))}",
         *map(_with_failure_check, setup),
         "trap - DEBUG ERR",

@@ -92,7 +92,7 @@ def submit_successor(current: Submission, bad_node: str, reason: str) -> bool:
         if job_id := submission.owner().job_id:
             scheduler.transfer_dependents(str(current.owner().job_id), job_id)
     except RequestError as error:
-        submission.close_gate()
+        submission.revoke_jobs()
         submission.record("ended", state="failed", reason=f"{reason}. {error}")
     return True
 
@@ -106,6 +106,7 @@ def store_plan(
     )
     script = os.fsencode(scheduler_for(job).render(plan))  # It quotes the job's `setup`.
     permissions.replace_derived_file(submission.script, script, [submission.run.job_file], durable=False)
+    submission.log_link(plan.submission_id).symlink_to(submission.log.relative_to(submission.run.path))
     # These events are recorded before the job is queued, because from then on the supervisor writes the events.
     submission.record("submitted", executor=job.launch.executor, successor=successor, after=dependencies.paths)
     record_notices(submission, notices)

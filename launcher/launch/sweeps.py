@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.errors import DamagedError, RequestError
+from launcher.errors import DamagedError, RequestError, SchedulerUnavailableError
 from launcher.launch import control
 from launcher.launch.allocation import Machine
 from launcher.launch.checks.preflight import check_run_directory
 from launcher.launch.dependencies import NO_DEPENDENCIES, Dependencies
-from launcher.launch.plan import make_plan
+from launcher.launch.plan import Plan, make_plan
 from launcher.launch.resume import plan_resumptions, require_one_scheduler
 from launcher.launch.schedulers import scheduler_for, scheduler_named
 from launcher.launch.submit import check_before_submit, render_dry_run, store_plan, submitter
@@ -43,27 +43,34 @@ def submit_sweep(
     notices = check_before_submit(jobs, dependencies, [check_run_directory(jobs[0], folder)])
     sweep = claim_sweep(jobs[0], folder)
     try:
-        runs = _numbered_runs(members, sweep.path)
-        notices += take_sweep_snapshot(jobs, sweep.path)
-        texts = [dump_job(job) for job, _ in runs]
-        sweep.store_jobs(texts, jobs[0].source_files)
-        sweep.write_metadata(jobs[0].name, [member.settings for member in members], at_once, dependencies.paths)
-        plans, submission_id, owner = [], new_submission_id(), submitter(jobs[0])
-        for member, (job, run), text in zip(members, runs, texts, strict=True):
-            create_sweep_run(run, text, job)
-            (submission := Submission(run, 1)).claim(owner, submission_id)
-            plans.append(store_plan(job, submission, member.notices + notices, dependencies))
-        scheduler_for(jobs[0]).submit_sweep(plans, at_once)
-    except RequestError:
-        shutil.rmtree(sweep.path)
-        raise
-    except BaseException:
-        if sweep.exists():
-            print(f"The sweep is not fully submitted. Finish it with `launcher resume {sweep.path}`.", file=sys.stderr)
-        else:  # Until sweep.json exists, there is nothing that `resume` could finish.
+        with sweep.submitting():
+            plans = _create_runs(sweep, members, notices, dependencies, at_once)
+            scheduler_for(jobs[0]).submit_sweep(plans, at_once)
+    except BaseException as error:
+        is_refused = isinstance(error, RequestError) and not isinstance(error, SchedulerUnavailableError | DamagedError)
+        if is_refused or not sweep.exists():  # Until sweep.json exists, there is nothing that `resume` could finish.
             shutil.rmtree(sweep.path, ignore_errors=True)
+        else:
+            print(f"The sweep is not fully submitted. Finish it with `launcher resume {sweep.path}`.", file=sys.stderr)
         raise
     return sweep
+
+
+def _create_runs(
+    sweep: Sweep, members: Sequence[SweepMember], notices: list[str], dependencies: Dependencies, at_once: int | None
+) -> list[Plan]:
+    """Fill the directory of a new sweep, and return the plans of its runs. Every run records the `notices`."""
+    first, runs = members[0].job, _numbered_runs(members, sweep.path)
+    notices = notices + take_sweep_snapshot([member.job for member in members], sweep.path)
+    texts = [dump_job(job) for job, _ in runs]
+    sweep.store_jobs(texts, first.source_files)
+    sweep.write_metadata(first.name, [member.settings for member in members], at_once, dependencies.paths)
+    plans, submission_id, owner = [], new_submission_id(), submitter(first)
+    for member, (job, run), text in zip(members, runs, texts, strict=True):
+        create_sweep_run(run, text, job)
+        (submission := Submission(run, 1)).claim(owner, submission_id)
+        plans.append(store_plan(job, submission, member.notices + notices, dependencies))
+    return plans
 
 
 def _numbered_runs(members: Sequence[SweepMember], folder: Path) -> list[tuple[Job, RunDirectory]]:
@@ -92,13 +99,20 @@ def retry_sweep(
         notices = take_sweep_snapshot(list(jobs.values()), sweep.path)
         return {run: notices + share_snapshot(sweep.path, run, job) for run, job in jobs.items()}
 
-    for run, text in sweep.jobs_of_missing_runs().items():
-        create_sweep_run(run, text)
-    statuses = control.statuses(sweep.runs(), left_out)
-    stopped = [status for status in statuses if status.state not in (*ACTIVE_STATES, "completed")]
-    if stopped:
-        with plan_resumptions(stopped, overrides, share_new_snapshot if update_code else None, dependencies) as plans:
-            scheduler_for(plans[0].job).submit_sweep(plans, at_once or sweep.metadata()["at_once"])
+    with sweep.submitting():
+        for run, text in sweep.jobs_of_missing_runs().items():
+            create_sweep_run(run, text)
+        for run in (run for run in sweep.planned_runs() if not run.exists()):
+            left_out.append(
+                DamagedError(f"{run.path} is missing, and this sweep has no copy of its job. Submit it anew.")
+            )
+        statuses = control.statuses(sweep.runs(), left_out)
+        stopped = [status for status in statuses if status.state not in (*ACTIVE_STATES, "completed")]
+        if stopped:
+            with plan_resumptions(
+                stopped, overrides, share_new_snapshot if update_code else None, dependencies
+            ) as plans:
+                scheduler_for(plans[0].job).submit_sweep(plans, at_once or sweep.metadata()["at_once"])
     return len(stopped)
 
 

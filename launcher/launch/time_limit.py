@@ -27,11 +27,11 @@ def requested_lead(job: Job) -> int:
 class TimeLimit:
     """Watches for the time limit that the job really has, which the site may have set or cut.
 
-    `look_up` returns the job's period, or None if it is not known.
+    `period` is the job's period, or None if it has no limit. `look_up` asks for the period again, and may return None.
     """
 
-    def __init__(self, job: Job, look_up: Callable[[], Period | None]) -> None:
-        self._job, self._look_up, self._period = job, look_up, look_up()
+    def __init__(self, job: Job, period: Period | None, look_up: Callable[[], Period | None]) -> None:
+        self._job, self._look_up, self._period = job, look_up, period
         self.is_near = False
 
     def update(self, signalled: bool) -> bool:

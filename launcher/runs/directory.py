@@ -186,20 +186,29 @@ class Submission:
         """The file that names the line of `setup` that is running. It remains if that line ends the batch script."""
         return self.path / "setup-line"
 
-    def gate(self, submission_id: str) -> Path:
-        """Return the empty folder that must exist for the job that carries `submission_id` to start, or to go on.
+    def log_link(self, submission_id: str) -> Path:
+        """Return the link through which the job that carries `submission_id` writes this submission's log.
 
-        The folder is missing once the run has been submitted again, moved, or removed, even if another run has taken
-        its place.
+        The job starts only if the link exists. It does not once the run has been submitted again, moved or removed,
+        even if another run has taken its place.
         """
-        return self.path / f"gate-{submission_id}"
+        return self.run.path / f".job-{submission_id}.log"
 
-    def close_gate(self) -> None:
-        """Make sure that this submission's job does nothing if it starts later."""
-        for gate in self.path.glob(self.gate("*").name):
-            gate.rmdir()
+    def revoke_jobs(self) -> None:
+        """Make sure that every job that has been submitted for the run so far does nothing if it starts later."""
+        for link in self.run.path.glob(self.log_link("*").name):
+            link.unlink(missing_ok=True)
 
-    def original(self, owner: Owner) -> Path | None:
+    def claim_for_job(self, job_id: str) -> bool:
+        """Make `job_id` this submission's job, unless another job has done so. Return whether it is the job.
+
+        A site's wrapper can queue one script twice, and sbatch then reports only one of the two jobs.
+        """
+        with suppress(FileExistsError), (self.path / "job-id").open("x") as file:
+            file.write(job_id)
+        return (self.path / "job-id").read_text(errors="replace").strip() == job_id
+
+    def copied_from(self, owner: Owner) -> Path | None:
         """If this run is a copy, and `owner` also belongs to the run that was copied, return the path of that run."""
         if not owner.run_path or owner.run_path == str(self.run.path):
             return None
@@ -224,23 +233,28 @@ class Submission:
 
         The runs of a sweep that are submitted together share the `submission_id`, because they share a job array.
         """
-        is_alone, submission_id = submission_id is None, submission_id or new_submission_id()
+        durable, submission_id = submission_id is None, submission_id or new_submission_id()
         owner = dataclasses.replace(
             owner, submission_id=submission_id, run_path=str(self.run.path), claimed=time.time()
         )
         scratch = files.temporary_sibling(self.path)
-        (scratch / self.gate(submission_id).name).mkdir(parents=True)
-        files.write_file(scratch / "owner.json", f"{files.as_json(vars(owner))}\n".encode(), durable=is_alone)
+        scratch.mkdir(parents=True)
+        files.write_file(scratch / "owner.json", f"{files.as_json(vars(owner))}\n".encode(), durable)
         try:
             scratch.rename(self.path)
         except OSError:
             shutil.rmtree(scratch)
             raise RequestError(f"{self.run.path} has just been started by another process. See its status.") from None
-        Submission(self.run, self.number - 1).close_gate()
+        if self.number > 1:
+            self.revoke_jobs()
 
     def owner(self) -> Owner:
         """Return the job or process that runs this submission."""
-        return records.read_owner(self.path / "owner.json")
+        owner = records.read_owner(self.path / "owner.json")
+        with suppress(OSError):  # A job that has started knows its id better than the process that submitted it.
+            if job_id := (self.path / "job-id").read_text(errors="replace").strip():
+                owner = dataclasses.replace(owner, job_id=job_id, host=None, pid=None, started=None, waits_for=None)
+        return owner if owner.run_path else dataclasses.replace(owner, run_path=str(self.run.path))
 
     def set_owner(self, owner: Owner) -> None:
         """Record the job or process that now runs this submission."""

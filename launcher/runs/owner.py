@@ -2,9 +2,12 @@
 
 import secrets
 import socket
+import time
 from dataclasses import dataclass
 
 import psutil
+
+MAX_SUBMITTING_SECONDS = 900
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,7 @@ class Owner:
     restarts: int = 0  # how often the scheduler had requeued the job when the process started
     waits_for: str | None = None  # why the run is pending, if the process has yet to submit or start it
     scheduler: str | None = None  # the name of the scheduler that has the job, or that the process is submitting it to
+    job_label: str | None = None  # the user id and name of the user's own job, which a requeue does not change
     # `Submission.claim` sets the next three fields, and every later owner of that submission keeps them.
     submission_id: str | None = None  # a random text that the submission's job carries, because job ids are reused
     run_path: str | None = None  # where the run was when it was submitted, which tells the run from a copy of it
@@ -38,6 +42,11 @@ class Owner:
     def is_batch_job(self) -> bool:
         """Whether the whole job belongs to the run, as opposed to an allocation in which the user started the run."""
         return self.pid is None and self.scheduler_name != "local"
+
+    def may_be_submitting(self) -> bool:
+        """Return whether the process is alive or, if it is on another host, was recorded only minutes ago."""
+        alive = self.is_alive()
+        return time.time() - (self.claimed or 0) < MAX_SUBMITTING_SECONDS if alive is None else alive
 
     def is_alive(self) -> bool | None:
         """Return whether the process is still running, or None if the owner is not a process on this host."""

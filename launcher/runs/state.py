@@ -111,7 +111,9 @@ def status_of(submission: Submission, scheduler: SchedulerState, events: list[Re
         if any(event["action"] == "complete" for event in submission.events("diagnosis")):
             state, reason = "completed", None
         else:
-            reason = f"{run.events} is damaged, so the record of its end may be lost. By what is left, {reason}"
+            reason = (
+                f"{run.events} is damaged, so the record of its end may be lost. The remaining events say that {reason}"
+            )
     owner, attempts = submission.owner(), run.last_attempt().number
     if state == "failed" and is_open and owner.run_path and not Path(owner.run_path).exists():
         reason = f"{reason}. It has been moved from {owner.run_path}, and a job cannot follow its run"

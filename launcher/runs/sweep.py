@@ -1,18 +1,21 @@
 """A sweep's directory: `sweep.json`, and ordinary runs named 0, 1, 2 and so on."""
 
+import os
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from launcher.errors import DamagedError
+from launcher.errors import DamagedError, RequestError
 from launcher.runs import files, permissions, records
 from launcher.runs.directory import RunDirectory
 from launcher.runs.files import Record
+from launcher.runs.owner import Owner
 from launcher.runs.state import State, Status
 
 FORMAT = 1
-SWEEP_FILE, JOBS_FILE = "sweep.json", "jobs.jsonl"
+SWEEP_FILE, JOBS_FILE, SUBMITTER_FILE = "sweep.json", "jobs.jsonl", "submitter.json"
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,23 @@ class Sweep:
         record = {"format": FORMAT, "name": name, "created": time.time(), "at_once": at_once, "after": after}
         files.replace_records(self.path / SWEEP_FILE, [record | {"settings": settings}])
 
+    @contextmanager
+    def submitting(self) -> Iterator[None]:
+        """Record for the time of the block that this process is submitting runs. Refuse if another process is."""
+        if self.is_being_submitted():
+            raise RequestError(f"{self.path} is being submitted by another process. Wait for that to finish.")
+        process = replace(Owner.process(os.getpid()), claimed=time.time())
+        files.replace_records(self.path / SUBMITTER_FILE, [vars(process)], durable=False)
+        try:
+            yield
+        finally:
+            (self.path / SUBMITTER_FILE).unlink(missing_ok=True)
+
+    def is_being_submitted(self) -> bool:
+        with suppress(DamagedError):
+            return records.read_owner(self.path / SUBMITTER_FILE).may_be_submitting()
+        return False
+
     def planned_runs(self) -> list[RunDirectory]:
         """Return all the runs that the sweep should have, in order."""
         return [RunDirectory(self.path / str(number)) for number in range(len(self.metadata()["settings"]))]
@@ -57,7 +77,7 @@ class Sweep:
     def jobs_of_missing_runs(self) -> dict[RunDirectory, str]:
         """Return the text of the job file of each run that the sweep should have, but lacks.
 
-        The first release did not keep those files, so the result is empty for its sweeps.
+        The result is empty for a sweep of an older release, which did not keep those files.
         """
         planned, path = self.planned_runs(), self.path / JOBS_FILE
         if not path.exists() or all(run.exists() for run in planned):
@@ -75,5 +95,7 @@ class Sweep:
         states = {status.state for status in statuses}
         if len(statuses) < len(self.metadata()["settings"]):
             states.add("failed")
+        if self.is_being_submitted():
+            states.add("pending")
         by_priority: tuple[State, ...] = ("running", "pending", "failed", "cancelled")
         return next((state for state in by_priority if state in states), "completed")

@@ -151,3 +151,25 @@ def test_a_sweep_whose_submission_was_interrupted_is_finished_by_resume(created,
     assert "is missing" in launcher("submit", job, "--local", "--after", "sweep", status=2).stderr
     assert "4 completed" in launcher("resume", "sweep", "--wait").stderr
     assert [Path(f"sweep/{n}/logs/attempt-1.rank-0.log").read_text() for n in range(4)] == ["0\n", "1\n", "2\n", "3\n"]
+
+
+def test_a_waiting_local_run_that_is_removed_never_starts_the_next_run_at_its_path():
+    submit(script_job(WAIT), "name=first", wait=False)
+    job = write_job("second.yaml", {"command": ["sleep", "1"]})
+    shutil.rmtree(submit(job, "--after", "first", "--run-dir", "second", wait=False))
+    second = submit(job, "--after", "first", "--run-dir", "second", wait=False)
+    Path("go").touch()
+    eventually(lambda: status(second)["state"] not in ("pending", "running"))
+    assert [event["state"] for event in records(second / "events.jsonl") if event["event"] == "ended"] == ["completed"]
+
+
+def test_a_sweep_that_is_being_submitted_is_pending_and_cannot_be_resumed():
+    env = os.environ | ENV | starting_with(SIGNAL_ITSELF.format(created="sweep.json", number=int(signal.SIGSTOP)))
+    job = write_job("job.yaml", {"command": ["true"]})
+    argv = [sys.executable, "-m", "launcher", "submit", job, "--local", "--sweep", "env.A=[0,1]", "--run-dir", "sweep"]
+    with subprocess.Popen([*argv, "--wait"], env=env) as submitting:
+        os.waitpid(submitting.pid, os.WUNTRACED)
+        assert status("sweep")["state"] == "pending"
+        assert "is being submitted" in launcher("resume", "sweep", status=2).stderr
+        submitting.send_signal(signal.SIGCONT)
+    assert status("sweep")["state"] == "completed"

@@ -15,7 +15,10 @@ def test_a_requeue_waits_for_the_controller_and_the_state_stays_the_last_one_kno
     eventually((run / "ready").exists)
     cluster.shell("scancel", "--batch", "--signal=USR2", cluster.status(run)["job_id"])
     eventually((run / "attempts/1/stop").exists)
+    cancelled = cluster.submit(shell_job("true", "held.yaml"), "slurm.options.hold=true")
+    cluster.launcher("cancel", cancelled)
     cluster.stop_controller()
+    assert cluster.status(cancelled)["state"] == "cancelled"
     (run / "go").touch()
     eventually(lambda: "Waiting for it" in notices(run))
     silent = cluster.status(run)

@@ -90,8 +90,37 @@ def test_the_job_of_a_submit_that_was_killed_is_found(cluster, arguments):
     assert final_status(cluster, "run")["state"] == "completed"
 
 
-def test_a_wrapper_that_queues_the_script_twice_runs_it_once(cluster):
-    env = wrapped("sbatch", f'{UNLESS_A_TEST}; $REAL --begin=now+2 "$@" >/dev/null; exec $REAL "$@"')
-    run = cluster.submit(shell_job("sleep 4"), "--wait", env=env)
+@pytest.mark.parametrize(
+    "script",
+    [
+        '$REAL "$@" >/dev/null; sleep 3; exec $REAL "$@"',  # It queues the script twice.
+        'printf "Core hours left:\\n1500\\n"; exec $REAL --parsable "$@"',
+        '$REAL "$@" >/dev/null; echo "the accounting hook failed"; exit 1',
+    ],
+)
+def test_whatever_a_wrapper_of_sbatch_does_the_run_has_one_job(cluster, script):
+    run = cluster.submit(shell_job("sleep 5"), "--wait", env=wrapped("sbatch", f"{UNLESS_A_TEST}; {script}"))
+    [started] = events(run, "attempt_started")
+    assert started["job_id"] == cluster.status(run)["job_id"] and len(events(run, "ended")) == 1
+
+
+@pytest.mark.parametrize("arguments", [[], ["--sweep", "env.A=[1,2]"]])
+def test_the_job_of_a_removed_run_leaves_nothing_at_its_path(cluster, arguments):
+    run = cluster.submit(shell_job("true"), HOLD, *arguments)
+    shutil.rmtree(run)
+    cluster.shell("scontrol", "release", queued(cluster)[0].partition("_")[0])
     eventually(lambda: not queued(cluster))
-    assert len(events(run, "attempt_started")) == 1
+    assert not run.exists()
+
+
+@pytest.mark.verify
+def test_an_earlier_releases_run_never_cancels_another_runs_job(earlier):
+    with running_testbed() as cluster:
+        first = cluster.submit(shell_job("true"), HOLD, env=earlier)
+        cluster.start_controller(lose_state=True)
+        second = cluster.submit(shell_job("true"), HOLD, env=earlier)
+        assert cluster.status(first)["job_id"] == cluster.status(second)["job_id"]
+        cluster.shell("cp", "-a", second, "copy")
+        for run in (first, "copy"):
+            cluster.launcher("cancel", run)
+        assert cluster.status(second)["state"] == "pending"

@@ -140,3 +140,8 @@ def test_cancelling_a_copy_leaves_the_original_running_and_a_removed_run_ends_it
     subprocess.run(["rm", "-r", run], check=True)
     eventually(lambda: not processes_of(run), 20)
     assert not run.exists()
+
+
+def test_setup_keeps_the_shells_own_variables():
+    submit(script_job("", setup=["mkdir made && cd $_", "false || test $? = 1", "touch inside"]))
+    assert Path("made/inside").exists()

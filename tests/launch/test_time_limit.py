@@ -22,10 +22,10 @@ from launcher.launch.time_limit import TimeLimit, requested_lead
 )
 def test_the_lead_fits_the_real_limit(asked, limit, left, signalled, stops):
     job, end = load_job(write_job("job.yaml"), [f"resources.time={asked}"]), time.time() + left
-    assert TimeLimit(job, lambda: (end - limit, end)).update(signalled) == stops
+    assert TimeLimit(job, (end - limit, end), lambda: (end - limit, end)).update(signalled) == stops
     assert asked != "null" or requested_lead(job) <= 30
 
 
 def test_a_job_that_is_given_more_time_goes_on():
     periods = iter([(time.time() - 3600, time.time()), (time.time() - 3600, time.time() + 3600)])
-    assert not TimeLimit(load_job(write_job("job.yaml")), lambda: next(periods)).update(signalled=False)
+    assert not TimeLimit(load_job(write_job("job.yaml")), next(periods), lambda: next(periods)).update(signalled=False)

@@ -18,7 +18,7 @@ from launcher.errors import RequestError
 from launcher.launch.checks.preflight import job_problems, raise_if_problems
 from launcher.launch.command import Command
 from launcher.launch.placement import fit_to_allocation
-from launcher.launch.plan import SUBMISSION_VARIABLE
+from launcher.launch.plan import ID_VARIABLE, SUBMISSION_VARIABLE
 from launcher.launch.schedulers import current_owner, scheduler_named
 from launcher.launch.setup_lines import PROFILE, setup_lines
 from launcher.launch.submit import claim_foreground_run
@@ -48,7 +48,7 @@ def run(job_file: JobFile, overrides: Overrides = None, run_dir: RunDir = None, 
     submitted = os.environ.pop(SUBMISSION_VARIABLE, None)
     if submitted and run_dir:  # The output goes to the submission's log, so nothing is explained here.
         submission = Submission(RunDirectory.open(run_dir), int(submitted))
-        raise Exit(0 if Supervisor(job, allocation, submission).run(notices) else 1)
+        raise Exit(0 if Supervisor(job, allocation, submission, os.environ.pop(ID_VARIABLE, None)).run(notices) else 1)
     has_checkpoint = run_dir is not None and (run_dir / "checkpoints" / "latest").exists()
     raise_if_problems(job_problems(job, fresh=not has_checkpoint))
     submission = claim_foreground_run(job, run_dir, notices)

@@ -24,5 +24,5 @@ def current_owner() -> Owner:
     process = Owner.process(os.getpid())
     for name in SCHEDULERS:
         if job := scheduler_named(name).current_job():
-            return replace(process, job_id=job.job_id, restarts=job.restarts, scheduler=name)
+            return replace(process, job_id=job.job_id, restarts=job.restarts, job_label=job.job_label, scheduler=name)
     return process

@@ -50,7 +50,7 @@ class LocalScheduler(Scheduler):
         waits_for = f"waiting for {dependencies.runs[0].name}" if dependencies.runs else "its turn has not come"
         for plan in plans:
             plan.submission.set_owner(Owner.process(queue.pid, waits_for))
-        runs = [(str(plan.submission.run.path), plan.submission.number) for plan in plans]
+        runs = [(str(plan.submission.run.path), plan.submission.number, plan.submission_id) for plan in plans]
         assert queue.stdin is not None
         with queue.stdin:  # last, so that the lines above cannot overwrite an owner that the queue has set
             queue.stdin.write(json.dumps([dependencies.paths, runs]).encode())
@@ -118,24 +118,27 @@ def _reap_later(process: subprocess.Popen[bytes]) -> None:
     threading.Thread(target=process.wait, daemon=True).start()
 
 
-def _run_queue(dependencies: list[str], queued: list[tuple[str, int]]) -> None:
+def _run_queue(dependencies: list[str], queued: list[tuple[str, int, str]]) -> None:
     """Wait for the runs at the paths `dependencies` to complete, then run the `queued` submissions one at a time.
 
-    Each entry of `queued` is a run's path and its submission's number.
+    Each entry of `queued` is a run's path, and its submission's number and id.
     """
-    waiting = [Submission(RunDirectory(Path(path)), number) for path, number in queued]
+    waiting = {Submission(RunDirectory(Path(path)), number): submission_id for path, number, submission_id in queued}
+
+    def is_wanted(submission: Submission) -> bool:
+        """Return False if the run has been cancelled or removed, even if another run has taken its place."""
+        return submission.log_link(waiting[submission]).is_symlink() and not submission.cancel_file.exists()
+
     unmet = None
     for path in dependencies:
         for status in control.watch(RunDirectory(Path(path))):  # noqa: B007
-            if all(submission.cancel_file.exists() for submission in waiting):
+            if not any(map(is_wanted, waiting)):
                 return
         if status.state != "completed":
             unmet = f"it was to follow {status.name}, which did not complete"
             break
-    for submission in waiting:
+    for submission in filter(is_wanted, waiting):
         with suppress(FileNotFoundError):  # the user has removed that run
-            if submission.cancel_file.exists():
-                continue
             if unmet:
                 submission.record("ended", state="cancelled", reason=unmet)
             else:

@@ -17,24 +17,25 @@ T = TypeVar("T")
 class CurrentJob:
     """The job of `owner`. Outside a scheduler's job, `owner` has no job id, and no method asks anything.
 
-    `notify` records a message for the user. `is_pointless` returns whether to stop waiting, as after a cancel.
+    `notify` records a message for the user. `should_give_up` returns whether to stop waiting, as after a cancel.
     """
 
     def __init__(
-        self, scheduler: Scheduler, owner: Owner, notify: Callable[[str], None], is_pointless: Callable[[], bool]
+        self, scheduler: Scheduler, owner: Owner, notify: Callable[[str], None], should_give_up: Callable[[], bool]
     ) -> None:
-        self._scheduler, self.owner, self._notify, self._is_pointless = scheduler, owner, notify, is_pointless
+        self._scheduler, self.owner, self._notify, self._should_give_up = scheduler, owner, notify, should_give_up
         self._interruption: Interruption | None = None
         self.is_requeued = False
+        self._pause_seconds = 1
 
-    def _patiently(self, question: Callable[[], T | None]) -> T | None:
+    def _until_answered(self, question: Callable[[], T | None]) -> T | None:
         """Call `question` until the scheduler answers. Return None if there is no job, or no more point in waiting."""
         has_notified = False
         while self.owner.job_id:
             try:
                 return question()
             except SchedulerUnavailableError as error:
-                if self._is_pointless():
+                if self._should_give_up():
                     break
                 if not has_notified:
                     self._notify(f"{error}. Waiting for it.")
@@ -46,8 +47,19 @@ class CurrentJob:
     def interruption(self) -> Interruption | None:
         """Return why the scheduler is ending the job, or None if it is not."""
         if not self.is_requeued:  # After our own requeue, the scheduler no longer shows why the job was ending.
-            self._interruption = self._patiently(lambda: self._scheduler.interruption(str(self.owner.job_id)))
+            self._interruption = self._until_answered(lambda: self._scheduler.interruption(str(self.owner.job_id)))
         return self._interruption
+
+    def back_off(self) -> None:
+        """Leave a busy scheduler alone for a while, which doubles with each call up to a minute."""
+        for _ in range(self._pause_seconds):
+            time.sleep(0 if self._should_give_up() else 1)
+        self._pause_seconds = min(60, 2 * self._pause_seconds)
+
+    def wait_for_period(self) -> Period | None:
+        """Wait until the scheduler answers, because the ranks cannot start without it. Then return as `period` does."""
+        period = self._until_answered(lambda: self._scheduler.period(self.owner))
+        return period if self.owner.is_batch_job else None
 
     def period(self) -> Period | None:
         """Return when the job started and when it must end, or None if that is unknown or the job is the user's own."""
@@ -58,7 +70,9 @@ class CurrentJob:
     def requeue(self, after_lost_node: bool = False) -> str | None:
         """Put the job back in the queue, unless that has been done. Return None, or why the scheduler refuses."""
         refusal = (
-            None if self.is_requeued else self._patiently(lambda: self._scheduler.requeue(self.owner, after_lost_node))
+            None
+            if self.is_requeued
+            else self._until_answered(lambda: self._scheduler.requeue(self.owner, after_lost_node))
         )
         self.is_requeued = refusal is None
         return refusal

@@ -5,10 +5,11 @@ import socket
 import time
 import uuid
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from launcher.errors import RequestError
+from launcher.errors import DamagedError, RequestError
 from launcher.launch.allocation import Allocation
 from launcher.launch.checks.node_probe import probe_arguments
 from launcher.launch.containers.images import describe_image, fetch_in_allocation
@@ -25,7 +26,6 @@ from launcher.runs.directory import EXIT_STOPPED, Attempt, Submission
 from launcher.runs.failures.diagnosis import AttemptResult, Diagnosis, Evidence, Interruption, diagnose
 from launcher.runs.failures.failure_finder import FailureFinder
 from launcher.runs.final_copy import copy_finished
-from launcher.runs.owner import Owner
 from launcher.runs.snapshot import Snapshot, last_output_ns
 from launcher.runs.snapshot.guard import SnapshotGuard
 from launcher.runs.state import State, is_settled, last_state_event
@@ -41,10 +41,13 @@ class _AbandonedError(Exception):
 class Supervisor:
     """Runs the attempts of one submission inside `allocation`, and records what happens as the run's events.
 
+    `submission_id` is the id that this process's job was submitted with, and by default the submission's present id.
     SIGUSR2 is the scheduler's warning that the time limit is near. SIGINT, SIGTERM and SIGHUP end the attempt.
     """
 
-    def __init__(self, job: Job, allocation: Allocation, submission: Submission) -> None:
+    def __init__(
+        self, job: Job, allocation: Allocation, submission: Submission, submission_id: str | None = None
+    ) -> None:
         self.job, self.allocation, self.submission = job, allocation, submission
         self.scheduler = scheduler_for(job)
         self.snapshot = Snapshot.from_run(submission.run)
@@ -52,23 +55,20 @@ class Supervisor:
         self.signals: set[int] = set()  # the signals received so far
         self.attempt: Attempt | None = None
         self.restarts = current_owner().restarts
-        self._take_ownership()
-        owner = submission.owner()
-        self.gate = submission.gate(owner.submission_id) if owner.submission_id else submission.path
-        owner = replace(owner, job_id=allocation.job_id)
+        self.submission_id = submission_id or submission.owner().submission_id
+        if self._is_abandoned() or not self._take_ownership():
+            raise RequestError(f"{submission.run.path} belongs to another job, so this job does nothing.")
+        owner = replace(submission.owner(), job_id=allocation.job_id)
         self.current_job = CurrentJob(
             self.scheduler, owner, self._notify, lambda: self._is_cancelled() or self._is_abandoned()
         )
         self._interruption_is_recorded = False
 
-    def _take_ownership(self) -> None:
-        """Record this job as the submission's owner if `submit` has not. Raise RequestError if another job is."""
+    def _take_ownership(self) -> bool:
+        """Record this job as the submission's owner if the job came from `submit`. Return False if another job is."""
         job_id, owner = self.allocation.job_id, self.submission.owner()
-        if job_id and not owner.job_id:
-            self.submission.set_owner(Owner(job_id, scheduler=self.job.launch.executor))
-        elif job_id and str(owner.job_id).partition("_")[0] != job_id.partition("_")[0]:
-            # For example, a site's wrapper has repeated an sbatch that timed out.
-            raise RequestError(f"{self.submission.run.path} belongs to another job, {owner.job_id}.")
+        is_users_own_job = owner.pid is not None and owner.job_id is not None
+        return job_id is None or is_users_own_job or self.submission.claim_for_job(job_id)
 
     def run(self, notices: Iterable[str] = ()) -> bool:
         """Start attempts until the run ends or is handed back to the scheduler. Return whether it completed."""
@@ -84,30 +84,29 @@ class Supervisor:
         return last_state_event(self.submission.state_events()).get("state") == "completed"
 
     def _supervise(self, notices: Iterable[str]) -> None:
-        if self.submission.cancel_file.exists() or self.submission != self.submission.run.last_submission():
+        if self.submission.cancel_file.exists():
             return self._end("cancelled")
         if awaited := unmet_dependency(self.submission):
             return self._end("cancelled", f"it was to follow {awaited}, which did not complete")
         try:
             for message in notices:
                 self._notify(message)
-            if self._finish_earlier_attempt():
-                self.current_job.interruption()  # The starter needs the scheduler, so this waits for it.
-                self.time_limit = TimeLimit(self.job, self.current_job.period)
+            if self._continues_after_earlier_attempt():
+                self.time_limit = TimeLimit(self.job, self.current_job.wait_for_period(), self.current_job.period)
                 fetch_in_allocation(self.job, self.allocation, self.snapshot.scripts)
                 while self._act_on(self._diagnose(self._run_attempt())):
                     pass
         except (RequestError, OSError) as error:  # such as an mpirun that `setup` was to provide
             self._end("cancelled" if self.submission.cancel_file.exists() else "failed", str(error))
 
-    def _finish_earlier_attempt(self) -> bool:
-        """If the previous supervisor was killed during an attempt, record that end. Return whether to go on."""
+    def _continues_after_earlier_attempt(self) -> bool:
+        """Record the end of an attempt whose supervisor was killed, if any. Return whether to start the ranks now."""
         events = self.submission.events("attempt_started", "interrupted", "attempt_ended")
         started = next((event for event in reversed(events) if event["event"] == "attempt_started"), None)
         if not started or events[-1]["event"] == "attempt_ended":
             return True
-        is_same_start = started.get("restarts") == self.restarts
-        if not is_same_start and events[-1] is started:
+        was_requeued = started.get("restarts") != self.restarts
+        if was_requeued and events[-1] is started:
             return True  # The scheduler has requeued the job without a warning, as it does when this node is lost.
         attempt, began = Attempt(self.submission.run, started["attempt"]), started["time"]
         result = AttemptResult(
@@ -120,18 +119,18 @@ class Supervisor:
         )
         self._record("attempt_ended", attempt=attempt.number, **asdict(result))
         diagnosis = self._diagnose(result)
-        if diagnosis.action == "requeue" and not is_same_start:  # This start of the job is the result of that requeue.
+        if diagnosis.action == "requeue" and was_requeued:  # This start of the job is the result of that requeue.
             self._record("diagnosis", **asdict(diagnosis))
             return True
         return self._act_on(diagnosis)
 
     def _is_abandoned(self) -> bool:
         """Return whether the run has gone from its path, or has been taken over by a later submission or attempt."""
-        try:
-            self.gate.stat()
-            return self.attempt is not None and self.attempt.is_superseded()
-        except OSError as error:  # Any other error may be a passing fault of the file system.
-            return isinstance(error, FileNotFoundError | NotADirectoryError)
+        with suppress(OSError, DamagedError):  # These may be passing faults of the file system.
+            if self.submission.owner().submission_id != self.submission_id or self.submission.next().path.exists():
+                return True
+            return not self.submission.path.exists() or (self.attempt is not None and self.attempt.is_superseded())
+        return False
 
     def _is_cancelled(self) -> bool:
         return self.submission.cancel_file.exists() or bool(self.signals & {signal.SIGINT, signal.SIGHUP})
@@ -280,6 +279,8 @@ class Supervisor:
             if diagnosis.cause == "time_limit":  # the warning came without a scheduler that could requeue the run
                 self.time_limit.is_near = False
             self._notify(f"Restarting: {diagnosis}.")
+            if diagnosis.cause == "scheduler":
+                self.current_job.back_off()
             return True
         if action == "requeue" and job_id:
             self._requeue(diagnosis)

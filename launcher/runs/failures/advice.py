@@ -24,7 +24,7 @@ ADVICE = {
     "refused": "Do what the error message says, and give any changed option to `resume` as KEY=VALUE.",
     "setup": "Correct that line, and submit again. The lines of setup and modules run in a login bash on the first "
     "node. Neither they nor your profile may `exit` or `exec` there.",
-    "scheduler": "Nothing needs to change: the ranks are started when the scheduler answers again.",
+    "scheduler": "The ranks are started again when the scheduler answers. If that goes on, tell the administrators.",
     "cancelled": "`resume` continues it.",
     "unknown": "The logs show no known cause. Read them with `logs --rank all --tail 20` and `--supervisor`.",
 }

@@ -21,6 +21,8 @@ Interruption = Literal["cancelled", "time_limit", "preempted"]
 
 FAILURES_TO_EXCLUDE_NODE = 3  # consecutive failures on one node
 MAX_STALLED_STOPS = 10  # consecutive stops without progress, after which the run fails
+# A changed file may be a checkpoint or only a log, so it excuses no more than this many short attempts in a row.
+MAX_UNPROVEN_STOPS = 30
 # A command may save where the launcher does not look. After an attempt of this length, its status 75 is believed.
 TRUSTED_ATTEMPT_SECONDS = 900
 STOP_CAUSES = ("time_limit", "preempted", "stopped", "scheduler")  # These do not count towards launch.max_restarts.
@@ -97,12 +99,12 @@ class Diagnosis:
 def determine_cause(result: AttemptResult, is_trainer: bool, resumable: bool = False) -> Cause:
     """Return why an attempt ended. `is_trainer` says that it ran the built-in trainer, and not a user's command."""
     # A command may exit with status 0 because it was told to end. If it had finished, its next attempt ends at once.
-    was_told = result.terminated or result.interruption == "cancelled" or (resumable and result.told_to_stop)
-    if result.status == 0 and (is_trainer or not was_told):
+    was_asked_to_end = result.terminated or result.interruption == "cancelled" or (resumable and result.told_to_stop)
+    if result.status == 0 and (is_trainer or not was_asked_to_end):
         return "completed"
     if result.interruption:
         return result.interruption
-    if result.scheduler_was_down:
+    if result.scheduler_was_down and not result.lost:
         return "scheduler"
     if result.status == 0:
         return "stopped"
@@ -136,7 +138,9 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
     if refused or cause in ("full_disk", "refused", "non_finite_loss"):
         return "fail", ""
     if cause == "scheduler":  # No rank has run, so even a command that is not resumable can be started.
-        return "restart", ""
+        latest = evidence.results[-MAX_UNPROVEN_STOPS:]
+        is_endless = len(latest) == MAX_UNPROVEN_STOPS and all(result.scheduler_was_down for result in latest)
+        return ("fail", f"That is {MAX_UNPROVEN_STOPS} times in a row") if is_endless else ("restart", "")
     if not evidence.resumable:
         return "fail", "" if cause in EXCEPTION_CAUSES else "A command is continued only with launch.resumable: true"
     # The history is newest first.
@@ -147,6 +151,9 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
     if cause in STOP_CAUSES:
         if len(history) >= MAX_STALLED_STOPS and _made_no_progress(history[:MAX_STALLED_STOPS], evidence.is_trainer):
             return "fail", f"That is {MAX_STALLED_STOPS} stops in a row with no progress. Is resources.time too short?"
+        if len(history) >= MAX_UNPROVEN_STOPS and all(_is_unproven(*entry) for entry in history[:MAX_UNPROVEN_STOPS]):
+            remedy = "Save in $LAUNCHER_RUN_DIR/checkpoints, or call launcher.heartbeat"
+            return "fail", f"That is {MAX_UNPROVEN_STOPS} stops in a row with no sign of progress. {remedy}"
         return "requeue" if evidence.in_scheduler_job and cause != "stopped" else "restart", ""
 
     if len(history) > 1 and _is_same_exception(history[0], history[1]):
@@ -167,6 +174,12 @@ def _choose_action(cause: Cause, evidence: Evidence) -> tuple[Action, str]:
     ):
         return "exclude", f"That is {FAILURES_TO_EXCLUDE_NODE} failures in a row on {nodes[0]}"
     return "requeue" if cause == "lost_node" or evidence.results[-1].supervisor_killed else "restart", ""
+
+
+def _is_unproven(cause: Cause, result: AttemptResult) -> bool:
+    """Return whether the attempt stopped with neither a checkpoint nor a step, and was too short to be believed."""
+    is_believed = result.status == EXIT_STOPPED and result.seconds > TRUSTED_ATTEMPT_SECONDS
+    return cause in ("time_limit", "stopped") and not (result.saved or result.step is not None or is_believed)
 
 
 def _made_no_progress(history: list[tuple[Cause, AttemptResult]], is_trainer: bool) -> bool:

@@ -10,6 +10,7 @@ from launcher.spec.job import Job
 from launcher.spec.options.fields import BOOLEAN_WORDS
 from launcher.spec.parse.units import format_memory
 
+MAX_AWAITED_JOBS = 100
 Options = dict[str, str | bool]  # by their long names; True is an option that takes no value
 
 
@@ -29,16 +30,13 @@ class BatchScript:
 
 
 def script_for(plan: Plan) -> BatchScript:
-    options = {"output": escape_pattern(gated_log(plan))} | sbatch_options(plan.job)
-    return BatchScript(options, plan.lines, plan.job.pass_env).after("afterok", plan.dependencies.job_ids())
-
-
-def gated_log(plan: Plan) -> Path:
-    """Return the path of the submission's log by way of its gate.
-
-    Slurm cannot start the job once the gate has gone, and squeue shows this path, with the submission's id in it.
-    """
-    return plan.submission.gate(plan.submission_id) / ".." / plan.submission.log.name
+    # squeue shows the path of the output, which has the submission's id in it.
+    options = {"output": escape_pattern(plan.submission.log_link(plan.submission_id))} | sbatch_options(plan.job)
+    script, job_ids = BatchScript(options, plan.lines, plan.job.pass_env), plan.dependencies.job_ids()
+    if len(job_ids) <= MAX_AWAITED_JOBS:
+        return script.after("afterok", job_ids)
+    # Whole arrays are awaited in place of their tasks. The supervisor then checks that each run has completed.
+    return script.after("afterany", list(dict.fromkeys(job_id.partition("_")[0] for job_id in job_ids)))
 
 
 def escape_pattern(path: Path) -> str:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from launcher.launch.plan import Plan
-from launcher.launch.schedulers.slurm.batch_scripts import BatchScript, escape_pattern, gated_log, script_for
+from launcher.launch.plan import Plan, exit_if_revoked
+from launcher.launch.schedulers.slurm.batch_scripts import BatchScript, escape_pattern, script_for
 from launcher.launch.schedulers.slurm.commands import call
 
 DEFAULT_MAX_ARRAY_SIZE = 1001
@@ -24,15 +24,21 @@ class JobArray:
         """Return the script of the array, in which each task hands over to the stored script of its run."""
         indices, first = list(self.plans), next(iter(self.plans.values()))
         run, options = first.submission.run.path, script_for(first).options
+        link = first.submission.log_link(first.submission_id).name
         is_range = indices == list(range(indices[0], indices[-1] + 1))
         listed = f"{indices[0]}-{indices[-1]}" if is_range else ",".join(map(str, indices))
         options |= {
             "job-name": str(options["job-name"]).rpartition("-")[0] or run.parent.name,
             "array": listed + (f"%{at_once}" if at_once else ""),
-            "output": f"{escape_pattern(self.folder)}/%a/{gated_log(first).relative_to(run)}",
+            "output": f"{escape_pattern(self.folder)}/%a/{link}",
         }
-        script = f'{shlex.quote(str(self.folder))}/"$SLURM_ARRAY_TASK_ID"/{first.submission.script.relative_to(run)}'
-        return BatchScript(options, [f'exec "$BASH" {script}'], first.job.pass_env)
+        folder = shlex.quote(str(self.folder))
+        task = f'{folder}/"$SLURM_ARRAY_TASK_ID"'
+        lines = [
+            exit_if_revoked(f"{task}/{link}", task, folder, shlex.quote(str(run.parent))),
+            f'exec "$BASH" {task}/{first.submission.script.relative_to(run)}',
+        ]
+        return BatchScript(options, lines, first.job.pass_env)
 
     def create_links(self) -> None:
         """Make each index in `folder` lead to its run."""

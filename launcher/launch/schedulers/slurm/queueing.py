@@ -2,6 +2,7 @@
 
 import sys
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from launcher.errors import RequestError, SchedulerUnavailableError
@@ -12,7 +13,7 @@ from launcher.launch.schedulers.slurm.queue import find_jobs
 from launcher.runs.owner import Owner
 
 CONTROLLER_WAIT_SECONDS = 60
-LATE_REQUEST_SECONDS = 3  # A busy controller may answer a question before it has handled an earlier request.
+LOOKS_AFTER_TIMEOUT = 3  # A busy controller may answer a question before it has handled an earlier request.
 
 
 def queue_script(script: BatchScript, owner: Owner) -> str | None:
@@ -34,11 +35,15 @@ def queue_script(script: BatchScript, owner: Owner) -> str | None:
             raise RequestError(f"Slurm did not get the job:\n{said}\n{remedy_for(said)}")
         print("Slurm's controller is down. Trying again.", file=sys.stderr)  # It has not seen the job, so this is safe.
         time.sleep(2)
-    # sbatch gives up on a busy controller, which may queue the job all the same.
+    # sbatch gives up on a busy controller, which may queue the job all the same. A wrapper may fail after queueing it.
+    owner = replace(owner, job_id=None)
     if done.returncode > 0 and not NO_ANSWER.search(said):
+        with suppress(SchedulerUnavailableError):
+            if job := find_jobs([owner])[0]:
+                return job.job_id.partition("_")[0]
         raise RequestError(f"Slurm refused the job:\n{said}\n{remedy_for(said)}")
     try:
-        if job_id := _find_queued(replace(owner, job_id=None)):
+        if job_id := _find_queued(owner):
             return job_id
     except SchedulerUnavailableError:
         return None
@@ -48,7 +53,7 @@ def queue_script(script: BatchScript, owner: Owner) -> str | None:
 def _find_queued(owner: Owner) -> str | None:
     """Wait for the controller to answer, and return the id of the job or array that it has for `owner`, if any."""
     deadline, misses = time.monotonic() + CONTROLLER_WAIT_SECONDS, 0
-    while misses < LATE_REQUEST_SECONDS:
+    while misses < LOOKS_AFTER_TIMEOUT:
         try:
             if job := find_jobs([owner])[0]:
                 return job.job_id.partition("_")[0]

@@ -45,9 +45,9 @@ def run_sbatch(script: BatchScript, name: str, *flags: str) -> subprocess.Comple
 
 
 def job_id_in(output: str) -> str | None:
-    """Return the job id that sbatch printed, in a sentence or, under a site's wrapper, alone."""
-    match = re.search(r"(?m)Submitted batch job (\d+)|^(\d+)(;\S+)?$", output)
-    return match and (match[1] or match[2])
+    """Return the job id in sbatch's usual sentence. A bare number could be anything that a site's wrapper prints."""
+    match = re.search(r"Submitted batch job (\d+)", output)
+    return match and match[1]
 
 
 def hidden_from_sbatch(names: Iterable[str], options: Iterable[str]) -> list[str]:

@@ -44,7 +44,7 @@ NODES_UNAVAILABLE = re.compile(r"(?i)nodes? (configuration is )?not available|no
 PENDING_REASONS = {
     "suspended": (
         "it has stopped for now",
-        "Wait: it goes on when the job that took its nodes ends, or it is resumed.",
+        "Wait. Slurm or an administrator lets it go on.",
     ),
     "could not be asked": ("nothing new is known", "Ask again when `squeue` answers."),
     "Priority": ("other jobs are ahead of it", "Wait. A shorter resources.time lets Slurm fit it into a gap."),
@@ -113,22 +113,25 @@ class SlurmScheduler(Scheduler):
         """Queue every run of the sweep, as job arrays where possible. If Slurm refuses one, cancel the rest."""
         job_ids: list[str | None] = []
 
-        def after_turn(script: BatchScript, side_by_side: int) -> BatchScript:
+        def with_wait(script: BatchScript, jobs_back: int) -> BatchScript:
             """Make `script` wait for an earlier job, because Slurm applies `at_once` only within one array."""
-            earlier = job_ids[-side_by_side] if at_once and len(job_ids) >= side_by_side else None
-            return script.after("afterany", [earlier] if earlier else [])
+            if not at_once or len(job_ids) < jobs_back:
+                return script
+            if (earlier := job_ids[-jobs_back]) is None:
+                raise SchedulerUnavailableError("Slurm's controller stopped answering before all runs were queued.")
+            return script.after("afterany", [earlier])
 
         try:
             if size := max_array_size():
                 for array in job_arrays(plans, size):
                     array.create_links()
                     tasks = {f"_{index}": plan for index, plan in array.plans.items()}
-                    job_ids.append(_queue(after_turn(array.script(at_once), 1), tasks))
+                    job_ids.append(_queue(with_wait(array.script(at_once), 1), tasks))
             else:
                 for plan in plans:
-                    job_ids.append(_queue(after_turn(script_for(plan), at_once or 1), {"": plan}))
-        except RequestError:
-            if queued := list(filter(None, job_ids)):
+                    job_ids.append(_queue(with_wait(script_for(plan), at_once or 1), {"": plan}))
+        except RequestError as error:
+            if not isinstance(error, SchedulerUnavailableError) and (queued := list(filter(None, job_ids))):
                 call("scancel", *queued)
             raise
 
@@ -175,7 +178,8 @@ class SlurmScheduler(Scheduler):
         # An array task is named like 12_3, because one task's SLURM_JOB_ID is the array's own and stands for them all.
         array, task = os.environ.get("SLURM_ARRAY_JOB_ID"), os.environ.get("SLURM_ARRAY_TASK_ID")
         job_id = f"{array}_{task}" if array and task else os.environ.get("SLURM_JOB_ID")
-        return Owner(job_id, restarts=_restarts()) if job_id else None
+        label = f"{os.getuid()}:{name}" if (name := os.environ.get("SLURM_JOB_NAME")) else None
+        return Owner(job_id, restarts=_restarts(), job_label=label) if job_id else None
 
     def allocation(self, job: Job) -> Allocation:
         current, this_host = self.current_job(), os.environ.get("SLURMD_NODENAME")
@@ -190,7 +194,10 @@ class SlurmScheduler(Scheduler):
         return host_names(",".join(host_lists)) if host_lists else []
 
     def was_unreachable(self, starter_log: list[str]) -> bool:
-        return any(NO_ANSWER.search(line) for line in starter_log if line.startswith("srun: "))
+        requests = (
+            line for line in starter_log if re.match(r"srun: .*(Unable to (confirm|create|alloc)|step creation)", line)
+        )
+        return any(map(NO_ANSWER.search, requests))
 
     def period(self, owner: Owner) -> Period | None:
         job = find_jobs([owner])[0]
@@ -242,7 +249,7 @@ def _test_only(job: Job) -> tuple[bool, str]:
 
 
 def _queue(script: BatchScript, plans: dict[str, Plan]) -> str | None:
-    """Queue `script`, and make it the owner of the `plans`, whose keys are what follows the job id for each of them.
+    """Queue `script`, and make it the owner of the `plans`. A plan's key is `_INDEX` in an array, and otherwise "".
 
     Without a job id, as after Ctrl-C or from a silent controller, the job is looked for whenever its state is needed.
     """
