@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from launcher.errors import Cause
-from launcher.runs import files
+from launcher.runs import files, records
 from launcher.runs.directory import Attempt
 from launcher.runs.failures import old_releases
 
@@ -30,7 +30,9 @@ class Failure:
 
     @classmethod
     def from_record(cls, record: files.Record | None) -> "Failure | None":
-        return cls(record["message"], record.get("cause"), record.get("step")) if record else None
+        if not (record and records.fits(record, records.FAILURE)):
+            return None
+        return cls(record["message"], record.get("cause"), record.get("step"))
 
     def __str__(self) -> str:
         return self.message if self.step is None else f"After step {self.step}: {self.message}"
@@ -58,7 +60,9 @@ def write_failure(attempt: Attempt, rank: int, failure: Failure) -> None:
 
 def read_failure(attempt: Attempt, rank: int, log: list[str]) -> Failure | None:
     """Return the failure that `rank` recorded, if any. `log` is the end of its log, where older releases put it."""
-    record = files.read_record(attempt.failure_file(rank)) or old_releases.failure_in(log[-1] if log else "")
+    record = records.read_optional(attempt.failure_file(rank), records.FAILURE) or old_releases.failure_in(
+        log[-1] if log else ""
+    )
     return Failure.from_record(record)
 
 

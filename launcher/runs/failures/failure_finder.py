@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from launcher.errors import Cause
-from launcher.runs import files, records
+from launcher.runs import files
 from launcher.runs.directory import EXIT_STOPPED, Attempt
 from launcher.runs.failures.diagnosis import AttemptResult
 from launcher.runs.failures.failure import read_failure
@@ -95,9 +95,8 @@ class FailureFinder:
 
     def _match_rank(self, rank: int, status: int | None = None) -> LogMatch:
         """Return why `rank` failed, by its failure record and by the errors of other programs in its log."""
-        log, file = self._log_tail(rank), self.attempt.failure_file(rank)
-        is_damaged = files.may_exist(file) and not records.read_optional(file, records.FAILURE)
-        if is_damaged or (failure := read_failure(self.attempt, rank, log)) is None:
+        log = self._log_tail(rank)
+        if (failure := read_failure(self.attempt, rank, log)) is None:
             return match_log(log, status)
         # The rank has also printed its record for people, as the last line. The record takes that line's place.
         earlier = log[:-1] if log and log[-1].startswith(str(failure)) else log

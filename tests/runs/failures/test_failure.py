@@ -96,6 +96,6 @@ def test_a_users_own_output_is_not_taken_for_a_report():
         assert parse_rank_exit(f"rank 0 on node1 ended with status 1: {line}") == RankExit(0, "node1", 1, line)
 
 
-@pytest.mark.parametrize("end", ['"last_line": "cut o', '"last_line": ""}srun: error'])
+@pytest.mark.parametrize("end", ['"last_line": "cut o', '"last_line": ""}srun: error', '"failure": [1]}'])
 def test_a_report_that_the_starter_has_mangled_still_names_its_rank(end):
     assert parse_rank_exit(f'{{"rank": 2, "host": "node1", "status": 7, {end}') == RankExit(2, "node1", 7, "")
