@@ -14,7 +14,7 @@ for tool in g++ cmake mpicc; do
   command -v $tool >/dev/null || { echo "$0: $tool is missing. On Debian: apt install g++ cmake libopenmpi-dev" >&2; exit 2; }
 done
 built_for=$("$python" -c 'import sys, torch; print(f"torch-{torch.__version__}-{sys.implementation.cache_tag}")')
-wheels=$1/$built_for-${HOROVOD_GPU_OPERATIONS:-cpu}-$(mpicc -show | cksum | cut -d' ' -f1)
+wheels=$1/$built_for-${HOROVOD_GPU_OPERATIONS:-cpu}-mpi-$(mpicc -show | cksum | cut -d' ' -f1)
 
 if ! ls "$wheels"/horovod-$version-*.whl 2>/dev/null; then
   scratch=$(mktemp -d)
@@ -29,6 +29,8 @@ if [ -f "$1/horovod/torch/CMakeLists.txt" ]; then
   # torch's headers need C++20.
   sed -i '1i set(CMAKE_CXX_STANDARD 20)' "$1/horovod/torch/CMakeLists.txt"
   sed -i 's/set(CMAKE_CXX_STANDARD 1[0-9])/set(CMAKE_CXX_STANDARD 20)/' "$1/horovod/torch/CMakeLists.txt"
+  # Horovod calls only MPI's C functions. Linked to MPI's C++ library, it would not load on Open MPI 5, which has none.
+  sed -i '/^project(/a add_definitions(-DOMPI_SKIP_MPICXX -DMPICH_SKIP_MPICXX)\nlink_libraries(-Wl,--as-needed)' "$1/CMakeLists.txt"
   # A CUDA build of torch would pull in Horovod's CUDA code, even for a CPU build.
   [ -n "${HOROVOD_GPU_OPERATIONS-}" ] || sed -i 's/CUDA_HOME is not None/False/' "$1/cmake/Modules/FindPytorch.cmake"
 fi
