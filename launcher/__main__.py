@@ -1,6 +1,7 @@
 """The entry point of `python -m launcher`."""
 
 import gc
+import io
 import sys
 
 
@@ -13,6 +14,8 @@ def main() -> None:
 
     gc.freeze()
     gc.enable()
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+        sys.stdout.reconfigure(errors="backslashreplace")  # A run's files can hold text that has no encoding.
     try:
         app(prog_name="launcher")
     except RequestError as error:

@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 _next_heartbeat_at = 0.0
@@ -24,10 +25,18 @@ def should_stop() -> bool:
         return False
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_available() or not dist.is_initialized():
-        return Path(stop_file).exists()
-    answer = [dist.get_rank() == 0 and Path(stop_file).exists()]
+        return _sees_stop_file(Path(stop_file))
+    answer = [dist.get_rank() == 0 and _sees_stop_file(Path(stop_file))]
     dist.broadcast_object_list(answer, src=0)
     return answer[0]
+
+
+def _sees_stop_file(file: Path) -> bool:
+    """Return whether the stop file exists. If so, write to it, which tells the supervisor that the script knows."""
+    if exists := file.exists():
+        with suppress(OSError):
+            file.write_text("seen\n")
+    return exists
 
 
 def heartbeat(step: int) -> None:

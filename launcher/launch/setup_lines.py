@@ -38,12 +38,17 @@ def setup_lines(setup: list[str], workdir: Path, line_file: Path, failure_file: 
         f'launcher_setup_failed() {{ trap - DEBUG; echo "$1" >&2; echo "$1" >|{failure}; exit 1; }}',
         # After a function has failed, BASH_COMMAND is that function's last command, which the user has never seen.
         'launcher_note() { [[ $1 != 0 && $2 = "${launcher_number-}" ]] && return',
-        f'  launcher_number=$2 launcher_line=$3; echo "$3" >|{line}; }}',
+        f'  launcher_number=$2 launcher_previous=${{launcher_line-}} launcher_line=$3; echo "$3" >|{line}; }}',
         # Unlike `set -e`, these traps do not reach into the functions of `module` or `conda`.
         """trap 'launcher_setup_failed "setup failed with status $?: $launcher_line"' ERR""",
         """trap 'launcher_note $? $LINENO "$BASH_COMMAND" "$_"' DEBUG""",  # The last argument restores `$_`.
         f"cd {shlex.quote(str(workdir))}",
+        ": a line with a syntax error",  # This is the noted line if the group has a syntax error.
+        # A bad expansion, such as `${a.b}`, fires no trap. Bash just abandons the group, and so leaves the line file.
+        "{",
         *map(_with_failure_check, setup),
-        "trap - DEBUG ERR",
-        f"command -p rm -f {line}",
+        f"trap - DEBUG ERR; command -p rm -f {line}",
+        "}",
+        "trap - DEBUG",
+        f'[ ! -e {line} ] || launcher_setup_failed "setup failed: $launcher_previous"',
     ]

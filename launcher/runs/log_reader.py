@@ -48,7 +48,7 @@ class LogReader:
             yield b"\n"
 
     def _read_last_lines(self, descriptor: int) -> Iterator[bytes]:
-        """Yield the lines that the log had at first, with the long ones cut, except for a short unfinished line."""
+        """Yield the lines that the log had when it was opened, cutting long ones. Keep back a short unfinished line."""
         while self._offset < self._cut_before:
             chunk = os.pread(descriptor, LONG_LINE_BYTES, self._offset)
             if whole := chunk[: chunk.rfind(b"\n") + 1]:

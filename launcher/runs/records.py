@@ -121,7 +121,7 @@ def read_optional(path: Path, shape: Shape, version: int | None = None) -> Recor
 
 
 def read_owner(path: Path) -> Owner:
-    """Return the owner in an `owner.json`, or an owner that stands for nothing if the file does not exist."""
+    """Return the owner in an `owner.json`, or an owner with neither a job nor a process if the file does not exist."""
     if not files.may_exist(path):
         return Owner()
     remedy = "Restore it from a backup, or delete it once the run's job has ended."

@@ -102,11 +102,11 @@ def test_ctrl_c_stops_a_local_run(command, tmp_path):
     eventually(lambda: not processes_of(tmp_path / "run"), 10)
 
 
-@pytest.mark.parametrize("line", ["no-such-module load cuda", "false && echo activated"])
+@pytest.mark.parametrize("line", ["no-such-module load cuda", "false && echo activated", "export OUT=${run.dir}/out"])
 def test_a_failing_setup_line_is_named(line):
     job = script_job("", setup=["[ -e optional ] && source optional", line, "touch reached"])
     stderr = launcher("submit", job, "launch.executor=local", "--wait", status=1).stderr
-    assert re.search(f"setup failed.*: {line}", stderr) and not Path("reached").exists()
+    assert re.search(f"setup failed.*: {re.escape(line)}", stderr) and not Path("reached").exists()
 
 
 def test_run_continues_its_own_job_and_refuses_another():
@@ -145,3 +145,16 @@ def test_cancelling_a_copy_leaves_the_original_running_and_a_removed_run_ends_it
 def test_setup_keeps_the_shells_own_variables():
     submit(script_job("", setup=["mkdir made && cd $_", "false || test $? = 1", "touch inside"]))
     assert Path("made/inside").exists()
+
+
+def test_a_command_that_obeys_should_stop_has_not_completed_although_it_exits_with_0():
+    source = "import launcher; open('ready', 'w')\nwhile not launcher.should_stop(): time.sleep(0.05)"
+    run = submit(script_job(source), wait=False)
+    eventually(Path("ready").exists)
+    os.kill(records(run / "submissions/1/owner.json")[0]["pid"], signal.SIGUSR2)
+    eventually(lambda: status(run)["state"] != "running")
+    assert (status(run)["state"], why(run)["cause"]) == ("failed", "time_limit")
+
+
+def test_setup_with_a_syntax_error_fails_the_run():
+    assert "syntax error" in why(submit(script_job("", setup=["if true"]), status=1))["evidence"]

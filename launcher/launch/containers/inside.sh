@@ -35,7 +35,7 @@ if [ "$1" = python ] && ! command -v python >/dev/null; then
 fi
 # If rank 0 runs Python, record the versions of the image's packages.
 case $RANK:${1##*/} in 0:python*) "$1" "${0%/*}/../../packages.py" 2>/dev/null || true ;; esac
-# Under Docker and Podman, lifeline.sh has taken over the status file, and it signals this process as the program.
+# Under Docker and Podman, lifeline.sh writes the status file. It signals this pid, so the program must replace this shell.
 [ -n "${LAUNCHER_STATUS_FILE-}" ] || exec "$@"
 exec 0<>"$LAUNCHER_STATUS_FILE"
 status=0

@@ -23,5 +23,5 @@ while [ "$interrupted" ]; do
   status=$?
 done
 kill -KILL $watcher
-printf '%-3s\n' "$status" >&4  # rank.sh explains why
+printf '%-3s\n' "$status" >&4  # the status file, which rank.sh trusts over the engine's status
 exit "$status"

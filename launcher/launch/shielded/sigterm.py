@@ -2,7 +2,7 @@
 
 Slurm sends SIGTERM to every process of a job. rank.sh therefore starts the command with SIGTERM ignored, and its
 children inherit that. So that `terminate()` still works, a SIGTERM that the command sends to such a child travels as
-another signal, `SUBSTITUTE`. A process that installs its own handler gets every SIGTERM as usual.
+another signal, `SUBSTITUTE`. A program that installs its own handler, as a shell cannot, gets SIGTERM as usual.
 """
 
 import _posixsubprocess
@@ -25,9 +25,9 @@ def install() -> bool:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         return False
     os.kill, os.killpg, os.waitpid = kill, lambda group, number: kill(-group, number), waitpid
-    _posixsubprocess.fork_exec = _passing_on_protection(_posixsubprocess.fork_exec, 0, 5)
+    _posixsubprocess.fork_exec = _with_sigterm_ignored(_posixsubprocess.fork_exec, 0, 5)
     if hasattr(os, "posix_spawn"):
-        os.posix_spawn = _passing_on_protection(os.posix_spawn, 1, 2)
+        os.posix_spawn = _with_sigterm_ignored(os.posix_spawn, 1, 2)
     return True
 
 
@@ -73,7 +73,7 @@ def _is_protected_descendant(pid: int) -> bool:
     return False
 
 
-def _passing_on_protection(start: "Any", argv_position: int, environment_position: int) -> "Any":
+def _with_sigterm_ignored(start: "Any", argv_position: int, environment_position: int) -> "Any":
     """Wrap `start`, which starts a program, so that the program ignores SIGTERM even if this process has a handler.
 
     A program inherits only that a signal is ignored, so this process ignores SIGTERM while it starts the program.
@@ -82,7 +82,7 @@ def _passing_on_protection(start: "Any", argv_position: int, environment_positio
     def start_protected(*arguments: "Any", **options: "Any") -> "Any":
         present = signal.getsignal(signal.SIGTERM)
         wanted: Any = signal.SIG_IGN
-        if _is_unadapted_python(arguments[argv_position], arguments[environment_position]):
+        if _starts_python_without_this_file(arguments[argv_position], arguments[environment_position]):
             wanted = present if callable(present) else lambda number, frame: None
         if present is None or present == wanted:
             return start(*arguments, **options)
@@ -97,7 +97,7 @@ def _passing_on_protection(start: "Any", argv_position: int, environment_positio
     return start_protected
 
 
-def _is_unadapted_python(argv: "Any", environment: "Any") -> bool:
+def _starts_python_without_this_file(argv: "Any", environment: "Any") -> bool:
     """Return whether `argv` starts a Python that will not load this file, and so could not end protected children."""
     words = [os.fsdecode(word) for word in argv or ()]
     has_path = "launch/shielded" in repr(os.environ.get("PYTHONPATH") if environment is None else environment)

@@ -191,6 +191,7 @@ class Supervisor:
             step=attempt.progress().get("step") if result.step is None else result.step,
             seconds=seconds,
             saved=checkpoints.last_modified_ns(attempt.run) > saved_before,
+            saw_stop=bool(files.last_lines(attempt.stop_file)),
             wrote_output=bool(self.job.command) and last_output_ns(attempt.run) > written_before,
             lost=lost or failed,
             interruption=None if failed and not self.submission.cancel_file.exists() else interruption,
@@ -234,6 +235,7 @@ class Supervisor:
         """
         if not self.allocation.job_id or signal.SIGTERM in self.signals:  # a job that is ending can start nothing
             return []
+        # sweep.sh kills processes, and has nothing to do with a sweep of runs. Old snapshots fix its name.
         command = ["/bin/sh", str(self.snapshot.scripts / "sweep.sh"), f"{reaper.TAG_VARIABLE}={tag}"]
         if (answers := self.scheduler.run_on_nodes(self.allocation.hosts, command, NODE_TIMEOUT_SECONDS)) is None:
             return []
@@ -288,7 +290,8 @@ class Supervisor:
             if self.job.copy_to:
                 self._notify(copy_finished(self.submission, Path(self.job.copy_to)))
             self.guard.after_completion()
-            self._end("completed")
+            was_warned = self.job.command and self.submission.events("attempt_ended")[-1].get("told_to_stop")
+            self._end("completed", "it exited with status 0 after the stop file had appeared" if was_warned else None)
         elif action == "cancel":
             self._end_as_cancelled()
         else:

@@ -105,9 +105,9 @@ def watch_ranks(
 ) -> AttemptResult:
     """Wait until the `running` starter commands end, a rank fails or the ranks hang, and return the result.
 
-    `must_end` returns whether the run is cancelled or the scheduler is ending its job. When either callback is true,
-    or a rank has been sent SIGTERM or has exited to be continued, this function creates the stop file, which tells the
-    ranks to save and exit.
+    `must_end` returns whether the run is cancelled or the scheduler is ending its job. This function creates the
+    stop file, which tells the ranks to save and exit, when `must_end` or `time_limit_is_near` is true, or when a rank
+    has been sent SIGTERM or has exited to be continued.
 
     `is_abandoned` returns whether the run directory has been deleted or moved. This function then returns at once and
     writes nothing, because the path may now belong to another run.
@@ -149,8 +149,8 @@ def watch_ranks(
             if is_ending or (is_near_limit and job.resumable):
                 may_be_saving = job.resumable or has_exits or reports.terminated
                 give_up_at = min(give_up_at, now + (job.launch.stop_timeout if may_be_saving else BRIEF_GRACE_SECONDS))
-            # A starter that is ended from outside may pass on neither the ranks' reports nor their exits. So the
-            # trainer's own word in the progress file also ends the wait, one check later.
+            # A starter that is ended from outside may pass on neither the ranks' reports nor their exits. So the wait
+            # also ends one check after the trainer has written `stopped` to the progress file.
             if trainer_has_stopped:
                 return ended(AttemptResult(EXIT_STOPPED))
             trainer_has_stopped = stopping and not job.command and "stopped" in files.read_record(attempt.progress_file)

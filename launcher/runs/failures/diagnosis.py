@@ -47,6 +47,7 @@ class AttemptResult:
     interruption: Interruption | None = None  # why the user or the scheduler ended the attempt, if either did
     terminated: bool = False  # whether the supervisor or a rank was sent SIGTERM from outside
     told_to_stop: bool = False  # whether the stop file had been created before the ranks ended
+    saw_stop: bool = False  # whether `launcher.should_stop` returned True to the command
     wrote_output: bool = False  # whether a command changed a file in its working folder or its `outputs`
     scheduler_was_down: bool = False  # whether no rank was started, because the starter could not reach the scheduler
     supervisor_killed: bool = False  # whether the attempt ended with its supervisor, so that the next one recorded this
@@ -99,7 +100,11 @@ class Diagnosis:
 def determine_cause(result: AttemptResult, is_trainer: bool, resumable: bool = False) -> Cause:
     """Return why an attempt ended. `is_trainer` says that it ran the built-in trainer, and not a user's command."""
     # A command may exit with status 0 because it was told to end. If it had finished, its next attempt ends at once.
-    was_asked_to_end = result.terminated or result.interruption == "cancelled" or (resumable and result.told_to_stop)
+    was_asked_to_end = (
+        result.terminated
+        or result.interruption == "cancelled"
+        or (result.told_to_stop and (resumable or result.saw_stop))
+    )
     if result.status == 0 and (is_trainer or not was_asked_to_end):
         return "completed"
     if result.interruption:

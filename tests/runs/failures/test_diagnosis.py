@@ -56,6 +56,7 @@ def test_the_results_of_the_attempts_decide_what_happens_next(results, cause, ac
         PREEMPTED,
         AttemptResult(75, 0, "node1"),
         AttemptResult(0, interruption="time_limit", terminated=True),
+        AttemptResult(0, interruption="time_limit", told_to_stop=True, saw_stop=True),
     ],
 )
 def test_a_command_that_is_not_resumable_never_starts_again(result):
