@@ -9,6 +9,7 @@ from launcher.launch.dependencies import Dependencies
 from launcher.launch.setup_lines import PROFILE, setup_lines
 from launcher.runs.directory import Submission
 from launcher.runs.snapshot import Snapshot
+from launcher.runs.snapshot.environments import protect_from_setup
 from launcher.spec.job import Job
 
 SUBMISSION_VARIABLE = "LAUNCHER_SUBMISSION"  # tells `launcher run` the number of the submission that started it
@@ -52,7 +53,8 @@ def make_plan(
         "unset LAUNCHER_INNER_SHELL",
     ]
     if job.setup_lines:
-        lines += setup_lines(job.setup_lines, snapshot.start, submission.setup_line_file, submission.setup_failure_file)
+        setup = setup_lines(job.setup_lines, snapshot.start, submission.setup_line_file, submission.setup_failure_file)
+        lines += protect_from_setup(snapshot, job, setup)
     # `python -m` imports from the working directory first, so this runs the snapshot.
     argv = (sys.executable, "-m", "launcher", "run", str(run.job_file), "--run-dir", str(run.path))
     supervisor = Command(argv, run.code, {SUBMISSION_VARIABLE: str(submission.number), ID_VARIABLE: submission_id})

@@ -16,6 +16,7 @@ from launcher.runs import permissions
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import new_submission_id
 from launcher.runs.snapshot import Snapshot, take_snapshot
+from launcher.runs.snapshot.added_outputs import check_added_outputs
 from launcher.runs.state import Status
 from launcher.spec.changes import check_resumable
 from launcher.spec.job import Job
@@ -48,6 +49,7 @@ def plan_resumptions(
         stored, has_checkpoint = run.job(), (run.checkpoints / "latest").exists()
         requested = run.job(overrides) if overrides else stored
         check_resumable(stored, requested, has_checkpoint)
+        check_added_outputs(run, set(requested.outputs) - set(stored.outputs), update_code is not None)
         jobs[run], notices[run] = place_job(requested, Machine.here(requested), local=False)
         # A command's files are looked for in the snapshot, because the originals may have changed or gone.
         job = jobs[run] if update_code else jobs[run].changed(workdir=str(Snapshot.from_run(run).start))

@@ -18,7 +18,7 @@ from launcher.launch.submit import check_before_submit, render_dry_run, store_pl
 from launcher.runs.creation import claim_sweep, create_sweep_run, planned_directory
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.owner import new_submission_id
-from launcher.runs.snapshot import Snapshot, share_snapshot, take_sweep_snapshot
+from launcher.runs.snapshot import Snapshot, take_sweep_snapshot, use_snapshot_of_sweep
 from launcher.runs.state import ACTIVE_STATES
 from launcher.runs.sweep import Sweep
 from launcher.spec.job import Job
@@ -97,7 +97,7 @@ def retry_sweep(
 
     def share_new_snapshot(jobs: dict[RunDirectory, Job]) -> dict[RunDirectory, list[str]]:
         notices = take_sweep_snapshot(list(jobs.values()), sweep.path)
-        return {run: notices + share_snapshot(sweep.path, run, job) for run, job in jobs.items()}
+        return {run: notices + use_snapshot_of_sweep(sweep.path, run, job) for run, job in jobs.items()}
 
     with sweep.submitting():
         for run, text in sweep.jobs_of_missing_runs().items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from launcher.errors import DamagedError, RequestError
 from launcher.runs import permissions
 from launcher.runs.directory import RunDirectory
-from launcher.runs.snapshot import borrow_snapshot, share_snapshot, take_snapshot
+from launcher.runs.snapshot import take_snapshot, use_snapshot_of_run, use_snapshot_of_sweep
 from launcher.runs.sweep import JOBS_FILE, Sweep
 from launcher.spec.job import Job
 
@@ -40,7 +40,7 @@ def create_run(
     try:
         notices = []
         if code_from:
-            borrow_snapshot(code_from, run)
+            use_snapshot_of_run(code_from, run)
         else:
             notices = take_snapshot(job, run)
         run.store_job(job)
@@ -88,5 +88,5 @@ def create_sweep_run(run: RunDirectory, job_text: str, job: Job | None = None) -
     # The sweep's own copy of the job is durable, and is as private as the user's job files.
     permissions.replace_derived_file(run.job_file, job_text.encode(), [run.path.parent / JOBS_FILE], durable=False)
     job = job or run.job()
-    share_snapshot(run.path.parent, run, job)
+    use_snapshot_of_sweep(run.path.parent, run, job)
     run.write_metadata(job, "train", durable=False)

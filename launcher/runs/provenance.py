@@ -20,11 +20,11 @@ def git(folder: Path, *arguments: str) -> str:
 
 
 def record_provenance(
-    folder: Path, checkout: Path | None, excluded: set[Path], names_mask: int, contents_mask: int
+    folder: Path, checkout: Path | None, excluded: set[Path], max_mode_for_names: int, max_mode_for_contents: int
 ) -> None:
     """Write `provenance.json` and `code.diff` in `folder`. They describe `checkout` without the `excluded` paths.
 
-    The masks keep the permission bits of the users who may see the names and the contents of the checkout's files.
+    `provenance.json` shows the names of files and `code.diff` shows their contents, so each has its own maximum mode.
     The address of the git remote is not recorded, because it can hold a token.
     """
     record: files.Record = {"commit": None, "branch": None, "changed": None, "submitted_from": socket.gethostname()}
@@ -35,11 +35,11 @@ def record_provenance(
         diff = git(checkout, "-c", "core.bigFileThreshold=10m", "diff", *plain_format, "HEAD", *pathspec)
         # The diff also quotes the last commit, which only the readers of the repository may see.
         repository = Path(git(checkout, "rev-parse", "--absolute-git-dir").removesuffix("\n"), "HEAD")
-        contents_mask &= permissions.mask_of_parents(repository, folder.stat().st_gid)
-        (folder / DIFF_FILE).touch(0o666 & contents_mask)
+        max_mode_for_contents &= permissions.mask_of_parents(repository, folder.stat().st_gid)
+        (folder / DIFF_FILE).touch(0o666 & max_mode_for_contents)
         files.write_file(folder / DIFF_FILE, os.fsencode(diff), durable=False)
         untracked = git(checkout, "ls-files", "-z", "--others", "--exclude-standard", *pathspec).split("\0")[:-1]
         record |= {"commit": commit, "branch": git(checkout, "branch", "--show-current").strip() or None}
         record |= {"changed": bool(diff or untracked), "untracked": untracked[:MAX_UNTRACKED_NAMES]}
-    (folder / PROVENANCE_FILE).touch(0o666 & names_mask)
+    (folder / PROVENANCE_FILE).touch(0o666 & max_mode_for_names)
     files.write_file(folder / PROVENANCE_FILE, f"{files.as_json(record)}\n".encode())

@@ -5,10 +5,13 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 import pytest
 from driving import commit_all, launcher, notices, require, submit, write_job
+
+from launcher import Run
 
 PYPROJECT = """
 [project]
@@ -146,3 +149,28 @@ def test_uv_leaves_the_environment_pointed_at_the_checkout(job, is_repaired, mon
     (package / "word.py").write_text("WORD = 'afterwards'")
     assert subprocess.check_output(["project/.venv/bin/show"], text=True).split()[0] == "afterwards"
     assert subprocess.run(["grep", "-rIl", run, "project/.venv"]).returncode == 1
+
+
+@pytest.mark.parametrize(
+    ("setup", "line", "reason"),
+    [
+        (["uv sync", "false"], "true", "false"),
+        (["uv sync", "exit 0"], "true", "exit 0"),
+        (["uv run show", "exec true"], "true", "exec true"),
+        ([], 'uv sync; rm -rf "${run.dir}"; sleep 30', None),
+    ],
+)
+def test_the_environment_points_at_the_checkout_after_an_unclean_end(setup, line, reason, monkeypatch, tmp_path):
+    monkeypatch.setenv("UV_OFFLINE", "1")
+    make_project("src/proj", ("uv_build", "uv_build"))
+    subprocess.run(["uv", "sync", "-q"], cwd="project", check=True)
+    job = write_job("project/job.yaml", {"command": ["sh", "-c", line], "setup": setup}, workdir=".")
+    run = submit(job, "--run-dir", tmp_path / "run", wait=False)
+    deadline = time.monotonic() + 25
+    if reason:
+        assert Run(run).wait().state == "failed" and reason in launcher("why", run).stdout
+    while not reason and run.exists() and time.monotonic() < deadline:
+        time.sleep(0.1)
+    while subprocess.run(["grep", "-rIq", run, "project/.venv"]).returncode != 1:
+        assert not reason and time.monotonic() < deadline
+        time.sleep(0.1)

@@ -224,3 +224,51 @@ def test_run_dir_is_the_runs_own_even_after_a_move():
     for attempt, run in enumerate([first, moved], 1):
         assert rank_zero_log(moved, attempt) == f"{run}/a {run}/b ${{run.dir}} {run} {run}/c"
     assert "only in command, params and env" in launcher("submit", job, "copy_to=${run.dir}", status=2).stderr
+
+
+def test_an_update_builds_again_from_a_source_that_was_edited_before_the_last_build():
+    write({"project/Makefile": "prog: src.txt\n\tcp src.txt prog\n", "project/src.txt": "old"})
+    run = submit(shell_job("cat prog", setup=["make"]))
+    write({"project/src.txt": "new"})
+    os.utime("project/src.txt", (1, 1))
+    launcher("resume", run, "--update-code", "--wait")
+    assert rank_zero_log(run, 2) == "new"
+
+
+def test_the_users_edit_of_a_source_file_wins_over_the_runs():
+    write({"project/train.py": "old", "project/table": "old"})
+    run = submit(shell_job("cat train.py table; sed -i s/old/own/ train.py table"))
+    launcher("resume", run, "--update-code", "--wait")
+    write({"project/train.py": "fixed", "project/table": "stale"})
+    launcher("resume", run, "--update-code", "--wait")
+    assert [rank_zero_log(run, attempt) for attempt in (2, 3)] == ["ownown", "fixedown"]
+    assert "Both you and the run have changed train.py" in notices(run)
+    assert Path(notices(run).split("its own is in ")[1].splitlines()[0][:-1], "train.py").read_text() == "own"
+
+
+@pytest.mark.parametrize(("in_git", "flags"), [(True, []), (True, ["--update-code"]), (False, ["--update-code"])])
+def test_adding_outputs_does_not_hide_what_the_run_wrote(in_git, flags):
+    write({"project/out/steps": ""})
+    job = shell_job("printf x >>out/steps; cat out/steps", "out\n")
+    if not in_git:
+        shutil.rmtree("project/.git")
+    run = submit(job)
+    said = launcher("resume", run, "outputs=[out]", *flags, status=2).stderr
+    assert str(Path("project/out").absolute()) in said
+    subprocess.run(said.partition("a copy of the files: ")[2], shell=True, check=True)
+    launcher("resume", run, "outputs=[out]", *flags, "--wait")
+    assert (rank_zero_log(run, 2), Path("project/out/steps").read_text()) == ("xx", "x")
+
+
+def test_a_write_to_any_file_of_a_wide_linked_folder_is_reported():
+    write({f"project/out/{number}": "" for number in range(1500)})
+    assert "out changed" in notices(
+        submit(shell_job(f"echo x >>out/{list(Path('project/out').iterdir())[-1].name}", "out\n"))
+    )
+
+
+def test_a_large_tracked_file_among_the_outputs_is_copied(monkeypatch):
+    monkeypatch.setattr(checkout_copy, "MAX_FILE_BYTES", 1000)
+    write({"project/out/large": "x" * 1001})
+    run, messages = create_run(load_job(shell_job("true", outputs=["out"])), None)
+    assert (run.code / "out/large").lstat().st_size == 1001 and not messages

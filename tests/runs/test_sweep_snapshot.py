@@ -11,7 +11,7 @@ from launcher import RequestError, load_job
 from launcher.launch.containers.mounts import mounts_for
 from launcher.runs.directory import RunDirectory, Submission
 from launcher.runs.final_copy import copy_finished
-from launcher.runs.snapshot import Snapshot, share_snapshot, take_sweep_snapshot, working_copy
+from launcher.runs.snapshot import Snapshot, take_sweep_snapshot, use_snapshot_of_sweep, working_copy
 
 
 @pytest.fixture
@@ -32,7 +32,7 @@ def make_runs(jobs, folder="the sweep"):
     runs = [RunDirectory(folder / str(number)) for number in range(len(jobs))]
     for run, job in zip(runs, jobs, strict=True):
         run.claim()
-        share_snapshot(folder, run, job)
+        use_snapshot_of_sweep(folder, run, job)
         run.write_metadata(job, "train")
         Submission(run, 1).path.mkdir()
     return runs
@@ -56,20 +56,26 @@ def test_what_a_run_writes_reaches_no_other_run_even_after_the_sweep_has_moved(j
     assert not any(Path("project/out").iterdir())
 
 
-def test_a_completed_run_shares_its_unchanged_files_until_it_starts_again(job):
-    [run] = make_runs([job])
-    run_in(run, "printf filed >table.csv")
-    shared = Snapshot.from_run(run).shared
-    working_copy.share_unchanged_files(run.code, shared)
-    assert (run.code / "train.py").samefile(shared / "train.py")
-    assert run_in(run, "echo changed >train.py; cat table.csv") == "filed"
-    assert (shared / "train.py").read_text() == "first"
+def test_completed_runs_share_read_only_files_until_they_start_again(job):
+    Path("project/out/tracked.py").write_text("result")
+    subprocess.run(["git", "-C", "project", "add", "-f", "out"], check=True)
+    first, second, queued = make_runs([job] * 3)
+    for run in (first, second):
+        run_in(run, ":")
+        working_copy.share_unchanged_files(run.code, Snapshot.from_run(run).shared, {run.code / "out"})
+    source = first.code / "train.py"
+    assert source.samefile(second.code / "train.py") and not source.stat().st_mode & 0o222
+    assert not source.samefile(queued.code / "train.py")
+    for name in ("table.csv", "out/tracked.py"):
+        (first.code / name).write_text("later")
+    assert run_in(second, "echo changed >train.py; cat table.csv out/tracked.py") == "emptyresult"
+    assert source.read_text() == "first" and (second.code / "train.py").stat().st_mode & 0o200
 
 
 @pytest.mark.parametrize("link_removed", [False, True])
 def test_a_preparation_that_was_killed_is_finished(job, link_removed):
     [run] = make_runs([job])
-    working_copy.build(run.code.resolve(), working_copy.replacement_for(run.code), shutil.copy2)
+    working_copy.build(run.code.resolve(), working_copy.replacement_for(run.code))
     (run.code if link_removed else working_copy.replacement_for(run.code) / "train.py").unlink()
     assert run_in(run, "cat train.py") == "first"
 
@@ -79,7 +85,7 @@ def test_an_update_changes_only_the_runs_that_take_it_and_keeps_their_files(job)
     run_in(started, "printf own >out/result; printf filed >table.csv")
     Path("project/train.py").write_text("second")
     take_sweep_snapshot([job] * 2, started.path.parent)
-    [notice], _ = (share_snapshot(run.path.parent, run, job) for run in (started, queued))
+    [notice], _ = (use_snapshot_of_sweep(run.path.parent, run, job) for run in (started, queued))
     assert "table.csv" in notice
     assert run_in(started, "cat train.py out/result table.csv; echo changed >train.py") == "secondownfiled"
     assert [run_in(run, "cat train.py") for run in (queued, other)] == ["second", "first"]
@@ -113,7 +119,7 @@ def test_a_sweeps_runs_keep_their_own_results_through_an_update(job):
     names = ("code/out/result", "code/table.csv", "result", "code/train.py")
     assert [(sweep / "0" / name).read_text() for name in names] == ["1\n", "empty1\n", "1\n", "first"]
     assert [(sweep / "1" / name).read_text() for name in names] == ["2\n2\n", "empty2\n2\n", "2\n2\n", "second"]
-    assert (sweep / "0/code/train.py").samefile(sweep / "snapshots/1/code/train.py")
+    assert (sweep / "0/code/train.py").stat().st_nlink == 2
 
 
 def test_a_sweep_that_writes_through_a_link_says_so_before_and_after(job):

@@ -47,17 +47,18 @@ class CheckoutCopy:
     """Copies the folder `checkout` into the snapshot folder `root`, and links to whatever is not copied.
 
     `excluded` are the paths that are neither copied nor linked. `outputs` are the folders that a run writes, of which
-    only the files that git tracks are copied.
+    only the files that git tracks are copied, whatever their size.
     """
 
     def __init__(self, checkout: Path, root: Path, excluded: set[Path], outputs: set[Path]) -> None:
         self.checkout, self.root, self.excluded, self.outputs = checkout, root, excluded, outputs
         self.group = root.stat().st_gid
-        # This mask keeps the bits of the users who can reach the checkout.
-        self.access_mask = permissions.mask_of_parents(checkout, self.group)
-        # These masks keep the bits of the users who can list every folder, and who can also read every file.
-        self.names_mask = self.contents_mask = self.access_mask
-        self.root_mode = self._folder_mode(checkout) & self.access_mask
+        # A user who cannot reach the checkout gets no access to its copy.
+        max_mode = permissions.mask_of_parents(checkout, self.group)
+        # These are the most open modes for a record that shows the names of the checkout's files, and for one that
+        # shows their contents. Each private folder or file that is copied lowers them.
+        self.max_mode_for_names = self.max_mode_for_contents = max_mode
+        self.root_mode = self._folder_mode(checkout) & max_mode
 
     def copy(self, workdir: Path, in_git: bool) -> list[str]:
         """Fill `root`, and return notices for the user. Outside git, only the scripts at the top are copied."""
@@ -68,7 +69,9 @@ class CheckoutCopy:
         oversized, total = [], 0
         # Scripts come first and then the smallest files, so that what exceeds the limits is data rather than code.
         for path in sorted(sizes, key=lambda path: (path.suffix not in SCRIPT_SUFFIXES, sizes[path])):
-            if sizes[path] > MAX_FILE_BYTES or total + sizes[path] > MAX_TOTAL_BYTES or len(copied) >= MAX_FILES:
+            if self.outputs.intersection(path.parents):  # A link here would let the run write to the checkout.
+                copied.append(path)
+            elif sizes[path] > MAX_FILE_BYTES or total + sizes[path] > MAX_TOTAL_BYTES or len(copied) >= MAX_FILES:
                 oversized.append(path)
             else:
                 total += sizes[path]
@@ -121,18 +124,18 @@ class CheckoutCopy:
         return any(map(is_environment, path.parents[: len(path.parts) - len(self.checkout.parts) - 1]))
 
     def _file_mode(self, path: Path) -> int:
-        """Return the mode for the copy of a file, and narrow `contents_mask` to the users who can read the file."""
+        """Return the mode for the copy of a file, and lower `max_mode_for_contents` if the file is private."""
         mode = permissions.mode_for_copy(path, self.group) | 0o400
         if path.is_symlink():  # The copy holds the content, which may have been kept in a private folder.
             mode &= permissions.mask_of_parents(path, self.group)
-        self.contents_mask &= permissions.mask_of_users_with(mode, os.R_OK)
+        self.max_mode_for_contents &= permissions.mask_of_users_with(mode, os.R_OK)
         return mode
 
     def _folder_mode(self, folder: Path) -> int:
-        """Return the mode for the copy of a folder, and narrow the masks to the users who can list the folder."""
+        """Return the mode for the copy of a folder, and lower both maximum modes if the folder is private."""
         mode = permissions.mode_for_copy(folder, self.group)
-        self.names_mask &= permissions.mask_of_users_with(mode, os.R_OK | os.X_OK)
-        self.contents_mask &= self.names_mask
+        self.max_mode_for_names &= permissions.mask_of_users_with(mode, os.R_OK | os.X_OK)
+        self.max_mode_for_contents &= self.max_mode_for_names
         return mode | permissions.OWNER  # The owner must be able to delete the run.
 
     def _link_other_entries(self, folder: Path, copied_folders: set[Path]) -> None:

@@ -3,6 +3,7 @@
 import os
 import re
 import runpy
+import shlex
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -10,7 +11,8 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from launcher.runs import files
-from launcher.runs.snapshot.locations import SNAPSHOT_FILE, Snapshot
+from launcher.runs.snapshot.locations import Snapshot
+from launcher.runs.snapshot.working_copy import PACKAGE
 from launcher.spec.job import Job
 
 # The files of an environment in which an installer records where a project is, or which Python runs its scripts.
@@ -27,8 +29,15 @@ def rank_variables(snapshot: Snapshot, job: Job) -> dict[str, str]:
     """
     if not snapshot.checkout:
         return {}
-    variables = {"LAUNCHER_CHECKOUT": str(snapshot.checkout), "LAUNCHER_SNAPSHOT": str(snapshot.root)}
-    given = os.environ | job.env
+    locations = {"LAUNCHER_CHECKOUT": str(snapshot.checkout), "LAUNCHER_SNAPSHOT": str(snapshot.root)}
+    return locations | _no_install_variables(snapshot, job)
+
+
+def _no_install_variables(snapshot: Snapshot, job: Job) -> dict[str, str]:
+    """Return the variables that stop `uv run` and `pixi run` from installing into an environment of the user's."""
+    if not snapshot.checkout:
+        return {}
+    variables, given = {}, os.environ | job.env
     relative = snapshot.start.relative_to(snapshot.root)
     projects = [snapshot.checkout / folder for folder in (relative, *relative.parents)]
     # Without an environment of the user's, these tools create one in the snapshot, and must install into it.
@@ -39,6 +48,29 @@ def rank_variables(snapshot: Snapshot, job: Job) -> dict[str, str]:
     return variables
 
 
+def protect_from_setup(snapshot: Snapshot, job: Job, setup: list[str]) -> list[str]:
+    """Return the shell lines `setup`, between lines that keep the user's environments pointed at the checkout.
+
+    If `setup` fails, no supervisor starts, so the shell runs the repair as it exits.
+    """
+    if not snapshot.checkout:
+        return setup
+    variables = {name: value for name, value in _no_install_variables(snapshot, job).items() if name not in os.environ}
+    # The snapshot of an earlier release does not have this module.
+    module = f"{PACKAGE}.runs.snapshot.repair"
+    repair = (
+        f"(cd {shlex.quote(str(snapshot.root))} && [ -f {module.replace('.', '/')}.py ] && "
+        f"{shlex.join([sys.executable, '-m', module, str(snapshot.root.parent)])}) || :"
+    )
+    return [
+        *(f"export {name}={shlex.quote(value)}" for name, value in variables.items()),
+        f"trap {shlex.quote(repair)} EXIT",
+        *setup,
+        # The supervisor chooses the ranks' values afresh, because `setup` may have selected another environment.
+        *(f'[ "${{{name}-}}" != {shlex.quote(value)} ] || unset {name}' for name, value in variables.items()),
+    ]
+
+
 def import_from_snapshot(snapshot: Snapshot) -> None:
     """Make this process import the user's modules from the snapshot, as a rank does."""
     if snapshot.checkout:
@@ -47,14 +79,15 @@ def import_from_snapshot(snapshot: Snapshot) -> None:
     sys.path[:0] = [str(snapshot.root), str(snapshot.start)]
 
 
-def point_back_at_checkout(snapshot: Snapshot, job: Job, links: Iterable[Path]) -> list[Path]:
-    """Replace the snapshot's path with the checkout's in the user's environments, and return those that had it.
+def point_back_at_checkout(snapshot: Snapshot, job: Job, linked: Iterable[Path], taken_at: float) -> list[str]:
+    """Replace the snapshot's path with the checkout's in the user's environments, and return a notice for each.
 
-    `pip install -e .` or `uv sync` in a job leaves that path. `links` are the snapshot's links to the checkout.
+    `pip install -e .` or `uv sync` in a job leaves that path. `linked` are the paths that the snapshot links to, and
+    `taken_at` is its time. The snapshot is not read, so this works after the run has been deleted.
     """
-    since = (snapshot.root / SNAPSHOT_FILE).stat().st_mtime - CLOCK_SKEW_SECONDS
+    since = taken_at - CLOCK_SKEW_SECONDS
     repaired = []
-    for environment in _environments(job, os.environ | job.env, links):
+    for environment in _environments(job, os.environ | job.env, linked):
         if environment.is_relative_to(snapshot.root.parent):
             continue
         for path in _installer_files(environment):
@@ -62,10 +95,14 @@ def point_back_at_checkout(snapshot: Snapshot, job: Job, links: Iterable[Path]) 
                 status = path.lstat()
                 if status.st_mtime > since and status.st_size < MAX_FILE_BYTES and _repair(path, snapshot):
                     repaired.append(environment)
-    return list(dict.fromkeys(repaired))
+    return [
+        f"This job installed its snapshot into {environment}, which now points at {snapshot.checkout} "
+        "instead. Install the project once before you submit: the ranks import it from the snapshot anyway."
+        for environment in dict.fromkeys(repaired)
+    ]
 
 
-def _environments(job: Job, variables: Mapping[str, str], links: Iterable[Path]) -> set[Path]:
+def _environments(job: Job, variables: Mapping[str, str], linked: Iterable[Path]) -> set[Path]:
     """Return the folders of the Python environments into which the job could have installed."""
     names = [variables.get(name) for name in ("VIRTUAL_ENV", "CONDA_PREFIX", "UV_PROJECT_ENVIRONMENT")]
     programs = " ".join(
@@ -73,8 +110,8 @@ def _environments(job: Job, variables: Mapping[str, str], links: Iterable[Path])
     )
     names += [sys.prefix, os.path.expanduser("~/.local"), *re.findall(r"(/[^\s'\"=]+)/bin\b", programs)]  # noqa: PTH111
     folders = [Path(name) for name in names if name]
-    for link in links:
-        folders += [link, *(link.glob("envs/*") if link.name == ".pixi" else ())]
+    for path in linked:
+        folders += [path, *(path.glob("envs/*") if path.name == ".pixi" else ())]
     return {Path(os.path.realpath(folder)) for folder in folders}
 
 

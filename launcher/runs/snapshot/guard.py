@@ -15,7 +15,7 @@ class SnapshotGuard:
 
     def __init__(self, snapshot: Snapshot, job: Job, notify: Callable[[str], None]) -> None:
         self.snapshot, self.job, self._notify = snapshot, job, notify
-        self._given: set[str] = set()
+        self._reported: set[str] = set()
         # The batch script ran `setup` in this same process, before the script became the supervisor.
         self._setup_began = psutil.Process().create_time() if job.setup else None
 
@@ -26,29 +26,36 @@ class SnapshotGuard:
         if not snapshot.checkout:
             yield
             return
-        if snapshot.shared:  # `launcher run` in the foreground has no batch script to do this
-            working_copy.make_private(snapshot.root)
-        for name in self.job.outputs:  # `resume` can add to them
+        # A batch script has already done this, but `launcher run` in the foreground starts without one.
+        if snapshot.shared:
+            working_copy.unshare_files(snapshot.root)
+        for name in self.job.outputs:  # `resume` can name outputs that the snapshot was taken without.
             own_files.make_output_folder(snapshot.start, name)
-        watch = links.LinkWatch(snapshot)
-        if self._setup_began:
-            self._report(watch, watch.written_since(self._setup_began))
-            watch, self._setup_began = links.LinkWatch(snapshot), None  # The repair is not the attempt's change.
-        yield
-        self._report(watch, watch.changes())
+        watch, taken_at = links.LinkWatch(snapshot), snapshot.taken_at()
 
-    def _report(self, watch: links.LinkWatch, notices: list[str]) -> None:
-        """Repair the user's environments, and give the user `notices` and a notice for each repair."""
-        for environment in environments.point_back_at_checkout(self.snapshot, self.job, watch.links):
-            notices.append(
-                f"This job installed its snapshot into {environment}, which now points at {self.snapshot.checkout} "
-                "instead. Install the project once before you submit: the ranks import it from the snapshot anyway."
-            )
-        for notice in (notice for notice in notices if notice not in self._given):
-            self._given.add(notice)
+        def repair() -> list[str]:
+            return environments.point_back_at_checkout(snapshot, self.job, watch.targets, taken_at)
+
+        if self._setup_began:
+            self._report(watch.written_since(self._setup_began) + repair())
+            # The repair writes behind the links. A new watch starts after it, so that the attempt is not blamed.
+            watch, self._setup_began = links.LinkWatch(snapshot), None
+        try:
+            yield
+            notices = watch.changes()
+        finally:
+            repairs = repair()
+        if snapshot.root.exists():  # A run that has been deleted has nowhere to record a notice.
+            self._report(notices + repairs)
+
+    def _report(self, notices: list[str]) -> None:
+        """Record those of `notices` that have not been recorded yet."""
+        for notice in (notice for notice in notices if notice not in self._reported):
+            self._reported.add(notice)
             self._notify(notice)
 
     def after_completion(self) -> None:
         """Free the space that a sweep's completed run uses for files that it has not changed."""
         if self.snapshot.shared:
-            working_copy.share_unchanged_files(self.snapshot.root, self.snapshot.shared)
+            outputs = {self.snapshot.start / name for name in self.job.outputs}
+            working_copy.share_unchanged_files(self.snapshot.root, self.snapshot.shared, outputs)

@@ -17,7 +17,6 @@ from launcher.runs.sweep import SWEEP_FILE
 from launcher.spec.job import Job
 
 MAX_WATCHED, MAX_WATCH_SECONDS = 5000, 1.0  # the limits on one look at everything that is linked
-MAX_LISTED = 500  # a folder with more entries is watched by its modification time
 MAX_NOTICES = 10
 # Python, uv and editors write these by themselves, and they hold no results.
 UNWATCHED_NAMES = {
@@ -103,6 +102,7 @@ class LinkWatch:
         self.snapshot = snapshot
         paths = (snapshot.root / name for name in _outside_links(recorded_contents(snapshot.root) or {}))
         self.links = [path for path in paths if path.name not in UNWATCHED_NAMES and path.is_symlink()]
+        self.targets = [link.readlink() for link in self.links]
         self._states: dict[tuple[Path, Path], object] = {}  # by the link, and by the path behind the link
         # The links take turns, so that a huge folder does not use up the limits before a small one has been seen.
         turns = deque((link, deque([link])) for link in sorted(self.links, key=lambda link: not link.is_dir()))
@@ -132,9 +132,11 @@ class LinkWatch:
         return self._notices(list(dict.fromkeys(link for link, ns in times if seconds < ns / 1e9 <= time.time())))
 
     def _notices(self, links: list[Path]) -> list[str]:
+        # Runs that overlap all see the same change, so none of them can tell which one made it.
+        during = "this sweep, so one or more of its runs" if self.snapshot.shared else "this run, so the run"
         return [
-            f"{link.relative_to(self.snapshot.root)} changed while this run ran. It is a link to {link.readlink()}, so "
-            "all runs of this checkout share it and can overwrite each other's files. "
+            f"{link.relative_to(self.snapshot.root)} changed during {during} probably wrote there. It is a link to "
+            f"{link.readlink()}, so all runs of this checkout share it and can overwrite each other's files. "
             + _remedy(link, self.snapshot.start)
             for link in links[:MAX_NOTICES]
         ]
@@ -159,7 +161,7 @@ def _state_of(path: Path) -> FileState | Listing | None:
         if _is_run(path):
             return None
         with os.scandir(path) as listing:
-            entries = [entry for entry in itertools.islice(listing, MAX_LISTED) if entry.name not in UNWATCHED_NAMES]
+            entries = [entry for entry in itertools.islice(listing, MAX_WATCHED) if entry.name not in UNWATCHED_NAMES]
             is_whole = next(listing, None) is None
         names = sorted(entry.name for entry in entries if not (is_whole and entry.is_dir() and _is_run(entry.path)))
         return Listing(names, None if is_whole else status.st_mtime_ns)

@@ -49,6 +49,10 @@ class Snapshot:
         """The folder that must come first on the ranks' PYTHONPATH, so that editable installs lead to the snapshot."""
         return self.root / PACKAGE / "runs/snapshot/imports"
 
+    def taken_at(self) -> float:
+        """Return the time at which the snapshot was taken, in seconds."""
+        return (self.root / SNAPSHOT_FILE).stat().st_mtime
+
     def preparation_lines(self) -> list[str]:
         """Return the shell lines that give a sweep's run its own copy of the code. They must run before `setup`."""
         if not self.shared:

@@ -1,5 +1,6 @@
 """The files in a snapshot that belong to the run itself: those that it has created or changed, and its `outputs`."""
 
+import filecmp
 import os
 import shutil
 import stat
@@ -11,7 +12,7 @@ from typing import Any
 from launcher.runs import files
 from launcher.runs.directory import RunDirectory
 from launcher.runs.snapshot.locations import SNAPSHOT_FILE
-from launcher.runs.snapshot.working_copy import PACKAGE, link_or_copy
+from launcher.runs.snapshot.working_copy import PACKAGE, is_source, link_or_copy
 
 # For each relative path: None for a folder, the target for a link, and the size, time and checksum for a file.
 Contents = dict[str, Any]
@@ -60,9 +61,9 @@ def _own_entries(root: Path, newer: Path | None = None) -> Iterator[tuple[str, o
     """
     record_file = root / SNAPSHOT_FILE
     contents, paths = recorded_contents(root), set(files.read_record(record_file).get("paths", ()))
-    is_borrowed = record_file.is_symlink()
+    is_other_runs_code = record_file.is_symlink()
     for name, status in _walk(root):
-        if is_borrowed and stat.S_ISLNK(status.st_mode):
+        if is_other_runs_code and stat.S_ISLNK(status.st_mode):
             continue
         if contents is not None:
             is_own = name not in contents or _has_changed(root / name, status, contents[name])
@@ -95,13 +96,33 @@ def last_output_ns(run: RunDirectory) -> int:
     return max(times)
 
 
-def carry_over(old: Path, new: Path) -> tuple[list[str], list[str]]:
+def mark_changed_files_as_new(old: Path, new: Path) -> None:
+    """Give the present time to each file of the snapshot `new` that differs from the snapshot `old`.
+
+    The run keeps what it has built, and a tool such as make builds again only from sources that are newer than that.
+    """
+    for name, status in _walk(new):
+        if not stat.S_ISREG(status.st_mode):
+            continue
+        if not (old / name).is_file() or not filecmp.cmp(old / name, new / name):
+            os.utime(new / name)
+        elif (time_ns := (old / name).stat().st_mtime_ns) > status.st_mtime_ns:
+            os.utime(new / name, ns=(time_ns, time_ns))  # The run may not have built since an earlier update.
+
+
+def carry_over(old: Path, new: Path) -> tuple[list[str], list[str], list[str]]:
     """Add the run's own entries of the snapshot `old` to the snapshot `new`. `old` keeps them too.
 
-    Return the relative paths of the files, and the paths at which the new snapshot had something else.
+    Return three lists of relative paths: the files that were added, the paths at which `new` had something else, and
+    the source files that were left behind because the user has changed them too.
     """
-    carried, replaced = [], []
+    carried, replaced, left_behind = [], [], []
+    before, after = recorded_contents(old) or {}, recorded_contents(new) or {}
     for name, status in list(_own_entries(old, new)):
+        checksums = [entry[2] if isinstance(entry, list) else None for entry in (before.get(name), after.get(name))]
+        if stat.S_ISREG(status.st_mode) and is_source(Path(name)) and checksums[1] not in (None, checksums[0]):
+            left_behind.append(name)
+            continue
         is_folder = stat.S_ISDIR(status.st_mode)
         folder = Path(name) if is_folder else Path(name).parent
         for step in (*reversed(folder.parents[:-1]), *([folder] if folder.name else [])):
@@ -113,7 +134,7 @@ def carry_over(old: Path, new: Path) -> tuple[list[str], list[str]]:
             replaced += [name] if _remove(new / name) else []
             link_or_copy(old / name, new / name)
             carried.append(name)
-    return carried, replaced
+    return carried, replaced, left_behind
 
 
 def _remove(path: Path) -> bool:

@@ -61,9 +61,11 @@ class _SnapshotFinder:
     @classmethod
     def find_spec(cls, name, path=None, target=None):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN206
         # The modules of an installed package are where the package is, so checking them would only cost time.
-        is_ours = any(str(folder).startswith(CHECKOUT) and "-packages/" not in str(folder) for folder in path or ())
+        parent_is_in_checkout = any(
+            str(folder).startswith(CHECKOUT) and "-packages/" not in str(folder) for folder in path or ()
+        )
         has_ordinary_parent = getattr(sys.modules.get(name.rpartition(".")[0]), "__file__", None)
-        if (has_ordinary_parent and not is_ours) or name.startswith("launcher."):
+        if (has_ordinary_parent and not parent_is_in_checkout) or name.startswith("launcher."):
             return None
         later = sys.meta_path[sys.meta_path.index(cls) + 1 :] if cls in sys.meta_path else []
         specs = (finder.find_spec(name, path, target) for finder in later if hasattr(finder, "find_spec"))

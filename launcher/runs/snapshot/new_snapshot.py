@@ -34,7 +34,7 @@ def take_snapshot(job: Job, run: RunDirectory) -> list[str]:
 
 
 def take_sweep_snapshot(jobs: list[Job], folder: Path) -> list[str]:
-    """Take the snapshot that `share_snapshot` gives to the runs of the sweep in `folder`, and return notices.
+    """Take the snapshot that `use_snapshot_of_sweep` gives to the runs of the sweep in `folder`, and return notices.
 
     Jobs with different workdirs get different snapshots. Runs that have an earlier snapshot of the sweep keep it.
     """
@@ -51,7 +51,7 @@ def take_sweep_snapshot(jobs: list[Job], folder: Path) -> list[str]:
     return list(dict.fromkeys(notices))
 
 
-def share_snapshot(folder: Path, run: RunDirectory, job: Job) -> list[str]:
+def use_snapshot_of_sweep(folder: Path, run: RunDirectory, job: Job) -> list[str]:
     """Give `run` the newest snapshot of its sweep in `folder`, and return notices about the files that the run keeps.
 
     This makes only three links, unless the run has already worked in an earlier snapshot.
@@ -67,13 +67,13 @@ def share_snapshot(folder: Path, run: RunDirectory, job: Job) -> list[str]:
         return []
     scratch = files.temporary_sibling(run.code)
     try:
-        working_copy.build(source / "code", scratch, working_copy.link_or_copy)
+        working_copy.build(source / "code", scratch)
         return _install(scratch, source, run)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def borrow_snapshot(source: RunDirectory, run: RunDirectory) -> None:
+def use_snapshot_of_run(source: RunDirectory, run: RunDirectory) -> None:
     """Give `run` a snapshot with a copy of this launcher, and with links to the user's code in `source`'s snapshot."""
     run.code.mkdir(mode=source.code.stat().st_mode & 0o777 | 0o700)
     copy_launcher(run.code)
@@ -99,12 +99,16 @@ def _write_snapshot(jobs: list[Job], folder: Path, destination: Path, shared: bo
     root.mkdir(mode=0o700)  # Nobody else may look inside until every copy has its mode.
     copy_launcher(root)
     notices = [] if git_checkout else _notices_outside_git(jobs, workdir, outputs)
-    root_mode, names_mask, contents_mask = folder.stat().st_mode & 0o777, 0o777, 0o777
+    root_mode, max_mode_for_names, max_mode_for_contents = folder.stat().st_mode & 0o777, 0o777, 0o777
     start = workdir.relative_to(checkout) if checkout else workdir
     if checkout:
         copy = CheckoutCopy(checkout, root, excluded, {workdir / name for name in outputs})
         notices += copy.copy(workdir, in_git=git_checkout is not None)
-        root_mode, names_mask, contents_mask = copy.root_mode, copy.names_mask, copy.contents_mask
+        root_mode, max_mode_for_names, max_mode_for_contents = (
+            copy.root_mode,
+            copy.max_mode_for_names,
+            copy.max_mode_for_contents,
+        )
         for name in outputs:
             if (workdir / name).is_file():
                 raise RequestError(f"outputs takes folders, but {workdir / name} is a file. Write it into a folder.")
@@ -112,8 +116,8 @@ def _write_snapshot(jobs: list[Job], folder: Path, destination: Path, shared: bo
     contents = own_files.describe_contents(root)
     record = {"start": str(start), "checkout": checkout and str(checkout), "shared": shared}
     files.replace_records(root / SNAPSHOT_FILE, [record, {"contents": contents}])
-    (root / SNAPSHOT_FILE).chmod((root / SNAPSHOT_FILE).stat().st_mode & names_mask)
-    record_provenance(folder, git_checkout, excluded, names_mask, contents_mask)
+    (root / SNAPSHOT_FILE).chmod((root / SNAPSHOT_FILE).stat().st_mode & max_mode_for_names)
+    record_provenance(folder, git_checkout, excluded, max_mode_for_names, max_mode_for_contents)
     root.chmod(root_mode | root.stat().st_mode & 0o2000)
     return notices + links.warnings_before_start(jobs, root, root / start, contents)
 
@@ -151,13 +155,17 @@ def _install(new: Path, provenance_folder: Path, run: RunDirectory) -> list[str]
     working_copy.finish_replacement(run.code)
     carried: list[str] = []
     replaced: list[str] = []
+    left_behind: list[str] = []
     if run.code.is_dir():
-        carried, replaced = own_files.carry_over(run.code, new)
+        own_files.mark_changed_files_as_new(run.code, new)
+        carried, replaced, left_behind = own_files.carry_over(run.code, new)
     if replaced:  # These paths must still count as the run's own at the next update.
         mode = (new / SNAPSHOT_FILE).stat().st_mode
         contents = own_files.recorded_contents(new) or {}
         for name in replaced:
-            contents.pop(name, None)
+            # A source file keeps its checksum, which will show whether the user has changed the file since.
+            if not working_copy.is_source(Path(name)):
+                contents.pop(name, None)
         files.replace_records(new / SNAPSHOT_FILE, [files.read_record(new / SNAPSHOT_FILE), {"contents": contents}])
         (new / SNAPSHOT_FILE).chmod(mode)
     shutil.rmtree(working_copy.replacement_for(run.code), ignore_errors=True)
@@ -172,13 +180,22 @@ def _install(new: Path, provenance_folder: Path, run: RunDirectory) -> list[str]
     for name in carried:
         with suppress(OSError):  # The run may have made a folder read-only.
             (earlier / name).unlink()
-    if not replaced:
-        return []
-    others = f" and {len(replaced) - 5} more" if len(replaced) > 5 else ""
-    return [
-        f"The run keeps its own {', '.join(replaced[:5])}{others}, although the checkout has the same name. "
-        f"To use the checkout's version, delete the run's from {run.code} and resume with --update-code again."
-    ]
+    notices = []
+    if replaced:
+        notices.append(
+            f"The run keeps its own {_first_few(replaced)}, which it wrote itself, and does not get your checkout's "
+            f"version. To get that version, delete these paths in {run.code} and resume with --update-code again."
+        )
+    if left_behind:
+        notices.append(
+            f"Both you and the run have changed {_first_few(left_behind)}. The run now uses your version, and its own "
+            f"is in {earlier}."
+        )
+    return notices
+
+
+def _first_few(names: list[str]) -> str:
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def _install_provenance(folder: Path, run: RunDirectory) -> None:
