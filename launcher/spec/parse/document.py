@@ -112,13 +112,21 @@ def origin_of(tree: Tree, path: KeyPath) -> Origin | None:
 
 
 def _events(content: bytes | str) -> Iterator[Any]:
-    """Yield the YAML parser's events. Those of a short text are kept, because a sweep loads its files for each run."""
-    yield from _all_events(content) if len(content) < 2**14 else yaml.parse(content, Loader=yaml.SafeLoader)
+    """Yield the YAML parser's events. Those of a valid text are kept, because a sweep loads its files for each run."""
+    if kept := _kept_events(content):
+        yield from kept
+        return
+    events = []
+    for event in yaml.parse(content, Loader=yaml.SafeLoader):
+        events.append(event)
+        yield event
+    kept[:] = events
 
 
-@lru_cache(maxsize=256)
-def _all_events(content: bytes | str) -> tuple[Any, ...]:
-    return tuple(yaml.parse(content, Loader=yaml.SafeLoader))
+@lru_cache(maxsize=64)
+def _kept_events(content: bytes | str) -> list[Any]:
+    """Return the list in which `_events` keeps the events of `content`. It is empty until all have been read."""
+    return []
 
 
 class _Reader:
