@@ -21,14 +21,15 @@ horovod: install
 run: install
 	$(BIN)/python -m launcher submit jobs/demo.yaml --local --wait
 
+# Three workers keep two cores busy, because many tests wait for Slurm or for a timeout.
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile
 
 test-gpu:
 	$(ANY_PYTHON) -m pytest tests/gpu
 
 test-debian13: install
-	$(BIN)/python -m pytest --debian13 --numprocesses 2 --dist loadfile tests/cluster
+	$(BIN)/python -m pytest --debian13 --numprocesses 3 --dist loadfile tests/cluster
 
 # The five runs go side by side, because they spend most of their time waiting for Slurm.
 test-chaos: install

@@ -8,6 +8,7 @@ COMMANDS_WITH_TORCH = ("train", "export")
 
 if (
     "TORCH_FORK_SERVER" in os.environ
+    and "torch" not in sys.modules  # A forked process that asked the server again would fork without end.
     and sys.orig_argv[1:3] == ["-m", "launcher"]
     and any(command in sys.orig_argv[3:4] for command in COMMANDS_WITH_TORCH)
 ):

@@ -66,7 +66,9 @@ def test_a_sweeps_values_arrive_as_they_were_typed():
         assert points == [{"a": a, "b": b} for a in first for b in second]
 
 
-@pytest.mark.parametrize("axes", [["a=1,2"], ["a=[]"], ["a"], ["a=[1]", "A=[2]"], [f"{k}=[1,2,3,4]" for k in "abcde"]])
+@pytest.mark.parametrize(
+    "axes", [["a=1,2"], ["a=[]"], ["a"], ["a=[1]", "A=[2]"], [f"{k}=[1,2,3,4]" for k in "abcdefg"]]
+)
 def test_a_sweep_that_is_not_a_grid_or_too_large_is_refused(axes):
     with pytest.raises(RequestError, match=r"sweep"):
         sweep_combinations(axes)

@@ -89,7 +89,8 @@ if CHECKOUT and SNAPSHOT:
     _redirect_tables()
     sys.meta_path.insert(sys.meta_path.index(machinery.FrozenImporter) + 1, _SnapshotFinder)
 
-# This file hides the next sitecustomize on the path, so that module is run here.
-_spec = machinery.PathFinder.find_spec("sitecustomize")
+# This file hides the next sitecustomize on the path, so that module is run here. `export` runs this file later, under
+# another name, when that module has already run.
+_spec = machinery.PathFinder.find_spec("sitecustomize") if __name__ == "sitecustomize" else None
 if _spec and _spec.loader:
     _spec.loader.exec_module(util.module_from_spec(_spec))
