@@ -37,7 +37,7 @@ def test_follows(daemon):
 def test_a_hung_test_fails_at_its_limit_and_only_a_shared_fixtures_processes_outlive_a_failure(tmp_path):
     Path("test_session.py").write_text(SESSION)
     argv = [sys.executable, "-m", "pytest", "-p", "time_limits", "-rA", "test_session.py"]
-    env = os.environ | ENV | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "COLUMNS": "200"}
+    env = os.environ | ENV | {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1", "PYTEST_ADDOPTS": "", "COLUMNS": "200"}
     output = subprocess.run(argv, env=env, capture_output=True, text=True).stdout
     assert "::test_hangs - Failed: Still running after the time limit of 1 s" in output
     assert "::test_fails - ZeroDivisionError" in output and "PASSED test_session.py::test_follows" in output

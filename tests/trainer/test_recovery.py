@@ -91,7 +91,7 @@ def test_a_rank_0_that_wakes_after_its_successor_cannot_harm_the_run():
     # because its death would end the rank.
     supervisor = psutil.Process(records(run / "submissions/1/owner.json")[0]["pid"])
     supervisor.suspend()
-    (run / "submissions/1/owner.json").write_text("{}")
+    (run / "submissions/1/owner.json").unlink()
     try:
         launcher("resume", run, "--wait")
 
@@ -108,7 +108,10 @@ def test_a_rank_0_that_wakes_after_its_successor_cannot_harm_the_run():
         before = contents()
     finally:
         frozen.resume()
-        supervisor.resume()
+        try:  # The supervisor would end the rank at once, so the rank gets to try its write first.
+            eventually(lambda: "FileNotFoundError" in (run / "logs/attempt-1.rank-0.log").read_text(), 30)
+        finally:
+            supervisor.resume()
     eventually(lambda: not processes_of(run))
     assert contents() == before and "FileNotFoundError" in (run / "logs/attempt-1.rank-0.log").read_text()
     assert {"state": "completed", "step": 20, "attempts": 2}.items() <= status(run).items()
