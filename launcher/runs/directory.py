@@ -256,11 +256,11 @@ class Submission:
                 owner = dataclasses.replace(owner, job_id=job_id, host=None, pid=None, started=None, waits_for=None)
         return owner if owner.run_path else dataclasses.replace(owner, run_path=str(self.run.path))
 
-    def set_owner(self, owner: Owner) -> None:
+    def set_owner(self, owner: Owner, durable: bool = True) -> None:
         """Record the job or process that now runs this submission."""
         earlier = self.owner()
         kept = {"submission_id": earlier.submission_id, "run_path": earlier.run_path, "claimed": earlier.claimed}
-        files.replace_records(self.path / "owner.json", [vars(owner) | kept])
+        files.replace_records(self.path / "owner.json", [vars(owner) | kept], durable)
 
     def record(self, event: str, **details: Any) -> None:
         """Append an event of this submission to the run's `events.jsonl`."""

@@ -1,5 +1,6 @@
 """`launcher submit`."""
 
+import gc
 from typing import Annotated
 
 from typer import Option
@@ -41,6 +42,8 @@ def submit(
     """Start a job on Slurm, or on this machine, and print its run directory."""
     if at_once and not sweep:
         raise RequestError("--at-once limits the runs of a sweep. Add --sweep, or leave it out.")
+    if sweep and not wait:
+        gc.disable()  # Thousands of jobs stay alive, and the collector would scan them again and again.
     members = []  # without --sweep, the grid has one point and this list has one member
     machines: dict[str, Machine] = {}  # a cache, because counting the GPUs can take a second
     for settings in sweep_combinations(sweep or []):

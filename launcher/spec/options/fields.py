@@ -30,7 +30,7 @@ class Section(BaseModel):
     @classmethod
     def _drop_nulls(cls, given: Any) -> Any:
         """Drop each `null` of an option that cannot be None, so that the option takes its default."""
-        if not isinstance(given, dict):
+        if not isinstance(given, dict) or not any(value is None for value in given.values()):
             return given
         optional = {name for name, field in cls.model_fields.items() if type(None) in get_args(field.annotation)}
         return {name: value for name, value in given.items() if value is not None or name in optional}

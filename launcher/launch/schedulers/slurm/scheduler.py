@@ -258,7 +258,8 @@ def _queue(script: BatchScript, plans: dict[str, Plan]) -> str | None:
         job_id = queue_script(script, next(iter(plans.values())).submission.owner())
     finally:
         for suffix, plan in plans.items():
-            plan.submission.set_owner(Owner(job_id and job_id + suffix, scheduler="slurm"))
+            # An array does not wait for the disk once for each run. A job whose id is lost is found again.
+            plan.submission.set_owner(Owner(job_id and job_id + suffix, scheduler="slurm"), durable=len(plans) == 1)
     return job_id
 
 
