@@ -45,7 +45,7 @@ def test_submitted_to_two_nodes_with_horovod(way, cluster, ten_steps):
 @pytest.mark.parametrize(
     ("starter", "env"),
     [
-        (["salloc", "--nodes=2", *OPEN_MPI, "--map-by", "node"], {}),
+        (["salloc", "--nodes=2", *OPEN_MPI, "--map-by", "node"], {"MPI4PY_MPIABI": "openmpi"}),
         (["salloc", "--nodes=2", *MPICH], {"MPI4PY_MPIABI": "mpich", "LD_LIBRARY_PATH": "."}),
         (["srun", "--nodes=2"], {}),
         (TORCHRUN, {}),
