@@ -84,6 +84,7 @@ def samples():
 def earlier(tmp_path_factory):
     """The environment in which `python -m launcher` is an earlier release, taken from git's history."""
     folder = tmp_path_factory.mktemp("release")
+    folder.chmod(0o755)  # A user of the testbed who cannot read it would silently import the present release.
     archive = subprocess.run(["git", "-C", PROJECT, "archive", RELEASE, "launcher"], capture_output=True)
     if archive.returncode:
         unavailable(f"needs a git clone that has commit {RELEASE}")
